@@ -1,0 +1,45 @@
+"""Every error that ends a command, with its exit code. A failed test is a result, never an error."""
+
+import enum
+
+
+class ExitCode(enum.IntEnum):
+    PASS = 0
+    TESTS_FAILED = 1
+    USAGE = 2
+    INFRASTRUCTURE = 3
+    CANCELLED = 130
+
+
+class NightrigError(Exception):
+    """The message is shown as it is, without a traceback, so it names the cause and the fix."""
+
+    exit_code = ExitCode.INFRASTRUCTURE
+
+
+class ConfigError(NightrigError):
+    """The command line or one of the user's files is wrong."""
+
+    exit_code = ExitCode.USAGE
+
+
+class InfrastructureError(NightrigError):
+    """The host, an index, the engine or the store failed: nothing can be said about the tests."""
+
+
+class SetupError(NightrigError):
+    """The software under test does not build or install. Its job gets a failed check with this log."""
+
+    exit_code = ExitCode.TESTS_FAILED
+
+    def __init__(self, check: str, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.check = check
+        self.log = log
+
+
+class Cancelled(NightrigError):
+    exit_code = ExitCode.CANCELLED
+
+    def __init__(self) -> None:
+        super().__init__("cancelled")

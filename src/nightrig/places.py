@@ -1,0 +1,24 @@
+"""Where nightrig keeps and finds things on this host."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("NIGHTRIG_CACHE") or platformdirs.user_cache_path("nightrig")).absolute()
+
+
+def config_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_config_path("nightrig")
+
+
+def builtin_folder() -> Path:
+    """Holds the shipped `pipelines/`, `images/` and `backends/`: inside a wheel, or the checkout's root."""
+    packaged = PACKAGE / "builtin"
+    return packaged if packaged.is_dir() else PACKAGE.parent.parent

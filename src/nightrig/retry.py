@@ -1,0 +1,19 @@
+"""The one backoff policy for transient failures of an index, a registry or the store."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def with_backoff(action: Callable[[], T], transient: Callable[[BaseException], bool]) -> T:
+    """Call `action` until it works, for up to NIGHTRIG_RETRY_SECONDS; then raise its last error."""
+    import tenacity
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(transient),
+        wait=tenacity.wait_exponential_jitter(initial=0.25, max=8, jitter=0.25),
+        stop=tenacity.stop_before_delay(float(os.environ.get("NIGHTRIG_RETRY_SECONDS") or 20)),
+        reraise=True,
+    )(action)

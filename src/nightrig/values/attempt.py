@@ -1,0 +1,107 @@
+"""What a runtime is asked to run, and what it answers."""
+
+from typing import Literal
+
+from nightrig.values.base import FORMAT, Value
+from nightrig.values.device import Access
+from nightrig.values.host import Cores
+from nightrig.values.lock import Lock
+from nightrig.values.suite import Command, Env, Timeouts
+
+
+class Shard(Value, frozen=True):
+    index: int
+    """From 1."""
+    count: int
+
+
+class Skips(Value, frozen=True):
+    """Tests that a baseline keeps from running, each with its reason."""
+
+    patterns: dict[str, str] = {}
+    """Test ids and globs."""
+    disabled: dict[str, str] = {}
+    """Keys of a .pytorch-disabled-tests.json that apply to this job."""
+    inverted: bool = False
+    """Run these tests and no others, to find the ones that pass again."""
+
+
+class Selection(Value, frozen=True):
+    """Which of a suite's tests one attempt runs."""
+
+    only: tuple[str, ...] | None = None
+    """Just these ids, in this order. One that is not collected is `not_run`."""
+    done: tuple[str, ...] = ()
+    """Finished by an earlier attempt: they count for the split into shards, and do not run."""
+    shards: tuple[Shard, ...] = ()
+    """Splits, each of the share left by the one before: over machines, then over chips."""
+    durations: dict[str, float] = {}
+    skips: Skips = Skips()
+
+
+class Order(Value, frozen=True, kw_only=True):
+    """`order.json`: all that the agent is told."""
+
+    format: int = FORMAT
+    attempt: str
+    """Unique within the job, and safe as a file name. Crash folders start with it."""
+    pytest: tuple[str, ...] | None = None
+    unittest: tuple[str, ...] | None = None
+    commands: dict[str, Command] | None = None
+    setup: tuple[str, ...] = ()
+    cwd: str = "."
+    env: Env = {}
+    expect: tuple[str, ...] = ()
+    timeout: Timeouts = Timeouts()
+    retries: int = 0
+    max_crashes: int = 10
+    selection: Selection = Selection()
+    seed: int = 0
+    torch: str = ""
+    """The version that must be installed before and after the tests; empty for none."""
+    constraints: tuple[str, ...] = ()
+    """Pins that bind the suite's own pip and uv calls."""
+    device: str = "cpu"
+    """torch's device type."""
+    backend: str = ""
+    """The module that `import torch` must load by itself."""
+    toolkit: str = ""
+    log_variable: str = ""
+    fatal: tuple[str, ...] = ()
+    cores: Cores = Cores()
+    known_signatures: tuple[str, ...] = ()
+    """Crash signatures whose core an earlier attempt kept."""
+    interactive: Literal["", "shell", "pdb", "gdb", "core"] = ""
+    """Set the job up, then hand the terminal over. `core` opens the input folder's file `core` in gdb."""
+
+
+class Attempt(Value, frozen=True):
+    run: str
+    lock: Lock
+    order: Order
+    access: Access = Access()
+    """From this host's own profile of the device."""
+    chips: tuple[str, ...] = ()
+    """The leased chips' ids on the host. Empty on the CPU, and where the runtime does the scheduling."""
+    devices: int = 0
+    """How many chips the attempt needs."""
+
+
+class Prepared(Value, frozen=True):
+    """An image or environment that is ready for attempts."""
+
+    lock: Lock
+    """With what preparing found out: the base image's digest, built wheels, the pushed image."""
+    place: str
+    """The image's name or the environment's folder."""
+    notes: tuple[str, ...] = ()
+
+
+class Ending(Value, frozen=True):
+    """How an attempt ended, as seen from outside it."""
+
+    error: str = ""
+    """What the infrastructure did wrong, and the fix."""
+    out_of_memory: bool = False
+    resumable: bool = False
+    """The attempt was taken away, as by an eviction: another may go on from its results."""

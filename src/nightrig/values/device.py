@@ -1,0 +1,84 @@
+"""A device profile, as `images/NAME.yaml` describes it. Its text may use the job's axes as templates."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from nightrig.values.base import Value, doc
+from nightrig.values.suite import Env
+
+
+class Backend(Value, frozen=True):
+    """An out-of-tree torch backend: a published wheel where one fits, else built from source."""
+
+    package: Annotated[str, doc("The distribution's name.")]
+    module: Annotated[str, doc("The module that registers the device.")]
+    git: Annotated[str, doc("Its repository, for a torch that no release fits.")] = ""
+    ref: str = ""
+    path: Annotated[str, doc("A source folder, relative to matrix.yaml or to the built-in files.")] = ""
+    build: Annotated[str, doc("A bash command, run in the source, that leaves a wheel in dist/.")] = ""
+    build_requires: Annotated[tuple[str, ...], doc("Requirements of that command.")] = ()
+    source_torch: Annotated[str, doc("The torch versions that the source accepts, as a specifier.")] = ""
+
+
+class Release(Value, frozen=True):
+    """One row of a vendor's compatibility table."""
+
+    when: Annotated[dict[str, str], doc("Axis values, such as the toolkit's version.")]
+    torch: Annotated[dict[str, str], doc("For each torch release, the backend version that fits.")]
+
+
+class Reading(Value, frozen=True):
+    """A fact about the host, taken from a file or from a command's output."""
+
+    file: str = ""
+    command: Annotated[tuple[str, ...], doc("`{chip}` stands for the chip's id.")] = ()
+    pattern: Annotated[str, doc("A regular expression; its first group is the value.")] = r"(\S+)"
+
+
+class Access(Value, frozen=True):
+    """How this host reaches the chips. It comes from local files only and is never locked."""
+
+    node: Annotated[str, doc("Each chip's device node; `{chip}` stands for its id.")] = ""
+    chips: Annotated[Reading | None, doc("Lists the chips' ids, where nodes do not.")] = None
+    simulated_chips: Annotated[int, Meta(ge=0)] = 0
+    busy: Annotated[Reading | None, doc("Matches while another program uses a chip.")] = None
+    unhealthy: Annotated[Reading | None, doc("Matches when a chip is faulty.")] = None
+    driver: Annotated[Reading | None, doc("The driver's version.")] = None
+    status: Annotated[tuple[str, ...], doc("A command whose output is kept as evidence.")] = ()
+    visible: Annotated[str, doc("The variable that selects chips.")] = ""
+    nodes: Annotated[tuple[str, ...], doc("Device nodes that every container needs.")] = ()
+    optional_nodes: Annotated[tuple[str, ...], doc("Nodes or globs, given where they exist.")] = ()
+    mounts: Annotated[tuple[str, ...], doc("Host paths, mounted read-only at the same place.")] = ()
+    groups: Annotated[tuple[str, ...], doc("Host groups that the container's user joins.")] = ()
+    gpus: Annotated[bool, doc("Ask the engine for the chips, as `docker run --gpus` does.")] = False
+    security_opt: tuple[str, ...] = ()
+    resource: Annotated[str, doc("The Kubernetes resource, such as nvidia.com/gpu.")] = ""
+    runner_labels: Annotated[tuple[str, ...], doc("GitHub runner labels for this device.")] = ()
+    missing: Annotated[str, doc("What to do when the host has no such device.")] = ""
+
+
+class Device(Value, frozen=True):
+    extends: Annotated[str, doc("Another profile, whose settings this one starts from.")] = ""
+    type: Annotated[str, doc("torch's device type.")] = ""
+    description: str = ""
+    simulated: bool = False
+    axes: Annotated[dict[str, str], doc("This device's own axes, and `python`, with their defaults.")] = {}
+    variant: Annotated[str, doc("The folder of PyTorch's index: cpu, cu130, ...")] = "cpu"
+    default_index: Annotated[
+        tuple[str, ...], doc("Variants of a release that may come from a wheelhouse or PyPI; `*` is any.")
+    ] = ()
+    base_image: str = ""
+    template: Annotated[str, doc("The Dockerfile template, in images/.")] = "Dockerfile.j2"
+    package_manager: Annotated[str, doc("apt or yum.")] = "apt"
+    system: Annotated[tuple[str, ...], doc("System packages for every job.")] = ()
+    install: Annotated[tuple[str, ...], doc("Requirements for every job.")] = ()
+    activate: Annotated[tuple[str, ...], doc("Scripts sourced before every build step and test.")] = ()
+    env: Env = {}
+    cpu_env: Annotated[Env, doc("Variables that hide the accelerator, for a rerun on the CPU.")] = {}
+    backend: Backend | None = None
+    releases: Annotated[tuple[Release, ...], doc("The vendor's compatibility table.")] = ()
+    toolkit: Annotated[str, doc("A bash command that prints the toolkit's version inside the job.")] = ""
+    log_variable: Annotated[str, doc("The variable that names the folder of the device's own logs.")] = ""
+    fatal: Annotated[tuple[str, ...], doc("Error text after which a process cannot use the device.")] = ()
+    host: Access = Access()

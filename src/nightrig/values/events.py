@@ -1,0 +1,163 @@
+"""The lines of `events.jsonl`. The agent writes plain JSON of this shape; `event` names the kind.
+
+A job's file is its attempts one after another, each as `Begin`, the agent's events, and `Exit`.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from nightrig.values.attempt import Shard
+from nightrig.values.base import FORMAT
+
+TryOutcome = Literal[
+    "passed", "skipped", "xfailed", "xpassed", "failed", "error", "crashed", "timeout", "not_run"
+]
+
+
+class _Event(msgspec.Struct, frozen=True, tag_field="event", omit_defaults=True, gc=False):
+    pass
+
+
+class Begin(_Event, frozen=True, tag="begin", kw_only=True, omit_defaults=False):
+    """From the orchestrator."""
+
+    format: int = FORMAT
+    attempt: str
+    purpose: Literal["tests", "control"] = "tests"
+    """A control reruns failures on the CPU, and changes no test's outcome."""
+    shards: tuple[Shard, ...] = ()
+    time: float = 0
+    facts: dict[str, str] = {}
+    """`runtime`, `arch`, `driver`, `chips`, `image`."""
+    notes: tuple[str, ...] = ()
+
+
+class Exit(_Event, frozen=True, tag="exit"):
+    """From the orchestrator."""
+
+    time: float = 0
+    error: str = ""
+    out_of_memory: bool = False
+    cancelled: bool = False
+
+
+class Facts(_Event, frozen=True, tag="facts"):
+    facts: dict[str, str] = {}
+    """`python`, `torch`, `device_name`, `toolkit`."""
+    packages: dict[str, str] = {}
+    """What is really installed."""
+
+
+class Process(_Event, frozen=True, tag="process"):
+    """A fresh runner process starts: the tests from here to the next one share its state."""
+
+
+class Collected(_Event, frozen=True, tag="collected"):
+    """The attempt answers for these tests, including those that were `done` before it."""
+
+    tests: tuple[str, ...]
+    total: int
+    """How many tests were selected before the split into shards."""
+    digest: str
+    """Of all their ids: shards of one job must agree."""
+
+
+class Start(_Event, frozen=True, tag="start"):
+    id: str
+
+
+class Result(_Event, frozen=True, tag="result"):
+    """One try of one test. A file that could not be collected stands as a test."""
+
+    id: str
+    outcome: TryOutcome
+    duration: float = 0
+    message: str = ""
+    detail: str = ""
+    """The traceback."""
+    output: str = ""
+    """Head and tail of what a test that did not pass printed."""
+    crash: str = ""
+    """The `Crash.name` with its evidence."""
+
+
+class Check(_Event, frozen=True, tag="check"):
+    """One of our own set-up checks failed. It is shown as the test `nightrig::NAME`."""
+
+    name: str
+    message: str
+    detail: str = ""
+    crash: str = ""
+
+
+class Problem(_Event, frozen=True, tag="problem"):
+    """A fault of the job that belongs to no test, such as a crash at exit. It fails the job."""
+
+    message: str
+    crash: str = ""
+
+
+class Infrastructure(_Event, frozen=True, tag="infrastructure"):
+    """The attempt gave up through no fault of the suite, such as a dead chip or a full disk."""
+
+    message: str
+
+
+class Crash(_Event, frozen=True, tag="crash"):
+    name: str
+    """Its folder under `crashes/`."""
+    cause: str
+    """`SIGSEGV`, `exit 0`, `out of memory`, `timeout`, ..."""
+    signature: str
+    test: str = ""
+    child: bool = False
+    """A child of the runner died, not the runner."""
+    python_stack: str = ""
+    native_stack: str = ""
+    core: str = ""
+    """The file's name within the folder; empty if none was kept."""
+    note: str = ""
+    """Why there is no core, and how to get one."""
+
+
+class Table(_Event, frozen=True, tag="table"):
+    """A table that the suite left for the summary, such as operator support or speed."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+class End(_Event, frozen=True, tag="end"):
+    """The agent got to its end. Whether the device and the output were as required is judged over all shards."""
+
+    device_used: bool = False
+    matched: tuple[str, ...] = ()
+    """The suite's `expect` patterns that this attempt's output matched."""
+
+
+Event = (
+    Begin | Exit | Facts | Process | Collected | Start | Result | Check | Problem | Infrastructure | Crash | Table | End
+)
+
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+
+
+def parse_events(lines: Iterable[bytes]) -> Iterator[Event]:
+    """Skip what is not an event, such as a torn last line.
+
+    That cannot turn a job green: a lost result leaves its test `not_run`, a lost `End` leaves the attempt
+    unfinished, and a whole line that is damaged becomes a `Problem`.
+    """
+    for line in lines:
+        try:
+            yield _decoder.decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if line.endswith(b"\n") and line.strip():
+                yield Problem(f"a line of events.jsonl is damaged: {line[:80]!r}")
+
+
+def event_line(event: Event) -> bytes:
+    return msgspec.json.encode(event) + b"\n"

@@ -1,0 +1,38 @@
+"""The matrix, and the jobs that it expands to."""
+
+from pathlib import Path
+from typing import Annotated
+
+from nightrig.values.base import Value, doc
+from nightrig.values.device import Device
+from nightrig.values.suite import Suite
+
+Axes = dict[str, str]
+
+
+class Indexes(Value, frozen=True):
+    nightly: Annotated[str, doc("PyTorch's nightlies.")] = "https://download.pytorch.org/whl/nightly/{{ variant }}"
+    release: Annotated[str, doc("PyTorch's releases.")] = "https://download.pytorch.org/whl/{{ variant }}"
+    default: Annotated[str, doc("Everything else. Unset, it is pip's own index.")] = ""
+
+
+class Job(Value, frozen=True):
+    """One cell of the matrix, with all that `resolve` needs."""
+
+    id: str
+    axes: Axes
+    """What the matrix says: `device`, `torch`, `suite` and any others."""
+    settings: Axes
+    """`axes` over the profile's defaults; always has `python` and `arch`."""
+    suite: Suite
+    """With `extends` merged, but not yet varied or filled in: see `nightrig.templates.suite_for`."""
+    device: Device
+    """Filled in for `settings`. `backend` already reflects the `backend` axis and command line."""
+    backend_version: str
+    """The backend's release for this cell; empty when it is built from source, or there is none."""
+    indexes: Indexes
+    """Filled in for the device's variant."""
+    root: Path
+    """The folder of matrix.yaml."""
+    template: str
+    """The text of the device's Dockerfile template."""

@@ -1,0 +1,80 @@
+"""Everything needed to run a job again exactly. It names no path of any host, and no secret."""
+
+from typing import Literal
+
+from nightrig.values.base import FORMAT, Value
+from nightrig.values.device import Device
+from nightrig.values.job import Axes, Indexes
+from nightrig.values.suite import Suite
+
+Layer = Literal["dependencies", "torch", "suite", "tools", "build"]
+"""`tools` (stack readers) and `build` (the backend's build requirements) stay out of the tested packages."""
+
+
+class Wheel(Value, frozen=True):
+    name: str
+    version: str
+    filename: str
+    sha256: str
+    layer: Layer
+    url: str = ""
+    """Without credentials. Empty for a wheel from a wheelhouse, or one that nightrig built."""
+    built: bool = False
+
+
+class Tree(Value, frozen=True):
+    """A source tree before its patches. One with no `url` is a blob that travels with the run."""
+
+    kind: Literal["git", "pypi", "path"]
+    url: str = ""
+    ref: str = ""
+    commit: str = ""
+    version: str = ""
+    sha256: str = ""
+    """Of the archive, for `pypi` and `path`."""
+    only: tuple[str, ...] = ()
+    patches: tuple[str, ...] = ()
+    """Blob hashes, in order."""
+
+
+class Lock(Value, frozen=True, kw_only=True):
+    format: int = FORMAT
+    job: str
+    axes: Axes
+    settings: Axes
+    """`axes` over the profile's defaults; always has `python` and `arch`."""
+    suite: Suite
+    """Not yet varied or filled in, so that it can also be run on the CPU."""
+    device: Device
+    """Filled in, with an empty `host`."""
+    indexes: Indexes = Indexes()
+    template: str = ""
+    torch: str = ""
+    """The exact version; empty for `torch: none`."""
+    torch_commit: str = ""
+    wheels: tuple[Wheel, ...] = ()
+    source: Tree | None = None
+    backend_source: Tree | None = None
+    base_image: str = ""
+    base_digest: str = ""
+    """A registry digest, or the image's id. Empty until an engine has seen the image."""
+    image: str = ""
+    """`repository@digest`, once the job's image is in a registry."""
+    baseline: str = ""
+    """The blob hash of the baseline file as it then was."""
+    seed: int = 0
+    notes: tuple[str, ...] = ()
+    """What a reader of the results should know, such as a release taken from the default index."""
+
+    @property
+    def packages(self) -> dict[str, str]:
+        """What the tests can import: name to version."""
+        return {w.name: w.version for w in self.wheels if w.layer not in ("tools", "build")}
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        """The hashes of what exists nowhere else, and so travels in the run's `blobs/` folder."""
+        trees = [tree for tree in (self.source, self.backend_source) if tree]
+        own = [tree.sha256 for tree in trees if not tree.url]
+        patches = [patch for tree in trees for patch in tree.patches]
+        return tuple(blob for blob in (*own, *patches, self.baseline) if blob)

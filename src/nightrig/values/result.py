@@ -1,0 +1,120 @@
+"""Judged results. `RunResult` is `run.json`."""
+
+from typing import Literal
+
+import msgspec
+
+from nightrig.values.base import FORMAT, Value
+from nightrig.values.events import Crash, Result, Table, TryOutcome
+from nightrig.values.job import Axes
+
+Outcome = TryOutcome | Literal["flaky"]
+Verdict = Literal["pass", "fail", "error"]
+Status = Literal["", "new", "known", "fixed", "flaky"]
+Category = Literal["environment", "device", "numerics", "crash", "timeout", "unknown"]
+
+FAILING: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timeout", "not_run"})
+"""These fail a job unless its baseline knows them."""
+
+CHECK_PREFIX = "nightrig::"
+"""Starts the id of a failed set-up check."""
+
+
+class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    __test__ = False
+
+    id: str
+    outcome: Outcome
+    message: str
+    duration: float = 0
+    status: Status = ""
+    detail: str = ""
+    output: str = ""
+    crash: str = ""
+    reason: str = ""
+    """The baseline's reason and link, for a known or fixed failure."""
+    since: str = ""
+    """The first run of the unbroken series in which it has failed, if history has one."""
+    earlier: tuple[Result, ...] = ()
+    """The tries before the last."""
+
+
+class Group(Value, frozen=True):
+    """Failures with one cause."""
+
+    category: Category
+    tests: tuple[str, ...]
+    signature: str = ""
+    cause: str = ""
+    """The name of the triage rule, such as `missing library`."""
+    hint: str = ""
+    new: int = 0
+    """How many of the tests are new failures. They come first."""
+    control: Literal["", "fails on CPU too", "only on the device"] = ""
+    culprit: str = ""
+    """What bisecting found."""
+
+
+class Change(Value, frozen=True):
+    """One difference between two locks, or their hosts."""
+
+    name: str
+    before: str
+    after: str
+
+
+class Night(Value, frozen=True):
+    """One point of a job's trend."""
+
+    run: str
+    verdict: Verdict
+    torch: str
+    executed: int
+    failing: int
+
+
+class Comparison(Value, frozen=True):
+    """Against the previous run of the same job."""
+
+    previous: str
+    changes: tuple[Change, ...] = ()
+    vanished: tuple[str, ...] = ()
+    newly_skipped: tuple[str, ...] = ()
+    trend: tuple[Night, ...] = ()
+    """Earlier nights, oldest first."""
+
+
+class JobResult(Value, frozen=True):
+    id: str
+    axes: Axes
+    verdict: Verdict
+    counts: dict[str, int] = {}
+    """By outcome; only those that occur."""
+    reasons: tuple[str, ...] = ()
+    """Why the job is not green, other than its failed tests."""
+    notes: tuple[str, ...] = ()
+    torch: str = ""
+    simulated: bool = False
+    duration: float = 0
+    facts: dict[str, str] = {}
+    groups: tuple[Group, ...] = ()
+    crashes: tuple[Crash, ...] = ()
+    tables: tuple[Table, ...] = ()
+    comparison: Comparison | None = None
+    reproducible: bool = True
+    """False for a job with no lock: another tool's JUnit file, or a job that did not resolve."""
+    tests: tuple[TestResult, ...] = ()
+
+
+class RunResult(Value, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    verdict: Verdict
+    counts: dict[str, int]
+    started: str = ""
+    """ISO 8601, in UTC."""
+    cancelled: bool = False
+    location: str = ""
+    """What `nightrig repro` takes as RUN: the store URL, else the folder."""
+    notes: tuple[str, ...] = ()
+    jobs: tuple[JobResult, ...] = ()

@@ -1,0 +1,74 @@
+"""A suite, as `pipelines/NAME.yaml` describes it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from nightrig.values.base import Seconds, Value, doc
+
+Env = dict[str, str | None]
+"""None unsets a variable."""
+
+
+class Source(Value, frozen=True):
+    git: Annotated[str, doc("A repository's URL.")] = ""
+    ref: Annotated[str, doc("A branch, tag or commit; `torch` is the installed wheel's own commit.")] = ""
+    pypi: Annotated[str, doc("A requirement whose source archive holds the tests.")] = ""
+    path: Annotated[str, doc("A folder, relative to matrix.yaml.")] = ""
+    only: Annotated[tuple[str, ...], doc("Take just these files and folders of the source.")] = ()
+    patches: Annotated[tuple[str, ...], doc("Patch files, relative to matrix.yaml, applied in order.")] = ()
+
+
+class Timeouts(Value, frozen=True):
+    test: Annotated[Seconds, doc("For one test, with its set-up and teardown.")] = 1800
+    startup: Annotated[Seconds, doc("For a runner to start and collect its tests.")] = 1800
+    job: Annotated[Seconds, doc("For all the tests of a job, or of one shard.")] = 86400
+
+
+class Command(Value, frozen=True):
+    run: Annotated[str, doc("A bash command. It passes if it exits 0.")]
+    junit: Annotated[str, doc("A JUnit file that it writes, whose cases become tests too.")] = ""
+    expect: Annotated[tuple[str, ...], doc("Regular expressions that its output must match.")] = ()
+
+
+class Variation(Value, frozen=True):
+    """What a suite changes on one device. `system`, `install` and `env` add; the others replace."""
+
+    system: tuple[str, ...] = ()
+    install: tuple[str, ...] = ()
+    env: Env = {}
+    pytest: tuple[str, ...] | None = None
+    unittest: tuple[str, ...] | None = None
+    commands: dict[str, str | Command] | None = None
+    expect: tuple[str, ...] | None = None
+    min_tests: Annotated[int, Meta(ge=0)] | None = None
+
+
+class Suite(Value, frozen=True):
+    extends: Annotated[str, doc("Another suite, whose settings this one starts from.")] = ""
+    description: str = ""
+    source: Source | None = None
+    system: Annotated[tuple[str, ...], doc("System packages, such as libgl or libsndfile.")] = ()
+    install: Annotated[tuple[str, ...], doc("Requirements, `-r FILE`, or `.` for the source.")] = ()
+    override: Annotated[tuple[str, ...], doc("Requirements that replace a stale cap; `torch` frees it.")] = ()
+    setup: Annotated[tuple[str, ...], doc("Bash commands that run in the job before its tests.")] = ()
+    cwd: Annotated[str, doc("The working directory, relative to the source.")] = "."
+    env: Annotated[Env, doc("Environment variables; null unsets one.")] = {}
+    pytest: Annotated[tuple[str, ...] | None, doc("Arguments for pytest.")] = None
+    unittest: Annotated[tuple[str, ...] | None, doc("unittest files, and -k patterns.")] = None
+    commands: Annotated[dict[str, str | Command] | None, doc("Named bash commands, each one test.")] = None
+    expect: Annotated[tuple[str, ...], doc("Regular expressions that the job's output must match.")] = ()
+    timeout: Timeouts = Timeouts()
+    retries: Annotated[int, Meta(ge=0, le=100), doc("Further tries of a failed test.")] = 0
+    fail_on_flaky: Annotated[bool, doc("Fail the job if a test passes only on a retry.")] = False
+    max_crashes: Annotated[int, Meta(ge=1), doc("Consecutive crashes after which the rest is not run.")] = 10
+    min_tests: Annotated[int, Meta(ge=0), doc("Fewer executed tests fail the job.")] = 1
+    baseline: Annotated[str, doc("Known failures, relative to matrix.yaml.")] = ""
+    uses_device: Annotated[bool, doc("Fail an accelerator job that never touches the device.")] = True
+    devices: Annotated[int, Meta(ge=1), doc("Chips for the job, or for each shard.")] = 1
+    shards: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"], doc("Split the tests over this many leases.")
+    ] = 1
+    by_device: Annotated[
+        dict[str, Variation], doc("Changes for a device profile, or for `accelerator`: all but cpu.")
+    ] = {}
