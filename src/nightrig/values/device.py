@@ -1,6 +1,6 @@
 """A device profile, as `images/NAME.yaml` describes it. Its text may use the job's axes as templates."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -46,6 +46,9 @@ class Access(Value, frozen=True):
     unhealthy: Annotated[Reading | None, doc("Matches when a chip is faulty.")] = None
     driver: Annotated[Reading | None, doc("The driver's version.")] = None
     status: Annotated[tuple[str, ...], doc("A command whose output is kept as evidence.")] = ()
+    status_format: Annotated[
+        Literal["", "npu-smi"], doc("Also read busy and unhealthy chips from that command's tables.")
+    ] = ""
     visible: Annotated[str, doc("The variable that selects chips.")] = ""
     nodes: Annotated[tuple[str, ...], doc("Device nodes that every container needs.")] = ()
     optional_nodes: Annotated[tuple[str, ...], doc("Nodes or globs, given where they exist.")] = ()
