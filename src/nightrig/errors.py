@@ -1,6 +1,7 @@
 """Every error that ends a command, with its exit code. A failed test is a result, never an error."""
 
 import enum
+from collections.abc import Iterable
 
 
 class ExitCode(enum.IntEnum):
@@ -43,3 +44,13 @@ class Cancelled(NightrigError):
 
     def __init__(self) -> None:
         super().__init__("cancelled")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    import difflib
+
+    names = sorted(choices)
+    if close := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from: {', '.join(names)}" if names else "there are none"

@@ -15,7 +15,7 @@ def cache_folder() -> Path:
 def config_folder() -> Path:
     import platformdirs
 
-    return platformdirs.user_config_path("nightrig")
+    return Path(os.environ.get("NIGHTRIG_CONFIG") or platformdirs.user_config_path("nightrig"))
 
 
 def builtin_folder() -> Path:

@@ -11,9 +11,21 @@ Axes = dict[str, str]
 
 
 class Indexes(Value, frozen=True):
-    nightly: Annotated[str, doc("PyTorch's nightlies.")] = "https://download.pytorch.org/whl/nightly/{{ variant }}"
+    nightly: Annotated[str, doc("PyTorch's nightlies.")] = (
+        "https://download.pytorch.org/whl/nightly/{{ variant }}"
+    )
     release: Annotated[str, doc("PyTorch's releases.")] = "https://download.pytorch.org/whl/{{ variant }}"
     default: Annotated[str, doc("Everything else. Unset, it is pip's own index.")] = ""
+
+
+class Matrix(Value, frozen=True):
+    """`matrix.yaml`."""
+
+    matrix: Annotated[
+        dict[str, dict[str, tuple[str | Axes, ...]]],
+        doc("For each device: its axes with their values, and the lists `exclude` and `include`."),
+    ]
+    indexes: Indexes = Indexes()
 
 
 class Job(Value, frozen=True):

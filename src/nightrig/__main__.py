@@ -1,0 +1,5 @@
+import sys
+
+from nightrig.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The load stage: YAML files become values, and mistakes become `file:line` messages."""
