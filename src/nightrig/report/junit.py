@@ -1,0 +1,161 @@
+"""JUnit XML, within the schema of Jenkins's xUnit plugin. Written a case at a time, so memory stays flat."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+from xml.sax.saxutils import quoteattr
+
+import junitparser
+from junitparser import xunit2
+
+from nightrig.report.text import label, readable, visible
+from nightrig.values.events import Result
+from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
+
+TYPE_PREFIX = "nightrig."
+"""Starts the `type` of a result element, which ends with the exact outcome."""
+
+XPASSED = "nightrig: passed, though expected to fail"
+
+_MARKUP = re.compile(r'[&<>"]')
+_BATCH = 5000
+
+
+def of_run(run: RunResult) -> Iterator[bytes]:
+    jobs = run.jobs
+    if run.cancelled or (run.verdict != "pass" and all(job.verdict == "pass" for job in jobs)):
+        reasons = ("the run was cancelled",) if run.cancelled else run.notes
+        jobs += (JobResult("nightrig", {}, "error", reasons=reasons),)
+    return _document(run.id, jobs)
+
+
+def of_job(job: JobResult) -> Iterator[bytes]:
+    return _document(job.id, [job])
+
+
+def _document(name: str, jobs: Sequence[JobResult]) -> Iterator[bytes]:
+    counts = [Counter(map(_kind, job.tests)) for job in jobs]
+    extras = [_job_error(job, own) for job, own in zip(jobs, counts, strict=True)]
+    for own, extra in zip(counts, extras, strict=True):
+        own["errors"] += len(extra)
+    totals = _totals(name, sum(counts, Counter[str]()), sum(job.duration for job in jobs))
+    yield f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {totals}>\n'.encode()
+    for job, own, extra in zip(jobs, counts, extras, strict=True):
+        yield f'<testsuite {_totals(job.id, own, job.duration)} skipped="{own["skipped"]}">\n'.encode()
+        yield _properties(job).encode()
+        for start in range(0, len(job.tests), _BATCH):
+            yield _cases(job, job.tests[start : start + _BATCH]).encode()
+        yield f"{_cases(job, extra)}</testsuite>\n".encode()
+    yield b"</testsuites>\n"
+
+
+def _kind(test: TestResult) -> str:
+    if test.outcome in FAILING and test.status != "known":
+        return "failures" if test.outcome == "failed" else "errors"
+    return "passed" if test.outcome in ("passed", "xpassed", "flaky") else "skipped"
+
+
+def _job_error(job: JobResult, counts: Counter[str]) -> list[TestResult]:
+    """Readers know only cases, so a job's own faults need one."""
+    if job.verdict == "pass" or (not job.reasons and (counts["failures"] or counts["errors"])):
+        return []
+    reasons = job.reasons or ("the job did not pass",)
+    return [TestResult(f"{CHECK_PREFIX}job", "error", reasons[0], detail="\n".join(reasons))]
+
+
+def _totals(name: str, counts: Counter[str], seconds: float) -> str:
+    return (
+        f'name={quoteattr(label(name))} tests="{counts.total()}" failures="{counts["failures"]}" '
+        f'errors="{counts["errors"]}" time="{_seconds(seconds):.3f}"'
+    )
+
+
+def _seconds(seconds: float) -> float:
+    return seconds if 0 < seconds < math.inf else 0
+
+
+def _properties(job: JobResult) -> str:
+    known = {
+        **job.facts,
+        **job.axes,
+        "verdict": job.verdict,
+        **({"simulated": "true"} if job.simulated else {}),
+    }
+    properties = junitparser.Properties()
+    for name, value in known.items():
+        properties.add_property(junitparser.Property(label(name), label(value)))
+    return _xml(properties)
+
+
+def _cases(job: JobResult, tests: Sequence[TestResult]) -> str:
+    # Readers tell cases apart by class and name alone, and Jenkins splits the class at its last dot.
+    prefix = label(job.id).replace(".", "_")
+    classes: dict[str, tuple[str, str]] = {}
+    lines = []
+    for test in tests:
+        path, bracket, parameters = test.id.partition("[")
+        scope, _, name = path.rpartition("::")
+        name = visible(name + bracket + parameters) or "(unnamed)"
+        if scope not in classes:
+            classname = f"{prefix}.{_dotted(scope)}" if scope else prefix
+            classes[scope] = classname, quoteattr(classname)
+        classname, quoted = classes[scope]
+        if test.outcome == "passed":
+            # Nearly all cases are these, and building an element for one takes five times as long.
+            name = f'"{name}"' if name.isprintable() and not _MARKUP.search(name) else quoteattr(name)
+            lines.append(
+                f'<testcase name={name} classname={quoted} time="{_seconds(test.duration):.3f}" />\n'
+            )
+        else:
+            lines.append(_xml(_case(test, name, classname)))
+    return "".join(lines)
+
+
+def _dotted(scope: str) -> str:
+    file, separator, classes = scope.partition("::")
+    return visible(file.removesuffix(".py").replace("/", ".") + (separator + classes).replace("::", "."))
+
+
+def _case(test: TestResult, name: str, classname: str) -> junitparser.TestCase:
+    case = junitparser.TestCase(name, classname, round(min(_seconds(test.duration), 1e15), 3))
+    if test.outcome not in ("flaky", "xpassed"):
+        case.append(_result(test))
+    for earlier in test.earlier:
+        case.append(_earlier(earlier, flaky=test.outcome == "flaky"))
+    output = f"{XPASSED}\n{test.output}" if test.outcome == "xpassed" else test.output
+    if output:
+        case.system_out = readable(output)
+    return case
+
+
+def _result(test: TestResult) -> junitparser.Element:
+    kind = {"failures": junitparser.Failure, "errors": junitparser.Error}.get(
+        _kind(test), junitparser.Skipped
+    )
+    message = test.message
+    if test.status == "known":
+        message = f"known failure ({test.reason}): {message}" if test.reason else f"known failure: {message}"
+    result = kind(readable(message), TYPE_PREFIX + test.outcome)
+    result.text = readable(test.detail)
+    return result
+
+
+def _earlier(result: Result, *, flaky: bool) -> junitparser.Element:
+    """Maven Surefire's elements for the tries before the last."""
+    failure, error = (
+        (xunit2.FlakyFailure, xunit2.FlakyError) if flaky else (xunit2.RerunFailure, xunit2.RerunError)
+    )
+    element = (failure if result.outcome == "failed" else error)(
+        readable(result.message), TYPE_PREFIX + result.outcome
+    )
+    element.stack_trace = readable(result.detail)
+    if result.output:
+        element.system_out = readable(result.output)
+    return element
+
+
+def _xml(element: junitparser.Element) -> str:
+    # `Element.tostring` sets up an encoder for each call, and adds a declaration.
+    return ElementTree.tostring(element._elem, encoding="unicode") + "\n"

@@ -1,0 +1,174 @@
+"""`summary.md`, which is also the step summary on GitHub."""
+
+from collections.abc import Iterator, Sequence
+
+from nightrig.report import commands, findings, support
+from nightrig.report.findings import Finding, JobView
+from nightrig.report.markup import block, code, escape, table
+from nightrig.report.text import counted, elapsed, ends, headline, label, tally
+from nightrig.values.events import Crash
+from nightrig.values.result import JobResult, RunResult
+
+LIMIT = 1_000_000
+"""GitHub drops a step summary of more than 1,048,576 bytes whole."""
+
+_MARKS = {"pass": "✅", "fail": "❌", "error": "⚠️"}
+_CUT = "*Cut short here: `report.html` has the rest.*\n\n"
+_JOBS = 300
+_GROUPS = 60
+_TESTS = 5
+_LISTED = 50
+_ROWS = 200
+
+
+def summary(run: RunResult, limit: int = LIMIT) -> str:
+    """At most `limit` bytes. Each section has a share, and hands on what it leaves."""
+    jobs = findings.views(run)
+    sections = [
+        (1, _verdict(run, jobs)),
+        (2, _grid(jobs)),
+        (8, _failures(run, jobs)),
+        (3, _lists(jobs)),
+        (4, _tables(run)),
+        (2, _support(run)),
+    ]
+    shares = sum(share for share, _ in sections)
+    parts: list[str] = []
+    for share, blocks in sections:
+        parts.append(_within(blocks, limit * share // shares))
+        limit -= len(parts[-1].encode())
+        shares -= share
+    return "".join(parts)
+
+
+def _within(blocks: Iterator[str], room: int) -> str:
+    """Whole blocks only, so that no fence or table is left open."""
+    if room < len(_CUT):
+        return ""
+    kept = []
+    for text in blocks:
+        room -= len(text.encode()) + 2
+        if room < len(_CUT):
+            kept.append(_CUT)
+            break
+        kept.append(f"{text}\n\n")
+    return "".join(kept)
+
+
+def _bullets(lines: Sequence[str], total: int = 0) -> str:
+    more = max(total, len(lines)) - _LISTED
+    return "\n".join(
+        f"- {line}" for line in [*lines[:_LISTED], *([f"and {more:,} more"] if more > 0 else [])]
+    )
+
+
+def _name(job: JobResult) -> str:
+    return code(job.id) + (" (simulated)" if job.simulated else "")
+
+
+def _verdict(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
+    yield f"# {_MARKS[run.verdict]} {findings.verdict_word(run)}: nightrig run {code(run.id)}"
+    yield findings.verdict_sentence(run, jobs) + "."
+    if notes := dict.fromkeys([*run.notes, *(note for job in run.jobs for note in job.notes)]):
+        yield _bullets([escape(note, 600) for note in notes])
+
+
+def _grid(jobs: Sequence[JobView]) -> Iterator[str]:
+    rows = [
+        [
+            f"{_MARKS[view.job.verdict]} {view.job.verdict}",
+            escape(findings.job_name(view.job)),
+            escape(view.job.torch),
+            tally(view.job.counts),
+            findings.status_tally(view.statuses()),
+            elapsed(view.job.duration),
+        ]
+        for view in jobs[:_JOBS]
+    ]
+    if rows:
+        yield table(["Verdict", "Job", "torch", "Tests", "Against the baseline", "Time"], rows, len(jobs))
+
+
+def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
+    troubled = [view for view in jobs if view.new or view.job.verdict != "pass"]
+    groups = max(2, _GROUPS // max(1, len(troubled)))
+    if troubled:
+        yield "## New failures"
+    for view in troubled:
+        job = view.job
+        yield f"### {_MARKS[job.verdict]} {_name(job)}"
+        if job.reasons:
+            yield _bullets([escape(reason, 1000) for reason in job.reasons])
+        if not view.new and job.reproducible:
+            yield block(commands.repro(run, job), "sh")
+        if job.comparison and view.changes:
+            yield f"Changed since {code(job.comparison.previous)}:"
+            yield _bullets([code(findings.change_text(change)) for change in view.changes])
+        for finding in view.new[:groups]:
+            yield from _finding(run, finding)
+        if rest := view.new[groups:]:
+            yield f"And {findings.size(rest):,} more in {counted(len(rest), 'group')}."
+        for crash in view.stray_crashes[:3]:
+            yield from _crash(run, job, crash)
+
+
+def _finding(run: RunResult, finding: Finding) -> Iterator[str]:
+    yield f"#### {escape(finding.title)} ({counted(len(finding.tests), 'test')})"
+    if remarks := [f"**{name.capitalize()}:** {escape(text, 600)}" for name, text in finding.remarks()]:
+        yield _bullets(remarks)
+    for test in finding.tests[:_TESTS]:
+        yield f"**{test.outcome}** {code(test.id)}<br>{code(headline(test.message))}".removesuffix("<br>")
+        if command := commands.repro(run, finding.job, test.id):
+            yield block(command, "sh")
+    if len(finding.tests) > _TESTS:
+        yield f"And {len(finding.tests) - _TESTS:,} more."
+    if crash := finding.crash:
+        yield from _crash(run, finding.job, crash)
+
+
+def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[str]:
+    parts = [crash.cause, crash.python_stack, crash.native_stack, crash.note]
+    stacks = block("\n\n".join(ends(part, 3000) for part in parts if part))
+    yield f"<details><summary>Stacks</summary>\n\n{stacks}\n\n</details>"
+    if command := commands.debug(run, job, crash):
+        yield block(command, "sh")
+
+
+def _lists(jobs: Sequence[JobView]) -> Iterator[str]:
+    compared = [(view.job, view.job.comparison) for view in jobs if view.job.comparison]
+    lists = {
+        "Fixed": [(view.job, test.id, test.reason) for view in jobs for test in view.fixed],
+        "Flaky": [(view.job, test.id, findings.first_failure(test)) for view in jobs for test in view.flaky],
+        "Vanished since the last run": [(job, id, "") for job, each in compared for id in each.vanished],
+        "Skipped since the last run": [(job, id, "") for job, each in compared for id in each.newly_skipped],
+    }
+    for title, entries in lists.items():
+        if entries:
+            lines = [
+                f"{code(id)} in {_name(job)} {code(remark)}".rstrip() for job, id, remark in entries[:_LISTED]
+            ]
+            yield f"## {title}\n\n{_bullets(lines, len(entries))}"
+    if known := sorted(
+        (finding for view in jobs for finding in view.known), key=lambda each: -len(each.tests)
+    ):
+        lines = [
+            f"{len(each.tests):,} in {_name(each.job)}, {escape(each.title)} "
+            + code(headline(each.tests[0].reason or each.tests[0].message))
+            for each in known[:_LISTED]
+        ]
+        yield f"## Known failures\n\n{_bullets(lines, len(known))}"
+
+
+def _tables(run: RunResult) -> Iterator[str]:
+    """The shortest first, so that a long one crowds out no other."""
+    tables = [(job, each) for job in run.jobs for each in job.tables if each.columns]
+    for job, each in sorted(tables, key=lambda pair: len(pair[1].rows)):
+        header, *rows = (
+            [escape(cell, 120) for cell in row[:20]] for row in (each.columns, *each.rows[:_ROWS])
+        )
+        yield f"## {escape(label(each.title))}: {_name(job)}\n\n{table(header, rows, len(each.rows))}"
+
+
+def _support(run: RunResult) -> Iterator[str]:
+    if text := support.support_table(run).rstrip():
+        yield f"## Support\n\n{text}"

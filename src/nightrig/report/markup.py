@@ -1,0 +1,41 @@
+"""Any text as GitHub-flavoured Markdown that shows just that text."""
+
+import re
+from collections.abc import Sequence
+
+from nightrig.report.text import label, plain
+
+# `@`, `#` and `:` would otherwise notify people, link issues and draw emoji; `.` and `-` can start a list.
+_SPECIAL = re.compile(
+    r"[\\`*\[\]<>&|~$!#@=+]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^-|(?<=\d)[.)](?= |$)"
+)
+_TICKS = re.compile(r"`+")
+
+
+def escape(text: str, limit: int = 400) -> str:
+    """For prose and table cells, on one line."""
+    return _SPECIAL.sub(r"\\\g<0>", label(" ".join(text[: limit * 2].split()), limit))
+
+
+def code(text: str) -> str:
+    """A code span. Not for a table cell, which `|` ends even here."""
+    text = plain(label(text))
+    ticks = _fence(text, 1)
+    padding = " " if "`" in text else ""
+    return f"{ticks}{padding}{text}{padding}{ticks}" if text.strip() else ""
+
+
+def block(text: str, language: str = "text") -> str:
+    text = plain(text)
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(ticks) + 1 for ticks in _TICKS.findall(text))])
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], total: int = 0) -> str:
+    """The cells are Markdown already. `total` counts the rows before they were cut."""
+    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join(lines) + (f"\n\nAnd {total - len(rows):,} more." if total > len(rows) else "")

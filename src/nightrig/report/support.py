@@ -1,0 +1,80 @@
+"""Which suites or models work on which device, as a Markdown table for a README."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from nightrig.report.markup import escape, table
+from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult
+
+_TORCHBENCH = re.compile(r"::test_(\w+?)_(?:train|eval|example|check_device)_[a-z0-9]+$")
+_TRANSFORMERS = re.compile(r"(?:^|/)models/(\w+)/test_\w+\.py::")
+_NOT_A_MODEL = re.compile(r"[\d.]*|True|False|None|cpu|cuda|npu|xpu|b?float\d+|[bf][fp]\d+|train|eval")
+_LEGEND = (
+    "Tests that pass, of those that ran. Known failures count as failures. ⚠️ marks a job that did not finish."
+)
+
+
+def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> str:
+    """Empty if the run has nothing to put in it."""
+    columns = _columns(run.jobs)
+    cells: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for job in run.jobs:
+        for row, counts in _by_suite(job) if by == "suite" else _by_model(job):
+            cells[row][columns[job.id]].update(counts, unfinished=job.verdict != "pass" and bool(job.reasons))
+    if not cells:
+        return ""
+    names = [name for name in dict.fromkeys(columns.values()) if any(name in row for row in cells.values())]
+    rows = [
+        [escape(row), *(_cell(cells[row].get(name)) for name in names)]
+        for row in sorted(cells, key=str.casefold)
+    ]
+    return f"{table([by.capitalize(), *map(escape, names)], rows)}\n\n{_LEGEND}\n"
+
+
+def _columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:
+    """A device, and the axes that vary on it."""
+    values: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for job in jobs:
+        for axis, value in job.axes.items():
+            values[job.axes.get("device", ""), axis].add(value)
+
+    def column(job: JobResult) -> str:
+        device = job.axes.get("device", "")
+        varying = [f"{a} {v}" for a, v in job.axes.items() if a != "suite" and len(values[device, a]) > 1]
+        return ", ".join([(device or "other") + (" (simulated)" if job.simulated else ""), *varying])
+
+    return {job.id: column(job) for job in jobs}
+
+
+def _by_suite(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
+    yield job.axes.get("suite", job.id), job.counts
+
+
+def _by_model(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
+    for test in job.tests:
+        if model := model_of(test.id):
+            yield model, {test.outcome: 1}
+
+
+def model_of(test: str) -> str:
+    """The model that a test id names, by the habits of TorchBench, transformers and timm; else empty."""
+    if test.startswith(CHECK_PREFIX):
+        return ""
+    name, _, parameters = test.partition("[")
+    if found := _TORCHBENCH.search(name) or _TRANSFORMERS.search(name):
+        return found[1]
+    words = parameters.removesuffix("]").split("-")
+    return "-".join(word for word in words if not _NOT_A_MODEL.fullmatch(word))
+
+
+def _cell(counts: Counter[str] | None) -> str:
+    if counts is None:
+        return "-"
+    passed = counts["passed"] + counts["xpassed"] + counts["flaky"]
+    ran = passed + counts["xfailed"] + sum(counts[outcome] for outcome in FAILING)
+    if not ran:
+        return "⚠️ no result" if counts["unfinished"] else "skipped"
+    mark = "⚠️" if counts["unfinished"] else "✅" if passed == ran else "🟡" if passed else "❌"
+    return f"{mark} {passed:,}/{ran:,}"

@@ -1,0 +1,209 @@
+"""The summary at the end of a run. It stays a few screens long, however much failed."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from nightrig.report import commands, findings
+from nightrig.report.findings import Finding, JobView
+from nightrig.report.text import counted, disarm, elapsed, headline, label, readable, tally
+from nightrig.values.events import Crash, Table
+from nightrig.values.result import JobResult, RunResult, TestResult
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold yellow"}
+_GROUPS = 30
+_TESTS = 40
+_LISTED = 10
+_STACK_LINES = 8
+_ROWS = 25
+_JOBS = 50
+
+
+def print_summary(run: RunResult, folder: Path, *, stderr: bool = False) -> None:
+    run = msgspec.structs.replace(run, location=run.location or str(folder))
+    stream = sys.stderr if stderr else sys.stdout
+    # Never wrapped: commands must paste whole, and a wrap could bring "::" to the start of a line.
+    console = Console(file=stream, soft_wrap=True)
+    with console.capture() as capture:
+        console.print(Text("\n").join(_lines(run, folder)))
+    stream.write(disarm(capture.get()).encode(console.encoding, "backslashreplace").decode(console.encoding))
+    stream.flush()
+
+
+def _lines(run: RunResult, folder: Path) -> Iterator[Text]:
+    jobs = findings.views(run)
+    yield from _failures(run, jobs)
+    yield from _section("Known failures", "bold", _known(jobs))
+    yield from _section("Fixed", "bold green", _listed([_fixed(j.job, t) for j in jobs for t in j.fixed]))
+    yield from _section("Flaky", "bold yellow", _flaky(run, jobs))
+    yield from _absent(run)
+    for job in run.jobs[:_JOBS]:
+        for table in job.tables[:_LISTED]:
+            yield from _section(f"{label(table.title)}: {findings.job_name(job)}", "bold", _table(table))
+    yield from _section("Jobs", "bold", _jobs(jobs))
+    notes = dict.fromkeys([*run.notes, *(note for job in run.jobs for note in job.notes)])
+    yield from _listed([Text(f"  note: {_indented(note)}", "dim") for note in notes], _JOBS)
+    yield Text()
+    verdict = findings.verdict_word(run), _STYLES[run.verdict]
+    yield Text.assemble(verdict, "  ", findings.verdict_sentence(run, jobs))
+    yield Text(f"Report: {label(str(folder / 'report.html'), 4096)}")
+    if run.location != str(folder):
+        yield Text(f"Stored: {label(run.location, 4096)}")
+
+
+def _section(title: str, style: str, lines: Iterable[Text]) -> list[Text]:
+    body = list(lines)
+    return [Text(), Text(title, style), *body] if body else []
+
+
+def _listed(lines: Sequence[Text], limit: int = _LISTED) -> Iterator[Text]:
+    yield from lines[:limit]
+    yield from _more(len(lines) - limit, "  ")
+
+
+def _more(number: int, indent: str) -> Iterator[Text]:
+    if number > 0:
+        yield Text(f"{indent}... and {number:,} more", "dim")
+
+
+def _indented(message: str) -> str:
+    return "\n      ".join(label(line, 1000) for line in readable(message[:8000]).strip().split("\n")[:12])
+
+
+def _command(command: str, indent: str = "      ") -> Iterator[Text]:
+    if command:
+        yield Text(indent + command, "cyan")
+
+
+def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
+    """Every job gets an equal share of the room, so that one wall of red hides no other job."""
+    troubled = [job for job in jobs if job.new or job.job.verdict != "pass" or job.stray_crashes]
+    groups = max(2, _GROUPS // max(1, len(troubled)))
+    tests = max(1, _TESTS // max(1, sum(min(groups, len(job.new)) for job in troubled)))
+    for view in troubled[:_GROUPS]:
+        job, new = view.job, findings.size(view.new)
+        title = f"{job.verdict.upper()} {findings.job_name(job)}"
+        yield Text()
+        yield Text(title + (f": {counted(new, 'new failure')}" if new else ""), _STYLES[job.verdict])
+        yield from _listed([Text(f"  {_indented(reason)}", "yellow") for reason in job.reasons])
+        if job.verdict != "pass" and not new:
+            yield from _command(commands.repro(run, job))
+        if job.comparison and view.changes:
+            yield Text(f"  changed since {label(job.comparison.previous)}:")
+            yield from _listed([Text(f"    {findings.change_text(change)}") for change in view.changes])
+        for finding in view.new[:groups]:
+            yield from _finding(run, finding, tests)
+        if rest := view.new[groups:]:
+            yield Text(f"  ... and {findings.size(rest):,} more in {counted(len(rest), 'group')}", "dim")
+        for crash in view.stray_crashes[:3]:
+            whose = "a child process" if crash.child else "the runner"
+            yield Text(
+                f"  {label(crash.cause)} in {whose}" + (f", at {label(crash.test)}" if crash.test else "")
+            )
+            yield from _crash(run, job, crash)
+    if len(troubled) > _GROUPS:
+        yield Text(f"\n... and {counted(len(troubled) - _GROUPS, 'more job')}", "dim")
+
+
+def _finding(run: RunResult, finding: Finding, limit: int) -> Iterator[Text]:
+    yield Text()
+    yield Text.assemble("  ", (finding.title, "bold"), f" ({counted(len(finding.tests), 'test')})")
+    for name, remark in finding.remarks():
+        yield Text.assemble((f"    {name}: ", "dim"), _indented(remark))
+    for test in finding.tests[:limit]:
+        yield Text.assemble("    ", (test.outcome.upper(), "red"), " ", label(test.id))
+        if message := headline(test.message):
+            yield Text(f"      {message}")
+        yield from _command(commands.repro(run, finding.job, test.id))
+    yield from _more(len(finding.tests) - limit, "    ")
+    if crash := finding.crash:
+        yield from _crash(run, finding.job, crash)
+
+
+def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[Text]:
+    for kind, stack in (("Python", crash.python_stack), ("native", crash.native_stack)):
+        if lines := readable(stack).strip("\n").splitlines():
+            yield Text(f"    {kind} stack:", "dim")
+            yield from (Text(f"      {label(line, 200)}") for line in lines[:_STACK_LINES])
+            yield from _more(len(lines) - _STACK_LINES, "      ")
+    if crash.note:
+        yield Text(f"    {_indented(crash.note)}", "dim")
+    yield from _command(commands.debug(run, job, crash))
+
+
+def _known(jobs: Sequence[JobView]) -> Iterator[Text]:
+    known = sorted((finding for job in jobs for finding in job.known), key=lambda each: -len(each.tests))
+    for finding in known[:_LISTED]:
+        first = finding.tests[0]
+        yield Text.assemble(
+            f"  {len(finding.tests):,} in {findings.job_name(finding.job)}, {finding.title}  ",
+            (headline(first.reason or first.message, 120), "dim"),
+        )
+    yield from _more(findings.size(known[_LISTED:]), "  ")
+
+
+def _test(job: JobResult, id: str, remark: str = "") -> Text:
+    return Text.assemble(f"  {label(id)}", (f"  in {findings.job_name(job)}  {remark}".rstrip(), "dim"))
+
+
+def _fixed(job: JobResult, test: TestResult) -> Text:
+    return _test(job, test.id, test.reason and f"was: {headline(test.reason, 120)}")
+
+
+def _flaky(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
+    flaky = [(view.job, test) for view in jobs for test in view.flaky]
+    for job, test in flaky[:_LISTED]:
+        yield _test(job, test.id, findings.first_failure(test))
+        yield from _command(commands.repro(run, job, test.id))
+    yield from _more(len(flaky) - _LISTED, "  ")
+
+
+def _absent(run: RunResult) -> Iterator[Text]:
+    compared = [(job, job.comparison) for job in run.jobs if job.comparison]
+    vanished = [_test(job, id) for job, comparison in compared for id in comparison.vanished]
+    skipped = [_test(job, id) for job, comparison in compared for id in comparison.newly_skipped]
+    yield from _section("Vanished since the last run", "bold yellow", _listed(vanished))
+    yield from _section("Skipped since the last run", "bold yellow", _listed(skipped))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths: dict[int, int] = {}
+    for row in rows:
+        for column, cell in enumerate(row):
+            widths[column] = max(widths.get(column, 0), cell_len(cell))
+    padded = (
+        (cell + " " * (widths[column] - cell_len(cell)) for column, cell in enumerate(row)) for row in rows
+    )
+    return [("  " + "  ".join(row)).rstrip() for row in padded]
+
+
+def _table(table: Table) -> Iterator[Text]:
+    header, *rows = _aligned(
+        [[label(cell, 60) for cell in row[:20]] for row in (table.columns, *table.rows[:_ROWS])]
+    )
+    yield Text(header, "dim")
+    yield from map(Text, rows)
+    yield from _more(len(table.rows) - _ROWS, "  ")
+
+
+def _jobs(jobs: Sequence[JobView]) -> Iterator[Text]:
+    shown = jobs[:_JOBS]
+    rows = [
+        (
+            view.job.verdict.upper(),
+            findings.job_name(view.job),
+            elapsed(view.job.duration),
+            "; ".join(filter(None, [tally(view.job.counts), findings.status_tally(view.statuses())])),
+        )
+        for view in shown
+    ]
+    for view, row in zip(shown, _aligned(rows), strict=True):
+        line = Text(row)
+        line.stylize(_STYLES[view.job.verdict], 2, 2 + len(view.job.verdict))
+        yield line
+    yield from _more(len(jobs) - _JOBS, "  ")

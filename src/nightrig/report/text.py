@@ -1,0 +1,90 @@
+"""Whatever a job wrote, as text that only shows; and the wording that all reports share."""
+
+import re
+from collections.abc import Mapping
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_UNUSUAL = re.compile(r"[^\t\n -~]+")
+_LEADING_COMMAND = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
+_WORDS = re.compile(r"\S[^\n]*")
+
+OUTCOMES = (
+    "crashed",
+    "timeout",
+    "error",
+    "failed",
+    "not_run",
+    "flaky",
+    "xpassed",
+    "passed",
+    "xfailed",
+    "skipped",
+)
+"""In the order that reports list them."""
+
+
+def visible(text: str) -> str:
+    """Spell out what cannot be seen, such as ESC, NUL and bidirectional marks. The result is valid in XML."""
+    if text.isprintable():
+        return text
+    return _UNUSUAL.sub(lambda run: "".join(map(_spelled, run[0])), text)
+
+
+def _spelled(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+def readable(output: str) -> str:
+    """A job's output without its colours, with every kind of line end as a newline."""
+    return visible(_COLOUR.sub("", output).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def plain(text: str) -> str:
+    """Safe for a terminal and for GitHub's command stream."""
+    return disarm(readable(text))
+
+
+def disarm(text: str) -> str:
+    """GitHub's runner obeys `::name::` at the start of a line, and `##[name]` anywhere."""
+    return _LEADING_COMMAND.sub(r"\1: ", text).replace("##[", "## [")
+
+
+def label(name: str, limit: int = 400) -> str:
+    """A name on one line."""
+    return visible(clip(name, limit)).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def headline(message: str, limit: int = 240) -> str:
+    """The first line that says something."""
+    found = _WORDS.search(readable(message[: limit + 4096]))
+    return label(found[0].rstrip(), limit) if found else ""
+
+
+def clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def ends(text: str, limit: int) -> str:
+    """The head and the tail, of about `limit` characters together."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    parts = [
+        f"{counts[outcome]:,} {outcome.replace('_', ' ')}" for outcome in OUTCOMES if counts.get(outcome)
+    ]
+    return ", ".join(parts) or "no tests"
+
+
+def elapsed(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}m {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
