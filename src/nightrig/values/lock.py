@@ -20,6 +20,10 @@ class Wheel(Value, frozen=True):
     url: str = ""
     """Without credentials. Empty for a wheel from a wheelhouse, or one that nightrig built."""
     built: bool = False
+    index: str = ""
+    """Where to look for a wheel that has no `url`. Empty is the host's default index."""
+    commit: str = ""
+    """Of a git requirement. The file is then an archive of that commit, and travels with the run."""
 
 
 class Tree(Value, frozen=True):
@@ -35,6 +39,7 @@ class Tree(Value, frozen=True):
     only: tuple[str, ...] = ()
     patches: tuple[str, ...] = ()
     """Blob hashes, in order."""
+    submodules: bool = False
 
 
 class Lock(Value, frozen=True, kw_only=True):
@@ -77,4 +82,5 @@ class Lock(Value, frozen=True, kw_only=True):
         trees = [tree for tree in (self.source, self.backend_source) if tree]
         own = [tree.sha256 for tree in trees if not tree.url]
         patches = [patch for tree in trees for patch in tree.patches]
-        return tuple(blob for blob in (*own, *patches, self.baseline) if blob)
+        archives = [wheel.sha256 for wheel in self.wheels if wheel.commit]
+        return tuple(blob for blob in (*own, *patches, *archives, self.baseline) if blob)

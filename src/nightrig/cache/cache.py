@@ -1,0 +1,122 @@
+"""The cache as the stages see it. Any number of threads and processes may share its folder."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nightrig.cache import archives, folders, git
+from nightrig.cache.files import Files, checked_hash, copy_tree, hash_file, used
+from nightrig.cache.network import Network
+from nightrig.cache.uv import Uv
+from nightrig.cache.wheels import Elsewhere, Wheels
+from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.base import digest
+from nightrig.values.host import Host
+from nightrig.values.lock import Tree, Wheel
+
+
+class PatchError(ConfigError):
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(f"patch {position + 1} does not apply: {reason}")
+        self.position = position
+        self.reason = reason
+
+
+class Cache:
+    def __init__(self, folder: Path, host: Host, elsewhere: Elsewhere | None = None) -> None:
+        """`elsewhere(sha256, destination)` fetches a blob from a run folder or a store, if it is there."""
+        self.folder = folder.absolute()
+        self.host = host
+        self.files = Files(self.folder)
+        self.network = Network(host)
+        self.solver = Uv(self.files, self.network)
+        self.git = git.Git(self.files, self.network)
+        self._elsewhere: Elsewhere = elsewhere or (lambda sha256, destination: False)
+        self.wheels = Wheels(self.files, self.network, self.solver, self._elsewhere)
+
+    def add(self, path: Path) -> str:
+        """Keep a copy of a file as a blob, and return its hash."""
+        with self.files.scratch() as scratch:
+            copy = Path(shutil.copyfile(path, scratch / "blob"))
+            sha256 = hash_file(copy)
+            os.replace(copy, self.files.shelf("blobs") / sha256)
+        return sha256
+
+    def blob(self, sha256: str) -> Path:
+        def fetch(path: Path) -> None:
+            if not self._elsewhere(sha256, path):
+                raise InfrastructureError(f"blobs/{sha256} is neither in the cache nor with the run")
+            if hash_file(path) != sha256:
+                raise InfrastructureError(f"blobs/{sha256} of the run is damaged: its hash differs")
+
+        return self.files.once("blobs", checked_hash(sha256), fetch)
+
+    def wheel(self, wheel: Wheel) -> Path:
+        """A file with the wheel's own name and the locked hash. It must not be changed."""
+        return self.wheels.get(wheel)
+
+    def add_tree(self, folder: Path, only: Sequence[str] = ()) -> Tree:
+        """Archive a local folder as a blob."""
+        if not folder.is_dir():
+            raise ConfigError(f"the source folder {folder} does not exist")
+        with self.files.scratch() as scratch:
+            try:
+                names = archives.select(folders.source_files(folder.resolve(), scratch, self.folder), only)
+                archives.pack(folder, names, scratch / "archive")
+            except PermissionError as error:
+                raise ConfigError(f"{error.filename} cannot be read: fix its mode, or ignore it") from None
+            return Tree(kind="path", sha256=self.add(scratch / "archive"))
+
+    def tree_key(self, tree: Tree) -> str:
+        """Equal for trees with the same files."""
+        return digest([tree.sha256 or tree.commit, tree.only, tree.patches, tree.submodules])
+
+    def unpacked(self, tree: Tree) -> Path:
+        """The cache's own copy of a tree, patched. It must not be changed."""
+        return self.files.once("trees", self.tree_key(tree), lambda path: self._unpack(tree, path))
+
+    def checkout(self, tree: Tree, destination: Path) -> None:
+        """Write a tree's files: patched, and without .git."""
+        copy_tree(self.unpacked(tree), destination)
+
+    def commits_between(self, url: str, good: str, bad: str) -> list[str]:
+        """The first-parent commits after `good`, oldest first, ending with `bad`."""
+        return self.git.between(url, good, bad)
+
+    def uv_command(self, *args: str | Path) -> tuple[list[str], dict[str, str]]:
+        """The arguments and the whole environment that run uv with this host's settings."""
+        return self.solver.command(args, self.solver.sources())
+
+    def prune(self, older_than_seconds: float) -> int:
+        """Remove what has not been used for that long, and return the bytes freed."""
+        return self.files.prune(older_than_seconds)
+
+    def uv(self, *args: str | Path, **options: Any) -> subprocess.CompletedProcess[str]:
+        """Run uv. `options` go to `subprocess.run`; `env` adds to uv's own, and output is captured."""
+        argv, env = self.uv_command(*args)
+        defaults = {"stdin": subprocess.DEVNULL, "errors": "replace", "env": env | options.pop("env", {})}
+        if "stdout" not in options and "stderr" not in options:
+            defaults["capture_output"] = True
+        return subprocess.run(argv, **(defaults | options))
+
+    def _unpack(self, tree: Tree, folder: Path) -> None:
+        if tree.kind == "git" and not tree.sha256:
+            self.git.export(tree.url, tree.commit, folder, tree.only, tree.submodules)
+        else:
+            archives.unpack(self._archive(tree), folder, tree.only)
+        for position, patch in enumerate(tree.patches):
+            try:
+                outside = {"GIT_CEILING_DIRECTORIES": str(folder.resolve().parent)}
+                git.run("apply", "--ignore-whitespace", self.blob(patch), cwd=folder, env=outside)
+            except git.GitError as error:
+                raise PatchError(position, str(error)) from None
+        archives.drop_outward_links(folder)
+
+    def _archive(self, tree: Tree) -> Path:
+        if not tree.url or used(self.files.shelf("blobs") / checked_hash(tree.sha256)):
+            return self.blob(tree.sha256)
+        filename = tree.url.partition("?")[0].rpartition("/")[2].replace("%2B", "+")
+        return self.wheel(Wheel(tree.ref, tree.version, filename, tree.sha256, "suite", tree.url))

@@ -1,0 +1,116 @@
+"""The cache's folders. An entry appears whole or not at all, and its time says when it was last used."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.base import digest, write_atomically
+
+SHELVES = ("blobs", "wheels", "trees", "git", "metadata", "memos", "hashes", "scratch")
+
+
+def checked_hash(sha256: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise ConfigError(f"the lock is damaged: {sha256[:80]!r} is not a SHA-256 hash")
+    return sha256
+
+
+def checked_filename(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+!-]{0,254}", name, re.ASCII):
+        raise ConfigError(f"{name[:80]!r} is not the file name of a wheel or a source archive")
+    return name
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def used(path: Path) -> bool:
+    """Whether the entry exists. If so, it now counts as recently used."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return path.exists()
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def shelf(self, name: str) -> Path:
+        path = self.folder / name
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InfrastructureError(
+                f"the cache in {self.folder} cannot be written ({error.strerror}): set NIGHTRIG_CACHE"
+            ) from None
+        return path
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder, from which entries can be renamed into place."""
+        with tempfile.TemporaryDirectory(dir=self.shelf("scratch")) as folder:
+            yield Path(folder)
+
+    @contextlib.contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        """Keeps other threads and processes from doing the same work at the same time."""
+        from filelock import FileLock
+
+        with FileLock(self.shelf("locks") / digest(key)):
+            yield
+
+    def once(self, shelf: str, key: str, make: Callable[[Path], object]) -> Path:
+        """The entry `key`. If it is missing, `make` creates it at the path that it is given."""
+        entry = self.shelf(shelf) / key
+        if not used(entry):
+            with self.locked(f"{shelf}/{key}"), self.scratch() as scratch:
+                if not entry.exists():
+                    make(scratch / "entry")
+                    os.replace(scratch / "entry", entry)
+        return entry
+
+    def sha256(self, path: Path) -> str:
+        """A file's hash. It is read again only when it has changed."""
+        status = path.stat()
+        key = digest([status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, path.name])
+        memo = self.shelf("hashes") / key
+        if not used(memo):
+            write_atomically(memo, hash_file(path).encode())
+        return memo.read_text()
+
+    def prune(self, older_than_seconds: float) -> int:
+        limit = time.time() - older_than_seconds
+        entries = [entry for name in SHELVES for entry in self.shelf(name).iterdir()]
+        freed = 0
+        for entry in (*entries, self.folder / "uv"):
+            with contextlib.suppress(FileNotFoundError), self.scratch() as trash:
+                if entry.stat().st_mtime < limit:
+                    os.replace(entry, trash / "entry")
+                    freed += _unshared_bytes(trash)
+        return freed
+
+
+def _unshared_bytes(folder: Path) -> int:
+    found = (os.lstat(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+    return sum(status.st_size for status in found if status.st_nlink == 1)
+
+
+def link(source: Path, destination: Path) -> None:
+    """Gives a large file a second name, without copying it."""
+    try:
+        os.link(source.resolve(), destination)
+    except OSError:
+        destination.symlink_to(source.absolute())
+
+
+def copy_tree(source: Path, destination: Path) -> None:
+    shutil.copytree(source, destination, symlinks=True, dirs_exist_ok=True)

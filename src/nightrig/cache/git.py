@@ -1,0 +1,215 @@
+"""git: refs to commits, and commits to files, through one bare repository for each URL."""
+
+import os
+import posixpath
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nightrig.cache import archives, urls
+from nightrig.cache.files import Files
+from nightrig.cache.network import Network, OutOfReach, patiently
+from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.base import digest
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_REMOTE = re.compile(r"(https?|ssh|git|file)://[^-\s].*|\w[\w.-]*@\w[\w.-]*:[^:].*")
+_NO_ANSWER = re.compile(
+    r"Could not resolve|Failed to connect|unable to connect|Couldn't connect|Connection (refused|reset)|timed out"
+)
+_BAD_ANSWER = re.compile(r"error: (5\d\d|429)|RPC failed|early EOF|unexpected disconnect|Empty reply")
+_REPOSITORY_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_COMMON_DIR",
+)
+_VERBATIM = ("core.autocrlf=false", "core.symlinks=true", "core.hooksPath=/dev/null", "gc.auto=0")
+MAX_SUBMODULE_DEPTH = 10
+
+
+class GitError(InfrastructureError):
+    """Holds git's own explanation."""
+
+
+def is_remote(location: str) -> bool:
+    return bool(_REMOTE.fullmatch(location))
+
+
+def run(*args: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdin: str = "") -> str:
+    base = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    base |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
+    argv = ["git", *(part for setting in _VERBATIM for part in ("-c", setting)), *args]
+    try:
+        done = subprocess.run(
+            argv, cwd=cwd, env=base | dict(env or {}), input=os.fsencode(stdin), capture_output=True
+        )
+    except FileNotFoundError:
+        raise InfrastructureError("this source needs git, which is not on PATH: install it") from None
+    if done.returncode:
+        raise GitError(urls.scrub(done.stderr.decode(errors="replace").strip())[-2000:])
+    return os.fsdecode(done.stdout)
+
+
+class Git:
+    def __init__(self, files: Files, network: Network) -> None:
+        self._files = files
+        self._network = network
+
+    def commit(self, url: str, ref: str) -> str:
+        """The commit that `ref` names now. A whole commit id is not looked up."""
+        ref = ref or "HEAD"
+        if not re.fullmatch(r"[^-\s][^\s:*?\[\\^~]*", ref):
+            raise ConfigError(f"{ref!r} is not a git ref: name a branch, a tag or a commit")
+        if _COMMIT.fullmatch(ref.lower()):
+            return ref.lower()
+        wanted = [
+            name + peel for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}") for peel in ("^{}", "")
+        ]
+        listed = self._remote(url, self._repository(url), "ls-remote", "origin", *wanted)
+        found = {name: commit for commit, name in (line.split("\t") for line in listed.splitlines())}
+        commit = next((found[name] for name in wanted if name in found), "") or self._unabbreviate(url, ref)
+        if not commit:
+            raise ConfigError(f"{url} has no branch, tag or commit {ref!r}: fix `ref`")
+        return commit
+
+    def export(
+        self,
+        url: str,
+        commit: str,
+        to: Path,
+        only: Sequence[str] = (),
+        submodules: bool = False,
+        depth: int = 0,
+    ) -> None:
+        """Write a commit's files, fetching only those. `git archive` would leave out `export-ignore` ones."""
+        repository = self._repository(url)
+        to.mkdir(parents=True, exist_ok=True)
+        with self._files.locked(str(repository)), self._files.scratch() as scratch:
+            self._fetch(url, repository, commit, "--depth=1", "--filter=blob:none")
+            listed = run("ls-tree", "-r", "-z", commit, cwd=repository).split("\0")[:-1]
+            entries = {line.partition("\t")[2]: line for line in listed}
+            chosen = archives.select(entries, only)
+            index = {"GIT_INDEX_FILE": str(scratch / "chosen")}
+            lines = "".join(f"{entries[name]}\0" for name in chosen)
+            run("update-index", "-z", "--index-info", cwd=repository, env=index, stdin=lines)
+            tree = self._remote(url, repository, "write-tree", "--missing-ok", env=index).strip()
+            target = {
+                "GIT_INDEX_FILE": str(scratch / "written"),
+                "GIT_WORK_TREE": str(to),
+                "GIT_DIR": str(repository),
+            }
+            self._remote(url, repository, "read-tree", "--reset", "-u", tree, env=target)
+            pinned = {
+                n: entries[n].split()[2] for n in chosen if submodules and entries[n].startswith("160000")
+            }
+            addresses = (
+                self._submodules(url, repository, commit) if pinned and ".gitmodules" in entries else {}
+            )
+        if addresses and depth == MAX_SUBMODULE_DEPTH:
+            raise ConfigError(f"the submodules of {url} nest more than {MAX_SUBMODULE_DEPTH} deep")
+        for name in sorted(pinned.keys() & addresses.keys()):
+            self.export(addresses[name], pinned[name], to / archives.inside(name), (), True, depth + 1)
+
+    def between(self, url: str, good: str, bad: str) -> list[str]:
+        repository = self._repository(url, "history")
+        with self._files.locked(str(repository)):
+            for commit in (bad, good):
+                self._fetch(url, repository, commit, "--filter=tree:0")
+        if run("rev-list", "-1", f"{bad}..{good}", cwd=repository):
+            raise ConfigError(f"in {url}, {good[:12]} is not an ancestor of {bad[:12]}")
+        return run("rev-list", "--first-parent", "--reverse", f"{good}..{bad}", cwd=repository).split()
+
+    def _repository(self, url: str, purpose: str = "files") -> Path:
+        if not is_remote(url):
+            raise ConfigError(f"{url[:200]!r} is not the URL of a git repository (https, ssh, git or file)")
+
+        def create(path: Path) -> None:
+            run("init", "--bare", "--quiet", "--template=", path, cwd=path.parent)
+
+        return self._files.once("git", digest([url, purpose]), create)
+
+    def _remote(self, url: str, repository: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
+        """Run a command that may ask the server. Its address is in no file and no command line."""
+        first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+        variables = {
+            "GIT_CONFIG_COUNT": str(first + 1),
+            f"GIT_CONFIG_KEY_{first}": "remote.origin.url",
+            f"GIT_CONFIG_VALUE_{first}": self._network.address(url),
+            "GIT_HTTP_LOW_SPEED_LIMIT": "1",
+            "GIT_HTTP_LOW_SPEED_TIME": str(max(120, round(self._network.pip.timeout))),
+            **self._network.proxy_variables(),
+            **(
+                {"GIT_SSL_CAINFO": self._network.ca_bundle} if os.path.isfile(self._network.ca_bundle) else {}
+            ),
+            **(env or {}),
+        }
+
+        def once() -> str:
+            try:
+                return run(*args, cwd=repository, env=variables)
+            except GitError as error:
+                answered = bool(_BAD_ANSWER.search(str(error)))
+                if answered or _NO_ANSWER.search(str(error)):
+                    hint = "`mirrors` in nightrig.yaml can name another address"
+                    raise OutOfReach(f"{url} is out of reach ({error}); {hint}", answered=answered) from None
+                raise GitError(f"git cannot read {url}: {error}") from None
+
+        return patiently(once)
+
+    def _fetch(self, url: str, repository: Path, commit: str, *economy: str) -> None:
+        """Get one commit: as little as the server allows, and else all of its branches."""
+        if not _COMMIT.fullmatch(commit):
+            raise ConfigError(f"the lock is damaged: {commit[:80]!r} is not a commit")
+        kept = f"refs/kept/{commit}"
+        if run("for-each-ref", kept, cwd=repository):
+            return
+        try:
+            self._remote(
+                url, repository, "fetch", "--quiet", "--no-tags", *economy, "origin", f"{commit}:{kept}"
+            )
+        except GitError:
+            self._fetch_all(url, repository)
+            if commit not in run("rev-list", "--all", cwd=repository):
+                raise MissingCommit(f"{url} has no commit {commit}") from None
+            run("update-ref", kept, commit, cwd=repository)
+
+    def _fetch_all(self, url: str, repository: Path, *economy: str) -> None:
+        deepen = ["--unshallow"] if (repository / "shallow").exists() else []
+        refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+        self._remote(url, repository, "fetch", "--quiet", *deepen, *economy, "origin", *refs)
+
+    def _unabbreviate(self, url: str, ref: str) -> str:
+        if not re.fullmatch(r"[0-9a-f]{7,39}", ref):
+            return ""
+        repository = self._repository(url, "history")
+        with self._files.locked(str(repository)):
+            self._fetch_all(url, repository, "--filter=tree:0")
+        matches = [c for c in run("rev-list", "--all", cwd=repository).split() if c.startswith(ref)]
+        return matches[0] if len(matches) == 1 else ""
+
+    def _submodules(self, url: str, repository: Path, commit: str) -> dict[str, str]:
+        listed = self._remote(url, repository, "config", "-z", "--list", "--blob", f"{commit}:.gitmodules")
+        settings = {key: value for key, _, value in (line.partition("\n") for line in listed.split("\0"))}
+        addresses = {}
+        for key, path in settings.items():
+            if key.endswith(".path") and (address := settings.get(f"{key.removesuffix('.path')}.url")):
+                addresses[path] = _beside(url, address)
+                if addresses[path].startswith("file:") and not url.startswith("file:"):
+                    raise ConfigError(f"the submodule {path} of {url} names a folder of this host")
+        return addresses
+
+
+class MissingCommit(ConfigError):
+    pass
+
+
+def _beside(url: str, address: str) -> str:
+    """A submodule's address, which may be relative to that of its parent."""
+    if address.startswith(("./", "../")):
+        root = re.match(r"\w+://[^/]*/|[^:]*:", url)
+        assert root
+        return root[0] + posixpath.normpath(posixpath.join(url[root.end() :], address))
+    return f"file://{address}" if address.startswith("/") else address

@@ -1,0 +1,145 @@
+"""Finds a locked wheel wherever it can be had, and checks its hash."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nightrig.cache import urls
+from nightrig.cache.files import Files, checked_filename, checked_hash, link, used
+from nightrig.cache.network import Network, OutOfReach, patiently
+from nightrig.cache.uv import Link, Sources, Unsolvable, Uv
+from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.base import digest, write_atomically
+from nightrig.values.lock import Wheel
+
+Elsewhere = Callable[[str, Path], bool]
+
+
+class Wheels:
+    def __init__(self, files: Files, network: Network, uv: Uv, elsewhere: Elsewhere) -> None:
+        self._files = files
+        self._network = network
+        self._uv = uv
+        self._elsewhere = elsewhere
+
+    def wheelhouses(self) -> list[Path]:
+        folders = (urls.local_path(place) for place in self._uv.sources().links if not urls.is_web(place))
+        return [folder for folder in folders if folder.is_dir()]
+
+    def get(self, wheel: Wheel) -> Path:
+        path = self._path(wheel.sha256, wheel.filename)
+        for url in filter(None, (wheel.url, wheel.index)):
+            if not urls.is_web(url):
+                raise ConfigError(
+                    f"the lock is damaged: {wheel.filename} comes from {url[:200]!r}, not http(s)"
+                )
+        if not self._holds(path, wheel.sha256):
+            with self._files.locked(wheel.sha256):
+                if not self._holds(path, wheel.sha256):
+                    self._fetch(wheel, path)
+        return path.readlink() if path.is_symlink() else path
+
+    def sha256(self, found: Link) -> str:
+        """The hash of a file that a resolution chose. If its link carries none, it is downloaded, once."""
+        if not urls.is_web(found.url):
+            file = urls.local_path(found.url)
+            sha256 = found.sha256 or self._files.sha256(file)
+            if not self._path(sha256, found.filename).exists():
+                self._keep(file, sha256, found.filename, link)
+            return sha256
+        if found.sha256:
+            return found.sha256
+        memo = self._files.shelf("hashes") / digest(found.url)
+        with self._files.locked(found.url):
+            if not used(memo):
+                write_atomically(memo, self._download_unknown(found).encode())
+        return memo.read_text()
+
+    def _download_unknown(self, found: Link) -> str:
+        with self._files.scratch() as scratch:
+            file = scratch / found.filename
+            if not self._network.download(found.url, file):
+                raise InfrastructureError(f"the index lists {found.filename}, but {found.url} is not there")
+            sha256 = self._files.sha256(file)
+            self._keep(file, sha256, found.filename, os.replace)
+            return sha256
+
+    def _path(self, sha256: str, filename: str) -> Path:
+        return self._files.shelf("wheels") / checked_hash(sha256) / checked_filename(filename)
+
+    def _holds(self, path: Path, sha256: str) -> bool:
+        return used(path.parent) and path.is_file() and self._files.sha256(path) == sha256
+
+    def _keep(self, file: Path, sha256: str, filename: str, move: Callable[[Path, Path], object]) -> None:
+        path = self._path(sha256, filename)
+        path.parent.mkdir(exist_ok=True)
+        with self._files.scratch() as scratch:
+            move(file, scratch / filename)
+            os.replace(scratch / filename, path)
+
+    def _fetch(self, wheel: Wheel, path: Path) -> None:
+        problems: list[str] = []
+        with self._files.scratch() as scratch:
+            download = scratch / wheel.filename
+            for origin, file in self._copies(wheel, download, problems):
+                if self._files.sha256(file) == wheel.sha256:
+                    self._keep(file, wheel.sha256, path.name, os.replace if file == download else link)
+                    return
+                problems.append(f"{origin} has a different file of that name")
+                download.unlink(missing_ok=True)
+        raise InfrastructureError(
+            f"{wheel.filename} (sha256 {wheel.sha256[:12]}) cannot be had: "
+            f"{'; '.join(problems) or 'no wheelhouse, index or store has it'}. "
+            "Put it in a wheelhouse; `keep_wheels: true` keeps the wheels of later runs in the store"
+        )
+
+    def _copies(self, wheel: Wheel, download: Path, problems: list[str]) -> Iterator[tuple[str, Path]]:
+        """Each file that may be the wheel, the nearest first."""
+        blob = self._files.shelf("blobs") / wheel.sha256
+        if used(blob):
+            yield "the cache", Path(shutil.copyfile(blob, download))
+        for folder in self.wheelhouses():
+            if (folder / wheel.filename).is_file():
+                yield str(folder), folder / wheel.filename
+        if wheel.url:
+            with _noting(problems):
+                if self._network.download(wheel.url, download):
+                    yield wheel.url, download
+                else:
+                    problems.append(f"{wheel.url} is gone")
+        if self._elsewhere(wheel.sha256, download):
+            yield "the run's store", download
+        if not wheel.built and not wheel.commit:
+            for index in dict.fromkeys((wheel.index, "")):
+                with _noting(problems):
+                    for found in self._listed(wheel, index):
+                        if not urls.is_web(found.url):
+                            yield found.url, urls.local_path(found.url)
+                        elif self._network.download(found.url, download):
+                            yield found.url, download
+
+    def _listed(self, wheel: Wheel, index: str) -> list[Link]:
+        pin = f"{wheel.name}=={wheel.version}"
+        if not re.fullmatch(r"\w[\w.-]*==[\w.+!]+", pin):
+            raise ConfigError(f"the lock is damaged: {pin[:200]!r} is not a name and a version")
+        built_for = re.search(r"-cp3(\d+)-cp3", wheel.filename)
+        options = ["--no-deps", "--universal", "--python-version", f"3.{built_for[1] if built_for else 14}"]
+        host = self._uv.sources(index)
+        sources = Sources(host.index, host.extra, tuple(filter(urls.is_web, host.links)), host.no_index)
+        try:
+            packages = patiently(lambda: self._uv.compile([pin], options, sources), fail_fast=True)
+        except Unsolvable:
+            return []
+        links = (found for package in packages for found in self._uv.links(package))
+        return [found for found in links if found.filename == wheel.filename and found.url != wheel.url]
+
+
+@contextlib.contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except OutOfReach as error:
+        problems.append(str(error))
