@@ -1,0 +1,207 @@
+"""Faults, planted on operators by NIGHTRIG_SIM_FAULTS or by `planted`."""
+
+import contextlib
+import ctypes
+import dataclasses
+import difflib
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nightrig_sim import device, operators
+
+GARBAGE = 77
+KINDS = ("scale", "element", "nan", "missing", "segfault", "hang", "poison", "mixed", "fallback", "slow")
+_WHEN = ("backward", "noncontiguous", "compiled")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    kind: str
+    operators: frozenset[str]
+    by: float = 1.01
+    seconds: float = 0.01
+    when: str = ""
+    chip: int | None = None
+    dtype: torch.dtype | None = None
+
+    def applies(self, arguments: dict[Any, Any]) -> bool:
+        if self.chip is not None and self.chip != device._chip():
+            return False
+        tensors = tensors_in(arguments.values())
+        if self.dtype and self.dtype not in (arguments.get("dtype"), *(tensor.dtype for tensor in tensors)):
+            return False
+        if self.when == "backward":
+            return torch._C._current_graph_task_id() != -1
+        if self.when == "noncontiguous":
+            return not all(tensor.is_contiguous() for tensor in tensors)
+        return self.when != "compiled" or _in_traced_graph()
+
+    def before(self, name: str, arguments: dict[Any, Any]) -> None:
+        if self.kind == "missing":
+            raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'sim' backend.")
+        if self.kind == "poison":
+            state.poisoned = True
+            raise RuntimeError(f"SIM FATAL: aten::{name} raised a simulated device error")
+        if self.kind == "mixed" and any(tensor.is_cpu for tensor in tensors_in(arguments.values())):
+            raise mixed_devices(name)
+        if self.kind == "fallback":
+            warnings.warn(
+                f"CAUTION: The operator 'aten::{name}' is not currently supported on the sim backend"
+                " and will fall back to run on the CPU.",
+                stacklevel=4,
+            )
+        if self.kind == "segfault":
+            ctypes.string_at(0)
+        if self.kind == "slow":
+            time.sleep(self.seconds)
+        while self.kind == "hang":
+            time.sleep(3600)
+
+    def after(self, outputs: list[Tensor]) -> None:
+        floating = [output for output in outputs if output.is_floating_point() or output.is_complex()]
+        if self.kind == "scale":
+            for output in floating:
+                output.mul_(self.by)
+        elif self.kind == "nan" and floating:
+            _middle(floating[0]).fill_(math.nan)
+        elif self.kind == "element" and floating:
+            finite = floating[0].nan_to_num(0, 0, 0)
+            _middle(floating[0]).copy_(_middle(finite) + 1 + finite.abs().max() / 2)
+        elif self.kind == "element" and outputs:
+            _middle(outputs[0]).bitwise_xor_(True)
+
+
+class State:
+    """Shared by all threads, since torch runs a device's backward pass in a thread of its own."""
+
+    def __init__(self) -> None:
+        self.by_operator: dict[str, tuple[Fault, ...]] = {}
+        self.poisoned = False
+
+
+state = State()
+
+
+def active(name: str, arguments: dict[Any, Any]) -> tuple[Fault, ...]:
+    return tuple(fault for fault in state.by_operator.get(name, ()) if fault.applies(arguments))
+
+
+def plant(text: str) -> None:
+    by_operator = state.by_operator.copy()
+    for entry in filter(None, map(str.strip, text.split(","))):
+        try:
+            fault = _parse(entry)
+        except ValueError as error:
+            raise ValueError(f"bad simulated fault {entry!r}: {error}") from None
+        for name in fault.operators:
+            by_operator[name] = (*by_operator.get(name, ()), fault)
+    state.by_operator = by_operator
+
+
+@contextlib.contextmanager
+def planted(faults: str) -> Iterator[None]:
+    """Add faults, written as in NIGHTRIG_SIM_FAULTS, for a block. Poisoning ends with the block too."""
+    before = state.by_operator, state.poisoned
+    plant(faults)
+    try:
+        yield
+    finally:
+        state.by_operator, state.poisoned = before
+
+
+def mixed_devices(name: str) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, sim:0 and cpu!"
+        f" (in aten::{name})"
+    )
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    items = (item for value in values for item in (value if isinstance(value, list) else (value,)))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def _middle(tensor: Tensor) -> Tensor:
+    return tensor[tuple(size // 2 for size in tensor.shape)]
+
+
+def _in_traced_graph() -> bool:
+    """torch.compile and make_fx both run their graphs as code that torch.fx generated."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith("<eval_with_key>"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _parse(entry: str) -> Fault:
+    kind, *rest = (part.strip() for part in entry.replace("aten::", "").split(":"))
+    if not rest or not rest[0]:
+        raise ValueError("write KIND:ATEN_OP[:key=value...], such as scale:gelu:by=1.1")
+    _choose("kind", kind, KINDS)
+    own = {"scale": ("by",), "slow": ("seconds",)}.get(kind, ())
+    options: dict[str, Any] = {}
+    for option in rest[1:]:
+        key, _, value = (part.strip() for part in option.partition("="))
+        _choose("key", key, (*own, "when", "chip", "dtype"))
+        if key in options:
+            raise ValueError(f"{key} is given twice")
+        options[key] = _OPTIONS[key](value)
+    return Fault(kind, _operators(rest[0].removeprefix("aten.")), **options)
+
+
+def _operators(name: str) -> frozenset[str]:
+    """`add` is every overload, also in place; `add.Tensor` is that one."""
+    known = operators.computing()
+    if "." in name:
+        found = known & {name.removesuffix(".default")}
+    else:
+        found = frozenset(other for other in known if other.partition(".")[0] in (name, f"{name}_"))
+    if found:
+        return found
+    close = difflib.get_close_matches(name, {other.partition(".")[0] for other in known})
+    hint = f" Close names: {', '.join(close)}." if close else ""
+    if hasattr(torch.ops.aten, name):
+        raise ValueError(f"aten::{name} is a view or is made of other operators: name one of those.{hint}")
+    raise ValueError(f"there is no operator aten::{name}.{hint}")
+
+
+def _choose(what: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{what} {value!r} is not one of {', '.join(choices)}")
+    return value
+
+
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError("seconds must be a number from 0")
+    return float(text)
+
+
+def _chip(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("chip must be a whole number from 0")
+    return int(text)
+
+
+def _dtype(text: str) -> torch.dtype:
+    dtype = vars(torch).get(text.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{text!r} is not a dtype, such as float16")
+    return dtype
+
+
+_OPTIONS: dict[str, Callable[[str], object]] = {
+    "by": float,
+    "seconds": _seconds,
+    "when": lambda text: _choose("when", text, _WHEN),
+    "chip": _chip,
+    "dtype": _dtype,
+}
