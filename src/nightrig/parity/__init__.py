@@ -1,0 +1,1 @@
+"""Checks that a torch device computes what the CPU does."""

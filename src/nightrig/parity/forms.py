@@ -1,0 +1,155 @@
+"""Operators with more than one right result, and what holds for every one of them."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nightrig.parity.calls import Call
+from nightrig.parity.rule import widest
+
+Form = Callable[..., Sequence[Tensor]]
+"""From a call and its outputs, in float64 on the CPU, to tensors that no free choice affects."""
+
+_UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")
+
+
+def operator_of(name: str) -> str:
+    """`aten._linalg_svd.default`, `torch.linalg.svd` and `linalg.svd` are all `linalg_svd`."""
+    name = re.sub(r"^((torch|ops|aten|tensor|nn|functional)(\.|::))+", "", name, flags=re.IGNORECASE)
+    return name.replace("linalg.", "linalg_").partition(".")[0].strip("_")
+
+
+def is_uninitialised(call: Call) -> bool:
+    return bool(_UNINITIALISED.fullmatch(operator_of(call.name)))
+
+
+def form_of(call: Call) -> Form | None:
+    return None if call.kwargs.get("stable") else _FORMS.get(operator_of(call.name))
+
+
+def _argument(call: Call, position: int, name: str, default: Any) -> Any:
+    return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)
+
+
+def _input(call: Call) -> Tensor:
+    first = next(iter(call.tensors().values())).detach()
+    return first.to(widest(first.dtype))
+
+
+def _svd(call: Call, u: Tensor, s: Tensor, vh: Tensor) -> Sequence[Tensor]:
+    rank = s.shape[-1]
+    return s, (u[..., :rank] * s.unsqueeze(-2)) @ vh[..., :rank, :], u.mH @ u, vh @ vh.mH
+
+
+def _eigh(call: Call, values: Tensor, vectors: Tensor) -> Sequence[Tensor]:
+    return values, (vectors * values.unsqueeze(-2)) @ vectors.mH, vectors.mH @ vectors
+
+
+def _eigvals(call: Call, values: Tensor) -> Sequence[Tensor]:
+    return (torch.complex(values.real.sort().values, values.imag.sort().values),)
+
+
+def _eig(call: Call, values: Tensor, vectors: Tensor) -> Sequence[Tensor]:
+    matrix = _input(call).to(vectors.dtype)
+    residual = matrix @ vectors - vectors * values.unsqueeze(-2)
+    # Added to the matrix, the residual is judged on the matrix's scale.
+    return *_eigvals(call, values), matrix.abs().amax() + residual, vectors.abs().square().sum(-2)
+
+
+def _qr(call: Call, q: Tensor, r: Tensor) -> Sequence[Tensor]:
+    return (q @ r, r.tril(-1), q.mH @ q) if q.numel() else (r.mH @ r, r.tril(-1))
+
+
+def _plu(call: Call, p: Tensor, lower: Tensor, upper: Tensor) -> Sequence[Tensor]:
+    product = lower @ upper
+    return p @ product if p.numel() else product, lower.triu(), upper.tril(-1)
+
+
+def _lu_factor(call: Call, factors: Tensor, pivots: Tensor, *info: Tensor) -> Sequence[Tensor]:
+    return *_plu(call, *torch.lu_unpack(factors, pivots)), *info
+
+
+def _ldl_factor(call: Call, factors: Tensor, pivots: Tensor, *info: Tensor) -> Sequence[Tensor]:
+    hermitian = call.kwargs.get("hermitian", False)
+    if not ((pivots != 0) & (pivots.abs() <= factors.shape[-1])).all():
+        raise ValueError("a pivot is out of range")
+    return torch.linalg.ldl_solve(factors, pivots, _input(call), hermitian=hermitian), *info
+
+
+def _lstsq(call: Call, solution: Tensor, *by_driver: Tensor) -> Sequence[Tensor]:
+    matrix = _input(call)
+    return (matrix @ (solution if solution.ndim == matrix.ndim else solution.unsqueeze(-1)),)
+
+
+def _along(call: Call, position: int, *outputs: Tensor) -> tuple[Tensor, ...]:
+    """The input and the outputs, each with the operator's dimension last."""
+    source, dim = torch.atleast_1d(_input(call)), _argument(call, position, "dim", -1)
+    kept = (each if each.ndim == source.ndim else each.unsqueeze(dim) for each in outputs)
+    return tuple(each.movedim(dim, -1) for each in (source, *kept))
+
+
+def _selection(position: int, call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    if len(outputs) == 1:
+        return outputs
+    source, values, indices = _along(call, position, *outputs)
+    return values, source.gather(-1, indices)
+
+
+def _running(call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    indices = _along(call, 1, outputs[1])[1]
+    return *_selection(1, call, *outputs), indices <= torch.arange(indices.shape[-1])
+
+
+def _mode(call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    source, values, indices = _along(call, 1, *outputs)
+    return (source == values).sum(-1), source.gather(-1, indices) == values
+
+
+def _ordering(position: int, call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    source, *values, indices = _along(call, position, *outputs)
+    return *values, source.gather(-1, indices), indices.sort().values.diff() > 0
+
+
+def _topk(call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    values, selected, distinct = _ordering(2, call, *outputs)
+    if _argument(call, 4, "sorted", True):
+        return values, selected, distinct
+    values, order = values.sort()
+    return values, selected.gather(-1, order), distinct
+
+
+def _pooling(dimensions: int, call: Call, *outputs: Tensor) -> Sequence[Tensor]:
+    if len(outputs) == 1:
+        return outputs
+    values, indices = outputs
+    return values, _input(call).flatten(-dimensions).gather(-1, indices.flatten(-dimensions))
+
+
+_FORMS: dict[str, Form] = {
+    "linalg_svd": _svd,
+    "svd": lambda call, u, s, v: _svd(call, u, s, v.mH),
+    "linalg_eigh": _eigh,
+    "linalg_eig": _eig,
+    "linalg_eigvals": _eigvals,
+    "linalg_lstsq": _lstsq,
+    **dict.fromkeys(("qr", "linalg_qr"), _qr),
+    **dict.fromkeys(("linalg_lu", "lu_unpack"), _plu),
+    **dict.fromkeys(("lu", "lu_with_info", "linalg_lu_factor", "linalg_lu_factor_ex"), _lu_factor),
+    **dict.fromkeys(("linalg_ldl_factor", "linalg_ldl_factor_ex"), _ldl_factor),
+    **dict.fromkeys(("max", "min", "median", "nanmedian"), partial(_selection, 1)),
+    **dict.fromkeys(("cummax", "cummin"), _running),
+    **dict.fromkeys(("sort", "argsort"), partial(_ordering, 1)),
+    "kthvalue": partial(_selection, 2),
+    "mode": _mode,
+    "topk": _topk,
+    **{
+        f"{kind}max_pool{dimensions}d{suffix}": partial(_pooling, dimensions)
+        for kind in ("", "adaptive_")
+        for dimensions in (1, 2, 3)
+        for suffix in ("", "_with_indices")
+    },
+}

@@ -1,0 +1,29 @@
+"""Ways to execute a function: `eager`, `compile`, or `compile:BACKEND`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+EAGER = "eager"
+TRACED = "compile:aot_eager"
+"""Captures and differentiates a graph as any compiler's front end does, but generates no code."""
+
+
+def backend_of(mode: str) -> str:
+    kind, _, backend = mode.partition(":")
+    if kind != "compile":
+        raise ValueError(f"{mode!r} is not a mode: use eager, compile or compile:BACKEND")
+    return backend or "inductor"
+
+
+def prepare(function: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    if mode == EAGER:
+        return function
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Past its recompilation limit, or at a graph break, torch.compile would quietly run eagerly.
+    torch.compiler.reset()
+    return torch.compile(entry, backend=backend_of(mode), fullgraph=True, dynamic=False)
