@@ -1,0 +1,191 @@
+"""Cached environments on this host.
+
+An environment is a folder of identical copies, whose files are hard links into uv's cache. An attempt has
+one copy to itself. A copy that a suite changed no longer matches its manifest, and is made again.
+"""
+
+import contextlib
+import itertools
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from nightrig.cache import Cache
+from nightrig.errors import InfrastructureError, SetupError
+from nightrig.prepare import process, steps, system, variables
+from nightrig.prepare.waiting import claimed, exclusively
+from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, scratch, with_backend
+from nightrig.values.attempt import Prepared
+from nightrig.values.base import Say, digest, write_atomically
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock, Wheel
+
+Manifest = dict[bytes, tuple[int, int, int]]
+"""Each file's inode, size and time of last change."""
+
+
+class Environments:
+    def __init__(self, host: Host, cache: Cache) -> None:
+        self.host = host
+        self.cache = cache
+        self.folder = cache.folder / "environments"
+        self.failures: dict[str, SetupError] = {}
+
+    def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
+        if lock.settings["arch"] != platform.machine():
+            raise InfrastructureError(
+                f"the job is for {lock.settings['arch']}, and this host is {platform.machine()}: "
+                "run it on such a host, or change its arch axis"
+            )
+        notes = system.check_host(system.wanted(lock))
+        supply = self._supply(lock, say, cancel)
+        wheels = published(lock, "dependencies", "torch", "suite")
+        backend = supply.backend(self._workshop(supply, wheels))
+        wheels += [backend] if backend else []
+        wheels += supply.suite(self._workshop(supply, wheels))
+        recipe = steps.create("", "", []).script, lock.settings["python"], platform.machine()
+        place = self.folder / digest([recipe, hashes(wheels), hashes(published(lock, "tools"))])[:24]
+
+        waiting = "waiting for another job to make the same environment"
+        with exclusively(self._gate(place), cancel, lambda: say(waiting)):
+            known = (place / "wheels.json").exists()
+            if not known:
+                with self._copy(place, supply, wheels):
+                    write_atomically(place / "wheels.json", msgspec.json.encode(wheels))
+            os.utime(place / "wheels.json")
+        return Prepared(with_backend(lock, backend), str(place), (*notes, *rebuilt_notes(lock, backend)))
+
+    @contextlib.contextmanager
+    def use(self, prepared: Prepared, cancel: threading.Event) -> Iterator[tuple[Path, int]]:
+        """A root that is as it was installed and that nobody else uses, with its lock's descriptor."""
+        place = Path(prepared.place)
+        wheels = msgspec.json.decode((place / "wheels.json").read_bytes(), type=list[Wheel])
+        with self._copy(place, self._supply(prepared.lock, lambda _: None, cancel), wheels) as copy:
+            yield copy
+
+    def prune(self, older_than_seconds: float, say: Say) -> None:
+        for place in sorted(self.folder.glob("*/")):
+            with contextlib.ExitStack() as stack:
+                locks = [self._gate(place), *place.glob("*.lock")]
+                if any(stack.enter_context(claimed(path)) is None for path in locks):
+                    continue
+                stamp = place / "wheels.json"
+                if time.time() - (stamp if stamp.exists() else place).stat().st_mtime >= older_than_seconds:
+                    stamp.unlink(missing_ok=True)
+                    shutil.rmtree(place)
+                    say(f"removed environment {place.name}")
+
+    def _gate(self, place: Path) -> Path:
+        return place.with_suffix(".lock")
+
+    def _supply(self, lock: Lock, say: Say, cancel: threading.Event) -> Supply:
+        return Supply(lock, self.cache, " ".join(platform.libc_ver()), say, cancel, self.failures)
+
+    @contextlib.contextmanager
+    def _copy(self, place: Path, supply: Supply, wheels: Sequence[Wheel]) -> Iterator[tuple[Path, int]]:
+        for number in itertools.count():
+            with claimed(place / f"{number}.lock") as descriptor:
+                if descriptor is not None:
+                    self._restore(place / str(number), supply, wheels, descriptor)
+                    yield place / str(number), descriptor
+                    return
+
+    def _restore(self, root: Path, supply: Supply, wheels: Sequence[Wheel], descriptor: int) -> None:
+        record = root.with_suffix(".manifest")
+        expected = msgspec.msgpack.decode(record.read_bytes(), type=Manifest) if record.exists() else {}
+        found = _manifest(root)
+        if expected and found == expected and (root / "env/bin/python").exists():
+            return
+        # A file that was edited in place is the same file in uv's cache.
+        edited = any(
+            name in found and found[name] != facts and found[name][0] == facts[0]
+            for name, facts in expected.items()
+        )
+        supply.say(f"installing {len(wheels)} packages")
+        shutil.rmtree(root, ignore_errors=True)
+        tools = published(supply.lock, "tools")
+        self._install(root, supply, wheels, tools, options=["--refresh"] * edited, holding=[descriptor])
+        write_atomically(record, msgspec.msgpack.encode(_manifest(root)))
+
+    def _install(
+        self,
+        root: Path,
+        supply: Supply,
+        wheels: Sequence[Wheel],
+        tools: Sequence[Wheel] = (),
+        options: Sequence[str] = (),
+        holding: Sequence[int] = (),
+    ) -> None:
+        python = supply.lock.settings["python"]
+        interpreter = _interpreter(python)
+        files = supply.files([*wheels, *tools])
+        work = [steps.create(python, interpreter, files[len(wheels) :])]
+        work += [steps.install(files[: len(wheels)], *options)] if wheels else []
+        for step in work:
+            self._step(step, root, supply, holding).require("making the environment")
+
+    def _workshop(self, supply: Supply, wheels: Sequence[Wheel]) -> Workshop:
+        def run(step: steps.Step) -> steps.Outcome:
+            with scratch(self.cache) as root:
+                self._install(Path(root), supply, wheels)
+                return self._step(step, Path(root), supply)
+
+        return run
+
+    def _step(self, step: steps.Step, root: Path, supply: Supply, holding: Sequence[int] = ()) -> steps.Outcome:
+        with scratch(self.cache) as home:
+            settings = {
+                **variables.of_this_machine(),
+                **variables.for_build(self.host, variables.ca_bundle(self.host)),
+                "HOME": home,
+                "NIGHTRIG_ROOT": str(root),
+                "UV_CACHE_DIR": str(self.cache.folder / "uv"),
+                "UV_LINK_MODE": "hardlink",
+            }
+            command = step.command(supply.lock.device.activate)
+            outcome = process.run(command, settings, supply.cancel, holding=holding)
+        return steps.Outcome(outcome.status, variables.masked(outcome.log, self.host))
+
+
+def _manifest(root: Path) -> Manifest:
+    """All but the bytecode, which a copy is meant to gather."""
+    manifest: Manifest = {}
+    folders = [os.fsencode(root)] if root.is_dir() else []
+    while folders:
+        with os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    facts = entry.stat(follow_symlinks=False)
+                    manifest[entry.path] = facts.st_ino, facts.st_size, facts.st_mtime_ns
+                elif entry.name != b"__pycache__":
+                    folders.append(entry.path)
+    return manifest
+
+
+def _interpreter(version: str) -> str:
+    """The orchestrator's own if it fits, then whatever uv finds, then one of pyenv's."""
+    import uv
+
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/*/bin")
+    path = [Path(sys.base_prefix, "bin"), os.environ.get("PATH", ""), *sorted(pyenv, reverse=True)]
+    options = ["--system", "--no-config", "--no-project", "--no-python-downloads"]
+    answer = subprocess.run(
+        [uv.find_uv_bin(), "python", "find", *options, f"cpython@{version}"],
+        env={**os.environ, "PATH": os.pathsep.join(map(str, path)), "UV_PYTHON_PREFERENCE": "system"},
+        capture_output=True,
+        check=False,
+    )
+    if answer.returncode:
+        raise InfrastructureError(
+            f"the job needs Python {version}, and this host has none: run `uv python install {version}`, "
+            "change the job's python axis, or use --runtime docker"
+        )
+    return os.fsdecode(answer.stdout.strip())

@@ -1,0 +1,115 @@
+"""Decides which of the host's environment variables reach a job or a build."""
+
+import os
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from urllib.parse import unquote
+
+from nightrig.cache import pipsettings
+from nightrig.values.host import Host
+
+NEVER = (
+    # The store's credentials.
+    "AWS_*",
+    "MINIO_*",
+    "OBS_*",
+    "S3_*",
+    "BOTO_*",
+    # With these a test could write the CI job's outputs and summary, or take its identity.
+    "ACTIONS_*",
+    "GITHUB_ACTIONS",
+    "GITHUB_ENV",
+    "GITHUB_OUTPUT",
+    "GITHUB_PATH",
+    "GITHUB_STATE",
+    "GITHUB_STEP_SUMMARY",
+    # The runtime's own.
+    "HOME",
+    "PATH",
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONHOME",
+    "PYTHONPYCACHEPREFIX",
+    "VIRTUAL_ENV",
+)
+ONLY_BY_NAME = (
+    *("CI", "CI_*", "GH_*", "GITHUB_*", "RUNNER_*", "DOCKER_*", "KUBE*", "SSH_*", "NIGHTRIG_*"),
+    *("BASH_*", "CONDA_*", "LD_*", "PIP_*", "PYTEST_*", "PYTHON*", "UV_*", "XDG_*", "PWD", "TMPDIR"),
+)
+"""A glob such as `*` passes these by: they steer the orchestrator's own tools, or tell of its CI job."""
+
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
+
+_TOKEN_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|_KEY|APIKEY)$", re.IGNORECASE)
+_SHORTEST_TOKEN = 8  # So that a switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 does not mask every 1.
+_URL_PASSWORD = re.compile(r"^(?:\w+://)?[^:/@]*:(.+)@")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _is_proxy(name: str) -> bool:
+    return name.lower().endswith("_proxy")
+
+
+def _selected(patterns: tuple[str, ...]) -> dict[str, str]:
+    """A pattern that itself starts like a reserved name, such as `PYTEST_*`, counts as naming it."""
+    deliberate = [pattern for pattern in patterns if _matches(pattern, ONLY_BY_NAME)]
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _matches(name, deliberate if _matches(name, ONLY_BY_NAME) else patterns)
+        and not _matches(name, NEVER)
+    }
+
+
+def inherited(host: Host) -> dict[str, str]:
+    return _selected(host.forward + host.secrets)
+
+
+def refused(host: Host) -> list[str]:
+    """Entries of `forward` and `secrets` that have no effect."""
+    return [pattern for pattern in host.forward + host.secrets if _matches(pattern, NEVER)]
+
+
+def secret_values(host: Host) -> list[str]:
+    """Every text to mask in a job's output, longest first."""
+    values = set(_selected(host.secrets).values())
+    for name, value in inherited(host).items():
+        if _TOKEN_NAME.search(name) and len(value) >= _SHORTEST_TOKEN:
+            values.add(value)
+        if (_is_proxy(name) or "://" in value) and (password := _URL_PASSWORD.match(value)):
+            values |= {password[1], unquote(password[1])}
+    return sorted(filter(None, values), key=lambda value: (-len(value), value))
+
+
+def masked(text: str, host: Host) -> str:
+    for value in secret_values(host):
+        text = text.replace(value, "***")
+    return text
+
+
+def proxies(host: Host) -> dict[str, str]:
+    return {name: value for name, value in inherited(host).items() if _is_proxy(name)}
+
+
+def network(host: Host, ca_bundle: str) -> dict[str, str]:
+    """How to reach the outside. `ca_bundle` is where the job finds the certificates, if there are any."""
+    trust = dict.fromkeys(CA_VARIABLES, ca_bundle) if ca_bundle else {}
+    return {**pipsettings.index_environment(host), **trust, **proxies(host)}
+
+
+def for_build(host: Host, ca_bundle: str) -> dict[str, str]:
+    """No secret, and no backend: a build has no chip, and torch would fail to import."""
+    return {"LANG": "C.UTF-8", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **network(host, ca_bundle)}
+
+
+def of_this_machine() -> dict[str, str]:
+    """What a process needs to use the host's own programs and drivers."""
+    kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
+    return {"PATH": os.environ.get("PATH", os.defpath), **kept}
+
+
+def ca_bundle(host: Host) -> str:
+    return str(pipsettings.ca_bundle(host) or "")

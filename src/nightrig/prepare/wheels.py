@@ -1,0 +1,231 @@
+"""Gets the wheels of a lock: fetched, or built inside the job's own environment and cached."""
+
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+
+from nightrig.cache import Cache
+from nightrig.errors import Cancelled, NightrigError, SetupError
+from nightrig.prepare import steps
+from nightrig.prepare.waiting import cancellable, exclusively
+from nightrig.templates import suite_for
+from nightrig.values.base import Say, digest, write_atomically
+from nightrig.values.lock import Lock, Wheel
+
+Workshop = Callable[[steps.Step], steps.Outcome]
+"""Runs a step in a throwaway copy of the job's environment."""
+
+_SOURCE = re.compile(r"(?:-e\s+|--editable[\s=]+)?(\.(?:/[^\[\s]*)?)\s*(?:\[.*\])?")
+
+
+def published(lock: Lock, *layers: str) -> list[Wheel]:
+    """The wheels of these layers that need no build."""
+    chosen = [w for w in lock.wheels if w.layer in layers and not w.built and w.filename.endswith(".whl")]
+    return sorted(chosen, key=lambda wheel: wheel.filename)
+
+
+def sdists(lock: Lock) -> list[Wheel]:
+    return [w for w in lock.wheels if w.layer not in ("build", "tools") and not w.filename.endswith(".whl")]
+
+
+def source_targets(lock: Lock) -> list[str]:
+    """The folders of the source that the suite installs."""
+    install = suite_for(lock.suite, lock.device.type, lock.settings).install
+    matches = [_SOURCE.fullmatch(entry.strip()) for entry in install]
+    return list(dict.fromkeys(match[1] for match in matches if match)) if lock.source else []
+
+
+def locked_backend(lock: Lock) -> Wheel | None:
+    return next((wheel for wheel in lock.wheels if wheel.built), None)
+
+
+def with_backend(lock: Lock, backend: Wheel | None) -> Lock:
+    if backend is None or backend in lock.wheels:
+        return lock
+    return replace(lock, wheels=(*(wheel for wheel in lock.wheels if not wheel.built), backend))
+
+
+def rebuilt_notes(lock: Lock, backend: Wheel | None) -> list[str]:
+    locked = locked_backend(lock)
+    if not locked or not backend or locked.sha256 == backend.sha256:
+        return []
+    return [f"the recorded {locked.filename} was not kept, so it was built again from the same commits"]
+
+
+def hashes(wheels: Iterable[Wheel]) -> list[str]:
+    return sorted(wheel.sha256 for wheel in wheels)
+
+
+@dataclass
+class Supply:
+    """The wheels of one lock."""
+
+    lock: Lock
+    cache: Cache
+    platform: str
+    """What builds link against: the base image's digest, or the host's C library."""
+    say: Say
+    cancel: threading.Event
+    failures: dict[str, SetupError] = field(default_factory=dict)
+    """Shared by a run's jobs, so that a build that fails is tried once."""
+
+    def files(self, wheels: Sequence[Wheel]) -> list[Path]:
+        def one(wheel: Wheel) -> Path:
+            if self.cancel.is_set():
+                raise Cancelled
+            return self.cache.wheel(wheel)
+
+        def fetch() -> list[Path]:
+            with ThreadPoolExecutor(8) as pool:
+                return list(pool.map(one, wheels))
+
+        return cancellable(fetch, self.cancel)
+
+    def has(self, wheel: Wheel) -> bool:
+        try:
+            self.files([wheel])
+        except Cancelled:
+            raise
+        except NightrigError:
+            return False
+        return True
+
+    def checkout(self, destination: Path) -> None:
+        """The suite's source, or an empty folder."""
+        if source := self.lock.source:
+            cancellable(lambda: self.cache.checkout(source, destination), self.cancel)
+        destination.mkdir(exist_ok=True)
+
+    def backend_recipe(self) -> str:
+        tree, backend = self.lock.backend_source, self.lock.device.backend
+        if not tree or not backend:
+            return ""
+        return self._recipe(self.cache.tree_key(tree), backend.build, self._torch())
+
+    def backend(self, workshop: Workshop) -> Wheel | None:
+        """Built from its source against this torch, unless the lock's own build is still to be had."""
+        tree, backend = self.lock.backend_source, self.lock.device.backend
+        if not tree or not backend:
+            return None
+        if (locked := locked_backend(self.lock)) and self.has(locked):
+            return locked
+        commit = f" at {tree.commit[:12]}" if tree.commit else ""
+        order = _Order(
+            check="backend-build",
+            what=f"{backend.package}{commit} against torch {self.lock.torch or 'none'}",
+            unpack=lambda folder: self.cache.checkout(tree, folder),
+            command=backend.build,
+            package=backend.package,
+        )
+        return replace(self._cached(order, workshop, self.backend_recipe()), layer="torch")
+
+    def suite(self, workshop: Workshop) -> list[Wheel]:
+        """The dependencies that exist only as sdists, then the source itself."""
+        built: list[Wheel] = []
+        for identity, order in self._suite_orders():
+            recipe = self._recipe(identity, hashes(self._requirements()))
+            linked = digest([recipe, self._torch(), self.backend_recipe()])
+            built.append(self._cached(order, workshop, linked, if_pure=recipe, earlier=built))
+        return built
+
+    def _suite_orders(self) -> Iterable[tuple[object, "_Order"]]:
+        for sdist in sdists(self.lock):
+
+            def copy(folder: Path, sdist: Wheel = sdist) -> None:
+                folder.mkdir()
+                shutil.copy(self.cache.wheel(sdist), folder / sdist.filename)
+
+            yield sdist.sha256, _Order("install", f"{sdist.name} {sdist.version}", copy, f"./{sdist.filename}")
+        for target in source_targets(self.lock):
+            assert self.lock.source
+            order = _Order("install", f"the suite's source ({target})", self.checkout, target)
+            yield (self.cache.tree_key(self.lock.source), target), order
+
+    def _requirements(self) -> list[Wheel]:
+        return [wheel for wheel in self.lock.wheels if wheel.layer == "build"]
+
+    def _torch(self) -> object:
+        own = (wheel for wheel in self.lock.wheels if wheel.name == "torch")
+        return self.lock.torch, self.lock.torch_commit, hashes(own)
+
+    def _recipe(self, *parts: object) -> str:
+        lock = self.lock
+        machine = lock.settings["python"], lock.settings["arch"], lock.base_image, lock.device.activate
+        return digest([self.platform, machine, parts])
+
+    def _cached(
+        self, order: "_Order", workshop: Workshop, recipe: str, if_pure: str = "", earlier: Sequence[Wheel] = ()
+    ) -> Wheel:
+        """A wheel with no compiled code is filed under `if_pure`, where the next nightly finds it too."""
+        folder = self.cache.folder / "built"
+        waiting = f"waiting for another job to build {order.what}"
+        with exclusively(folder / f"{if_pure or recipe}.lock", self.cancel, lambda: self.say(waiting)):
+            for record in (folder / f"{key}.json" for key in (recipe, if_pure) if key):
+                if record.exists() and self.has(wheel := msgspec.json.decode(record.read_bytes(), type=Wheel)):
+                    return wheel
+            if recipe in self.failures:
+                raise self.failures[recipe]
+            try:
+                wheel = self._build(order, workshop, earlier)
+            except SetupError as error:
+                self.failures[recipe] = error
+                raise
+            key = if_pure if if_pure and wheel.filename.endswith("-none-any.whl") else recipe
+            write_atomically(folder / f"{key}.json", msgspec.json.encode(wheel))
+            return wheel
+
+    def _build(self, order: "_Order", workshop: Workshop, earlier: Sequence[Wheel]) -> Wheel:
+        self.say(f"building {order.what}")
+        requirements = self.files([*earlier, *self._requirements()])
+        with scratch(self.cache) as name:
+            work = Path(name)
+            (work / "built").mkdir()
+            cancellable(lambda: order.unpack(work / "source"), self.cancel)
+            outcome = workshop(steps.build(work, order.target, order.command, requirements))
+            if outcome.status == steps.UNFIT or (outcome.status and outcome.out_of_memory):
+                outcome.require(f"building {order.what}" + ", out of memory," * outcome.out_of_memory)
+            if outcome.status:
+                raise SetupError(order.check, f"{order.what} does not build:\n{outcome.tail()}", outcome.log)
+            path, package, version = _product(work / "built", order, outcome.log)
+            return Wheel(package, version, path.name, self.cache.add(path), "suite", built=True)
+
+
+@dataclass(frozen=True)
+class _Order:
+    check: str
+    what: str
+    unpack: Callable[[Path], object]
+    target: str = "."
+    command: str = ""
+    package: str = ""
+
+
+def _product(folder: Path, order: _Order, log: str) -> tuple[Path, str, str]:
+    found = []
+    for path in folder.glob("*.whl"):
+        try:
+            name, version, _, _ = parse_wheel_filename(path.name)
+        except InvalidWheelFilename:
+            continue
+        if not path.is_symlink() and name == canonicalize_name(order.package or name):
+            found.append((path, str(name), str(version)))
+    if len(found) != 1 or folder.is_symlink():
+        problem = f"building {order.what} left {len(found)} wheels of that package in dist/, and must leave one"
+        raise SetupError(order.check, problem, log)
+    return found[0]
+
+
+def scratch(cache: Cache) -> "tempfile.TemporaryDirectory[str]":
+    """A folder on the cache's file system, which the engine can mount."""
+    folder = cache.folder / "scratch"
+    folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)

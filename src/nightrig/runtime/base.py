@@ -1,0 +1,36 @@
+"""What every runtime offers."""
+
+import threading
+from pathlib import Path
+from typing import Protocol
+
+from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.base import Say
+from nightrig.values.lock import Lock
+
+
+class Runtime(Protocol):
+    """Its methods may be called from several threads at once."""
+
+    name: str
+    notes: tuple[str, ...]
+    """What the user should know about running this way."""
+    schedules: bool
+    """It assigns chips itself, so attempts come without leases."""
+
+    def pin(self, lock: Lock) -> Lock:
+        """The lock with its base image's digest, where that can be learnt without a pull."""
+
+    def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
+        """Raises InfrastructureError, SetupError or Cancelled; ConfigError for a faulty template."""
+
+    def run(
+        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+    ) -> Ending:
+        """Blocks while output appears in `outbox`. Returns within 4 s of a cancel, leaving nothing running."""
+
+    def sweep(self) -> None:
+        """Removes what dead orchestrators left behind."""
+
+    def prune(self, older_than_seconds: float, say: Say) -> None:
+        """Removes the images or environments that no job has used for that long."""

@@ -1,0 +1,101 @@
+"""How every runtime starts the agent: one script, and one set of variables."""
+
+import getpass
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightrig.prepare import variables
+from nightrig.prepare.steps import UNFIT, Outcome, preamble
+from nightrig.values.attempt import Attempt, Ending
+from nightrig.values.host import Host
+
+_LIFELINE = """\
+exec 9<&0 </dev/null
+export NIGHTRIG_LIFELINE=9
+"""
+
+# An image holds the source as root's. The copy belongs to the job's user, as a checkout would.
+_START = """\
+mkdir -p "$HOME" "$NIGHTRIG_SOURCE"
+if [ -d "$NIGHTRIG_ROOT/source" ]; then
+    cp -R --preserve=timestamps "$NIGHTRIG_ROOT/source/." "$NIGHTRIG_SOURCE"
+fi
+cd "$NIGHTRIG_SOURCE"
+exec python "$1/lib/nightrig/agent/__main__.py" "$1" "$2"
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Places:
+    """Paths as the job sees them."""
+
+    root: str
+    work: str
+    """Empty and writable. It gets the job's home and its copy of the source."""
+    inbox: str
+    outbox: str
+    models: str
+    ca_bundle: str
+    """Empty where the host has none."""
+
+
+def command(attempt: Attempt, places: Places, *, lifeline: bool, first: str = "") -> list[str]:
+    """With `lifeline`, the agent stops when standard input closes. `first` is more bash to run before it."""
+    script = _LIFELINE * lifeline + first + preamble(attempt.lock.device.activate) + _START
+    return ["bash", "-c", script, "nightrig", places.inbox, places.outbox]
+
+
+def environment(attempt: Attempt, places: Places, host: Host, inherited: dict[str, str]) -> dict[str, str]:
+    """All of a job's variables but its chips and `order.env`. `inherited` is what it gets of the host's."""
+    terminal = {"TERM": os.environ.get("TERM", "xterm")} if attempt.order.interactive else {}
+    return {
+        "LANG": "C.UTF-8",
+        "USER": user_name(),
+        "HF_HOME": f"{places.models}/huggingface",
+        "TORCH_HOME": f"{places.models}/torch",
+        **terminal,
+        **variables.network(host, places.ca_bundle),
+        **inherited,
+        "HOME": f"{places.work}/home",
+        "NIGHTRIG_ROOT": places.root,
+        "NIGHTRIG_SOURCE": f"{places.work}/source",
+        "NIGHTRIG_TOOLS": f"{places.root}/tools",
+    }
+
+
+def chip_selection(attempt: Attempt, *, renumbered: bool) -> dict[str, str]:
+    """Ascending, since Ascend's runtime finds no device at all in `1,0`."""
+    if not attempt.access.visible or not attempt.chips:
+        return {}
+    chips = sorted(attempt.chips, key=lambda chip: (len(chip), chip))
+    return {attempt.access.visible: ",".join(map(str, range(len(chips))) if renumbered else chips)}
+
+
+def model_cache(host: Host, cache: Path) -> Path:
+    return Path(host.model_cache).expanduser().absolute() if host.model_cache else cache / "models"
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "nightrig"
+
+
+def notes(host: Host) -> tuple[str, ...]:
+    return tuple(f"jobs never inherit {name}, whatever nightrig.yaml says" for name in variables.refused(host))
+
+
+def ending(attempt: Attempt, outcome: Outcome, host: Host) -> Ending:
+    """The agent exits 0 whatever the tests did. On a terminal, the status is that of the user's shell."""
+    if outcome.status == 0 or (attempt.order.interactive and outcome.status != UNFIT):
+        return Ending(out_of_memory=outcome.out_of_memory)
+    if outcome.status == UNFIT:
+        error = outcome.tail() or "the job's environment could not be entered"
+    elif outcome.out_of_memory:
+        error = "the job ran out of memory: raise `memory` in nightrig.yaml, or run fewer jobs at once"
+    else:
+        how = f"signal {-outcome.status}" if outcome.status < 0 else f"status {outcome.status}"
+        error = f"the job's supervisor ended early, with {how}\n{outcome.tail()}".strip()
+    return Ending(error=variables.masked(error, host), out_of_memory=outcome.out_of_memory)

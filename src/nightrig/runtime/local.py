@@ -1,0 +1,128 @@
+"""Runs attempts as processes of this host, in a cached environment."""
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+from nightrig.cache import Cache
+from nightrig.errors import Cancelled, InfrastructureError
+from nightrig.prepare import process, variables
+from nightrig.prepare.environments import Environments
+from nightrig.prepare.waiting import cancellable
+from nightrig.runtime import launch, owner
+from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.base import Say
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock
+
+PYTEST_FILES = (
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+    *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py", "conftest.py"),
+)
+"""pytest looks for these in every folder above the tests."""
+
+
+class LocalRuntime:
+    name = "local"
+    schedules = False
+
+    def __init__(self, host: Host, cache: Cache, why: tuple[str, ...] = ()) -> None:
+        self.host = host
+        self.cache = cache
+        self.environments = Environments(host, cache)
+        self.notes = (*why, "the local runtime isolates packages, not the machine", *launch.notes(host))
+
+    def pin(self, lock: Lock) -> Lock:
+        return lock
+
+    def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
+        try:
+            return self.environments.prepare(lock, say, cancel)
+        except OSError as error:
+            raise InfrastructureError(f"could not make the job's environment: {error}") from None
+
+    def run(
+        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+    ) -> Ending:
+        try:
+            with tempfile.TemporaryDirectory("", "nightrig-", _neutral_folder(), True) as work:
+                (Path(work) / "owner").write_text(owner.me())
+                try:
+                    return self._run(attempt, prepared, inbox.absolute(), outbox.absolute(), Path(work), cancel)
+                finally:
+                    _kill_leftovers(Path(work))
+        except Cancelled:
+            return Ending()
+        except (InfrastructureError, OSError) as error:
+            return Ending(error=str(error))
+
+    def _run(
+        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, work: Path, cancel: threading.Event
+    ) -> Ending:
+        outbox.mkdir(parents=True, exist_ok=True)
+        (work / "tmp").mkdir()
+        if source := prepared.lock.source:
+            cancellable(lambda: self.cache.checkout(source, work / "source"), cancel)
+        with self.environments.use(prepared, cancel) as (root, descriptor):
+            places = launch.Places(
+                root=str(root),
+                work=str(work),
+                inbox=str(inbox),
+                outbox=str(outbox),
+                models=str(launch.model_cache(self.host, self.cache.folder)),
+                ca_bundle=variables.ca_bundle(self.host),
+            )
+            settings = {
+                **variables.of_this_machine(),
+                "TMPDIR": str(work / "tmp"),
+                **launch.environment(attempt, places, self.host, variables.inherited(self.host)),
+                **launch.chip_selection(attempt, renumbered=False),
+            }
+            terminal = bool(attempt.order.interactive)
+            command = launch.command(attempt, places, lifeline=not terminal)
+            outcome = process.run(command, settings, cancel, holding=[descriptor], terminal=terminal)
+        return launch.ending(attempt, outcome, self.host)
+
+    def sweep(self) -> None:
+        for parent in _temporary_folders():
+            for record in parent.glob("nightrig-*/owner"):
+                work = record.parent
+                with contextlib.suppress(OSError, ValueError):
+                    if work.lstat().st_uid == os.getuid() and owner.is_dead(record.read_text()):
+                        _kill_leftovers(work)
+                        shutil.rmtree(work)
+
+    def prune(self, older_than_seconds: float, say: Say) -> None:
+        self.environments.prune(older_than_seconds, say)
+
+
+def _temporary_folders() -> list[Path]:
+    return list(dict.fromkeys(Path(name).resolve() for name in (tempfile.gettempdir(), "/tmp", "/var/tmp")))
+
+
+def _neutral_folder() -> Path:
+    """A temporary folder with no pytest configuration in it or above it."""
+    strays = []
+    for folder in _temporary_folders():
+        paths = (above / name for above in (folder, *folder.parents) for name in PYTEST_FILES)
+        found = [path for path in paths if path.exists()]
+        if not found and os.access(folder, os.W_OK):
+            return folder
+        strays += found
+    raise InfrastructureError(
+        f"no temporary folder is writable and free of pytest's files ({', '.join(map(str, strays))}): "
+        "set TMPDIR to one that is"
+    )
+
+
+def _kill_leftovers(work: Path) -> None:
+    """Processes that outlived a killed agent. They are known by their attempt's own folder."""
+    mark = b"\0NIGHTRIG_SOURCE=" + os.fsencode(work / "source") + b"\0"
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if mark in b"\0" + Path("/proc", pid, "environ").read_bytes():
+                os.kill(int(pid), signal.SIGKILL)
