@@ -16,6 +16,8 @@ Category = Literal["environment", "device", "numerics", "crash", "timeout", "unk
 FAILING: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timeout", "not_run"})
 """These fail a job unless its baseline knows them."""
 
+PASSING: frozenset[Outcome] = frozenset({"passed", "xpassed"})
+
 CHECK_PREFIX = "nightrig::"
 """Starts the id of a failed set-up check."""
 
@@ -82,6 +84,8 @@ class Comparison(Value, frozen=True):
     newly_skipped: tuple[str, ...] = ()
     trend: tuple[Night, ...] = ()
     """Earlier nights, oldest first."""
+    expected: int = 0
+    """How many tests this definition of the suite executed before any sharp drop; 0 if unknown."""
 
 
 class JobResult(Value, frozen=True):
@@ -103,6 +107,10 @@ class JobResult(Value, frozen=True):
     comparison: Comparison | None = None
     reproducible: bool = True
     """False for a job with no lock: another tool's JUnit file, or a job that did not resolve."""
+    interrupted: bool = False
+    """A cancel, an infrastructure error or a missing shard left tests without their chance to run."""
+    partial: bool = False
+    """Only some of the suite was asked for: one machine's share, chosen tests, or the disabled ones."""
     tests: tuple[TestResult, ...] = ()
 
 

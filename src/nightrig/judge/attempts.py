@@ -1,0 +1,116 @@
+"""Sorts a job's events into its attempts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from nightrig.values.attempt import Shard
+from nightrig.values.events import Begin, Check, Collected, End, Event, Exit, Infrastructure, Result, Start
+
+E = TypeVar("E", bound=Event)
+
+
+@dataclass(eq=False)
+class Transcript:
+    """What one attempt reported."""
+
+    begin: Begin
+    results: list[Result] = field(default_factory=list)
+    others: list[Event] = field(default_factory=list)
+    end: End | None = None
+    exit: Exit | None = None
+    headless: bool = False
+    """Its `Begin` is lost, and with it what the attempt was for."""
+
+    @property
+    def path(self) -> tuple[Shard, ...]:
+        return self.begin.shards
+
+    @property
+    def finished(self) -> bool:
+        return self.end is not None and not self.trouble
+
+    @property
+    def trouble(self) -> list[str]:
+        """What kept the attempt from answering for its tests, other than a failed check."""
+        found = [event.message or "the infrastructure failed" for event in self.all(Infrastructure)]
+        if self.exit and self.exit.error:
+            found.append(self.exit.error)
+        if self.headless:
+            found.append("events.jsonl has events that belong to no attempt")
+        if found:
+            return found
+        if self.exit is None:
+            return ["nightrig was stopped before it recorded how the attempt ended"]
+        if self.end:
+            return []
+        if self.exit.cancelled:
+            return ["cancelled"]
+        if self.exit.out_of_memory:
+            return ["the job ran out of memory and was killed as a whole"]
+        return [] if self.all(Check) else ["the job stopped before its end: see its output.log"]
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.others if isinstance(event, kind)]
+
+    def collected(self) -> Iterator[str]:
+        for event in self.all(Collected):
+            yield from event.tests
+
+    def extends(self, other: "Transcript") -> bool:
+        """Whether this is a copy of the other, taken at the same time or later."""
+        return (
+            self.results[: len(other.results)] == other.results
+            and self.others[: len(other.others)] == other.others
+            and other.end in (None, self.end)
+            and other.exit in (None, self.exit)
+        )
+
+
+def transcripts(events: Iterable[Event]) -> list[Transcript]:
+    """The attempts in order. One that is given twice, as when a folder is merged twice, counts once."""
+    kept: list[Transcript] = []
+    places: dict[str, list[int]] = {}
+    for attempt in _split(events):
+        namesakes = places.setdefault(attempt.begin.attempt, [])
+        copies = [place for place in namesakes if kept[place].begin == attempt.begin]
+        if any(kept[place].extends(attempt) for place in copies):
+            continue
+        shorter = next((place for place in copies if attempt.extends(kept[place])), None)
+        if shorter is None:
+            namesakes.append(len(kept))
+            kept.append(attempt)
+        else:
+            kept[shorter] = attempt
+    return kept
+
+
+def _split(events: Iterable[Event]) -> list[Transcript]:
+    found: list[Transcript] = []
+    current: Transcript | None = None
+    for event in events:
+        if type(event) is Start:
+            continue
+        if type(event) is Result and current:
+            current.results.append(event)
+        elif isinstance(event, Begin):
+            found.append(current := Transcript(event))
+        else:
+            if current is None:
+                found.append(current := Transcript(Begin(attempt=""), headless=True))
+            _add(current, event)
+            if current.exit:
+                current = None
+    return found
+
+
+def _add(attempt: Transcript, event: Event) -> None:
+    match event:
+        case Result():
+            attempt.results.append(event)
+        case End():
+            attempt.end = event
+        case Exit():
+            attempt.exit = event
+        case _:
+            attempt.others.append(event)

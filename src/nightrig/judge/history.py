@@ -1,0 +1,146 @@
+"""What a job's earlier nights say about this one. Records are always oldest first."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from nightrig.judge.changes import between
+from nightrig.judge.outcomes import count_executed, stands_in
+from nightrig.templates import suite_for
+from nightrig.values.history import Record
+from nightrig.values.lock import Lock
+from nightrig.values.result import (
+    CHECK_PREFIX,
+    FAILING,
+    Change,
+    Comparison,
+    JobResult,
+    Night,
+    Outcome,
+    TestResult,
+)
+
+DROP_SHARE = 0.2
+DROP_TESTS = 3
+"""A drop is sharp when more than that share of the executed tests is lost, and at least this many."""
+
+_TREND_NIGHTS = 14
+_TIMED_NIGHTS = 5
+
+
+def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
+    tests: dict[Outcome, dict[str, float]] = {}
+    for test in job.tests:
+        if test.outcome != "not_run":
+            tests.setdefault(test.outcome, {})[test.id] = round(test.duration, 3)
+    set_up = not any(test.startswith(CHECK_PREFIX) for test in tests.get("failed", ()))
+    complete = set_up and not (job.interrupted or job.partial)
+    executed = count_executed(job.tests)
+    expected = job.comparison.expected if job.comparison else 0
+    return Record(
+        run=run_id,
+        job=job.id,
+        verdict=job.verdict,
+        complete=complete,
+        torch=job.torch,
+        driver=job.facts.get("driver", ""),
+        executed=executed,
+        expected=executed if complete and not sharp_drop(executed, expected) else expected,
+        lock=lock,
+        since={test.id: test.since for test in job.tests if test.since},
+        tables=job.tables,
+        tests=tests,
+    )
+
+
+def durations(records: Sequence[Record]) -> dict[str, float]:
+    """Each test's median seconds over the last nights, for splitting a suite into shards."""
+    seen: dict[str, list[float]] = {}
+    for record in [record for record in records if record.executed][-_TIMED_NIGHTS:]:
+        for tests in record.tests.values():
+            for test, seconds in tests.items():
+                seen.setdefault(test, []).append(seconds)
+    return {test: statistics.median(seconds) for test, seconds in seen.items()}
+
+
+def failing(record: Record) -> Iterator[str]:
+    return (test for outcome, tests in record.tests.items() if outcome in FAILING for test in tests)
+
+
+def failing_since(records: Sequence[Record]) -> dict[str, str]:
+    """The tests that failed when they last ran, each with the first run of that series.
+
+    A night on which a test was skipped or not run neither breaks its series nor extends it.
+    """
+    since: dict[str, str] = {}
+    for record in records:
+        since = {test: run for test, run in since.items() if not _recovered(test, record)}
+        for test in failing(record):
+            since.setdefault(test, record.since.get(test, record.run))
+    return since
+
+
+def _recovered(test: str, record: Record) -> bool:
+    outcome = record.outcome(test)
+    if outcome is None:
+        return record.complete and stands_in(test)
+    return outcome != "skipped" and outcome not in FAILING
+
+
+def night_of(record: Record) -> Night:
+    return Night(record.run, record.verdict, record.torch, record.executed, sum(1 for _ in failing(record)))
+
+
+def compare(
+    records: Sequence[Record], lock: Lock | None, facts: dict[str, str], tests: Sequence[TestResult] | None
+) -> Comparison | None:
+    """Against the last complete night. `tests` is None when this one is not complete."""
+    if not records:
+        return None
+    previous = next((record for record in reversed(records) if record.complete), records[-1])
+    vanished: list[str] = []
+    newly_skipped: list[str] = []
+    if tests is not None and previous.complete:
+        present = {test.id for test in tests}
+        before = (test for listed in previous.tests.values() for test in listed)
+        vanished = [test for test in before if test not in present and not stands_in(test)]
+        skipped = (test.id for test in tests if test.outcome == "skipped")
+        newly_skipped = [test for test in skipped if previous.outcome(test) not in (None, "skipped")]
+    return Comparison(
+        previous=previous.run,
+        changes=changes_since(previous, lock, facts.get("driver", "")),
+        vanished=tuple(vanished),
+        newly_skipped=tuple(newly_skipped),
+        trend=tuple(map(night_of, records[-_TREND_NIGHTS:])),
+        expected=_expected(records, lock) if lock else 0,
+    )
+
+
+def changes_since(previous: Record, lock: Lock | None, driver: str) -> tuple[Change, ...]:
+    changes = between(previous.lock, lock) if previous.lock and lock else ()
+    if driver and previous.driver and driver != previous.driver:
+        return (*changes, Change("driver", previous.driver, driver))
+    return changes
+
+
+def sharp_drop(executed: int, expected: int) -> list[str]:
+    lost = expected - executed
+    if lost < DROP_TESTS or lost <= expected * DROP_SHARE:
+        return []
+    return [
+        f"a sharp drop: {executed} executed, after {expected} on earlier nights. If that is intended, "
+        f"accept it by changing the suite's min_tests, for example to {executed}"
+    ]
+
+
+def _expected(records: Sequence[Record], lock: Lock) -> int:
+    own = _selection(lock)
+    alike = (
+        each for each in reversed(records) if each.expected and each.lock and _selection(each.lock) == own
+    )
+    return next((record.expected for record in alike), 0)
+
+
+def _selection(lock: Lock) -> object:
+    """The settings with which a user chooses a suite's tests. A change of one starts the count afresh."""
+    suite = suite_for(lock.suite, lock.device.type, lock.settings)
+    return suite.source, suite.cwd, suite.env, suite.pytest, suite.unittest, suite.commands, suite.min_tests

@@ -1,0 +1,194 @@
+"""The verdict of one job: a pure fold over its events."""
+
+import datetime
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from nightrig.judge import shards
+from nightrig.judge.attempts import Transcript, transcripts
+from nightrig.judge.baseline import Known
+from nightrig.judge.control import with_control
+from nightrig.judge.evidence import merge_facts, merge_tables, wall_time
+from nightrig.judge.history import compare, sharp_drop
+from nightrig.judge.outcomes import count_executed, failed_checks, fold_tests
+from nightrig.judge.status import with_status
+from nightrig.judge.triage import group_failures
+from nightrig.templates import suite_for
+from nightrig.values.attempt import Shard
+from nightrig.values.baseline import Baseline
+from nightrig.values.events import Check, Collected, Crash, Event, Problem, Table
+from nightrig.values.history import Record
+from nightrig.values.job import Axes
+from nightrig.values.lock import Lock
+from nightrig.values.result import JobResult, TestResult, Verdict
+from nightrig.values.rules import Rules
+from nightrig.values.suite import Suite
+
+
+def judge_job(
+    job_id: str,
+    axes: Axes,
+    lock: Lock | None,
+    events: Iterable[Event],
+    *,
+    rules: Rules,
+    today: datetime.date,
+    baseline: Baseline | None = None,
+    history: Sequence[Record] = (),
+    part: Shard | None = None,
+    whole: bool = True,
+    rerun_disabled: bool = False,
+) -> JobResult:
+    """`history` is oldest first.
+
+    The rules that need the whole suite (`min_tests`, `uses_device`, `expect`, the sharp drop) are left out
+    for one machine's `part`, for chosen tests (`whole=False`) and when only disabled tests ran.
+    """
+    root = (part,) if part else ()
+    everything = [each for each in transcripts(events) if shards.overlap(each.path, root)]
+    attempts = [each for each in everything if each.begin.purpose == "tests"]
+    unfinished = shards.outstanding(attempts)
+    checks, mended = _checks(attempts, unfinished)
+    errors = _errors(attempts, unfinished, root, whole=whole and not part, set_up=not checks)
+    interrupted, partial = bool(errors), bool(part) or not whole or rerun_disabled
+
+    suite = suite_for(lock.suite, lock.device.type, lock.settings) if lock else Suite()
+    known = Known(baseline or Baseline(), lock.settings if lock else axes, today, rerun_disabled)
+    excused = {test for attempt in unfinished for test in attempt.collected()}
+    tests = (*failed_checks(checks), *with_status(fold_tests(attempts), known, history, excused))
+    facts = merge_facts(attempts)
+    ran = not (interrupted or checks)
+    comparison = compare(history, lock, facts, tests if ran and not partial else None)
+
+    failures = _problems(attempts) + _flaky(tests, suite)
+    if ran and not part:
+        executed = count_executed(tests)
+        failures += _too_few(executed, min(suite.min_tests, 1) if partial else suite.min_tests)
+        if not partial and comparison:
+            failures += sharp_drop(executed, comparison.expected)
+        if not partial and lock and executed:
+            unmet, unknown = _requirements(attempts, suite, lock)
+            failures += unmet
+            errors += unknown
+
+    crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
+    groups = group_failures(tests, crashes, rules)
+    controls = [each for each in everything if each.begin.purpose == "control"]
+    notes = [note for attempt in attempts for note in attempt.begin.notes]
+    verdict: Verdict = "error" if errors else "pass"
+    return JobResult(
+        id=job_id,
+        axes=axes,
+        verdict="fail" if failures or any(group.new for group in groups) else verdict,
+        counts=dict(Counter(map(attrgetter("outcome"), tests))),
+        reasons=tuple(dict.fromkeys(errors + failures)),
+        notes=tuple(dict.fromkeys([*(lock.notes if lock else ()), *notes, *mended, *known.notes])),
+        torch=lock.torch if lock else facts.get("torch", ""),
+        simulated=bool(lock and lock.device.simulated),
+        duration=wall_time(everything),
+        facts=facts,
+        groups=with_control(groups, controls, lock, rules) if lock else groups,
+        crashes=crashes,
+        tables=merge_tables(table for attempt in attempts for table in attempt.all(Table)),
+        comparison=comparison,
+        reproducible=lock is not None,
+        interrupted=interrupted,
+        partial=partial,
+        tests=tests,
+    )
+
+
+def _checks(attempts: list[Transcript], unfinished: list[Transcript]) -> tuple[list[Check], list[str]]:
+    """The failed checks that stand, and notes on those that tainted no result and held on a later attempt."""
+    checks: list[Check] = []
+    notes: list[str] = []
+    for attempt in attempts:
+        if attempt.results or attempt.finished or attempt in unfinished:
+            checks += attempt.all(Check)
+        else:
+            notes += [
+                f"on an earlier attempt, {each.name} failed: {each.message}" for each in attempt.all(Check)
+            ]
+    return checks, notes
+
+
+def _errors(
+    attempts: list[Transcript],
+    unfinished: list[Transcript],
+    root: shards.ShardPath,
+    *,
+    whole: bool,
+    set_up: bool,
+) -> list[str]:
+    """Why nothing can be said about some of the tests."""
+    if not attempts:
+        return ["the job never reported: it did not start, or its results were lost"]
+    errors = [
+        f"{shards.label(attempt.path)}: {trouble}" if len(attempt.path) > len(root) else trouble
+        for attempt in unfinished
+        for trouble in attempt.trouble
+    ]
+    errors += [f"{shards.label(path)} never reported" for path in shards.missing(attempts, root)]
+    if errors or not set_up:
+        return errors
+    if any(each.finished and not each.all(Collected) and not _explained(each) for each in attempts):
+        return ["the job ended without saying which tests it had collected"]
+    explained = any(each.finished and not each.all(Collected) for each in attempts)
+    return [reason] if (reason := shards.disagreement(attempts, whole and not explained)) else []
+
+
+def _explained(attempt: Transcript) -> bool:
+    """Whether the attempt fails the job by itself, as one whose runner would not start does."""
+    return bool(attempt.all(Problem))
+
+
+def _problems(attempts: list[Transcript]) -> list[str]:
+    problems = []
+    for attempt in attempts:
+        problems += [problem.message for problem in attempt.all(Problem)]
+        deaths = [crash for crash in attempt.all(Crash) if not crash.child and not crash.test]
+        if deaths and attempt.finished:
+            owners = (attempt.results, attempt.all(Problem), attempt.all(Check))
+            owned = {event.crash for events in owners for event in events}
+            problems += [
+                f"the runner died outside any test: {c.cause}" for c in deaths if c.name not in owned
+            ]
+    return problems
+
+
+def _flaky(tests: Sequence[TestResult], suite: Suite) -> list[str]:
+    """A flaky test has a `reason` when the baseline knows its failures."""
+    count = sum(test.outcome == "flaky" and not test.reason for test in tests) if suite.fail_on_flaky else 0
+    return [f"{count} passed only on a retry, and the suite sets fail_on_flaky"] if count else []
+
+
+def _too_few(executed: int, least: int) -> list[str]:
+    if executed >= least:
+        return []
+    if not executed:
+        return [f"no test was executed (min_tests is {least}): the selection is empty, or all were skipped"]
+    return [f"only {executed} executed, and min_tests is {least}"]
+
+
+def _requirements(attempts: list[Transcript], suite: Suite, lock: Lock) -> tuple[list[str], list[str]]:
+    """Which of `uses_device` and `expect` were not met, and which can no longer be told.
+
+    Only `End` holds the evidence. An interrupted attempt that ran tests may have met what the others did not.
+    """
+    ends = [attempt.end for attempt in attempts if attempt.end]
+    matched = {pattern for end in ends for pattern in end.matched}
+    unmet = [
+        f"the output never matched `{pattern}` (expect)" for pattern in suite.expect if pattern not in matched
+    ]
+    watched = suite.uses_device and lock.device.type != "cpu" and lock.torch
+    if watched and not any(end.device_used for end in ends):
+        unmet.append(
+            f"the tests never touched the {lock.device.type} device: check the suite's device switch, "
+            "or set `uses_device: false`"
+        )
+    if unmet and any(attempt.results and not attempt.end for attempt in attempts):
+        return [], [
+            f"an interruption lost the evidence, so run the job afresh. After it, {each}" for each in unmet
+        ]
+    return unmet, []

@@ -1,0 +1,152 @@
+# The first rule that matches names a group's cause. Rules in a project's triage.yaml come before these.
+rules:
+  - name: out of memory
+    category: crash
+    outcome: crashed
+    match: (?i)out of memory
+    hint: The kernel killed the process for its use of host memory. Run fewer jobs at once, or raise `memory` in nightrig.yaml.
+  - name: early exit
+    category: crash
+    outcome: crashed
+    match: (?m)^exit \d+$
+    hint: The test ended the whole process, as os._exit() or exit() in native code does.
+  - name: crash
+    category: crash
+    outcome: crashed
+    hint: The stacks are in the crash's folder, and `nightrig debug` opens its core.
+  - name: timeout
+    category: timeout
+    outcome: timeout
+    hint: The stacks show where it stood. If it was only slow, raise the suite's `timeout.test`.
+  - name: not run
+    category: unknown
+    outcome: not_run
+    hint: The job stopped first. Its other failures say why.
+
+  # The environment
+  - name: missing library
+    category: environment
+    match: (?P<library>lib(?:GL|xcb|gthread-2\.0|glib-2\.0)\.so[.\d]*)\W+cannot open
+    hint: "{library} is missing: add `libgl` to the suite's `system:` list."
+  - name: missing library
+    category: environment
+    match: ["cannot load library '[^']*libsndfile", 'libsndfile\.so[.\d]*: cannot open', sndfile library not found]
+    hint: "libsndfile is missing: add `libsndfile` to the suite's `system:` list."
+  - name: missing toolkit library
+    category: environment
+    match: (?P<library>lib(?:hccl|ascend|acl_|ge_|graph\.|opapi|cuda|cublas|cudnn|nccl|amdhip|rocblas|sycl|ze_)[\w.+-]*)\W+cannot open
+    hint: "{library} comes with the device's toolkit or driver: check the profile's `base_image`, `activate` and mounts."
+  - name: missing library
+    category: environment
+    match: ['(?P<library>lib[\w.+-]+): cannot open shared object', "cannot load library '(?P<library>[^']+)'"]
+    hint: "{library} is missing: add the package that holds it to the suite's `system:` list."
+  - name: mismatched builds
+    category: environment
+    match: [undefined symbol, 'operator torchvision::\w+ does not exist', "version `(?:GLIBC|GLIBCXX|CXXABI)_", Two accelerators cannot be used]
+    hint: A compiled package was built for another torch or system. Take torch and its extensions from one index.
+  - name: missing package
+    category: environment
+    match: ["No module named '(?P<module>[^']+)'", 'No package metadata was found for (?P<module>\S+)']
+    hint: Add the package that provides `{module}` to the suite's `install:` list.
+  - name: backend not loaded
+    category: environment
+    match: [Failed to load the backend extension, "module 'torch' has no attribute '(?:npu|sim)'", '\bnpu is not registered', 'Torch not compiled with \w+ enabled', 'Expected one of cpu, cuda,']
+    hint: torch does not have this device. Look for the backend's import error, and for TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+  - name: incompatible package
+    category: environment
+    match: "cannot import name '(?P<name>[^']+)' from '(?P<module>[^']+)'"
+    hint: "`{module}` has no `{name}` in the locked version. Pin it in `install:`, or move the suite's `ref`."
+  - name: network
+    category: environment
+    match: ['ConnectionError|ConnectionRefusedError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|URLError|HTTPError|LocalEntryNotFoundError|OfflineModeIsEnabled', "Max retries exceeded|failure in name resolution|Name or service not known|Network is unreachable|couldn't connect to"]
+    hint: A download failed. Check `network`, `ca_bundle` and the forwarded proxy and HF_* variables in nightrig.yaml.
+  - name: missing program
+    category: environment
+    match: '(?P<program>[\w.+-]{1,80}): command not found'
+    hint: Add the package that provides `{program}` to the suite's `system:` or `install:` list.
+  - name: missing file
+    category: environment
+    match: FileNotFoundError|No such file or directory
+    hint: A relative path may start from the wrong working directory. Check the suite's `cwd`, and `source.only`.
+  - name: gzip read as text
+    category: environment
+    match: can't decode byte 0x8b in position 1\b
+    hint: A download arrived compressed and was read as text. A mirror, a proxy or an old client library does this.
+  - name: no space
+    category: environment
+    match: No space left on device|Disk quota exceeded|insufficient shared memory
+    hint: Free disk space (`nightrig clean`), or raise `shm_size` in nightrig.yaml.
+  - name: not permitted
+    category: environment
+    match: PermissionError|Read-only file system
+    hint: A job may write to its source, HOME and the temporary folder. Check the mounts in nightrig.yaml.
+
+  # The device
+  - name: device out of memory
+    category: device
+    match: ['(?i)\b(?:NPU|CUDA|HIP|XPU|sim) (?:error: )?out of memory', OutOfMemoryError, 'ERR0\d006']
+    hint: Use a smaller batch or model, or look for a test before this one that keeps its tensors.
+  - name: unsupported operator
+    category: device
+    match: ["Could not run '(?P<operator>[^']+)' with arguments from", "[Oo]perator '(?P<operator>[^']+)' is not (?:currently )?(?:implemented|supported)"]
+    hint: The backend has no kernel for {operator}. Implement it, or list the tests in the baseline.
+  - name: unsupported dtype
+    category: device
+    match: ["not implemented for '?(?P<dtype>\\w+)", '(?i)(?:not support|unsupported)[^\n]{0,40}?\b(?P<dtype>DT_\w+|b?float\d+|complex\d+|double|u?int\d+)']
+    hint: A kernel does not take {dtype}. Add it to the backend, or list the tests in the baseline.
+  - name: device mismatch
+    category: device
+    match: [Expected all tensors to be on the same device, 'Input type \(\S+\) and weight type \(\S+\) should be the same', 'Expected \w+ tensor, please check', "can't convert \\S+ device type tensor to numpy"]
+    hint: A tensor stayed on another device. Look for a missing `.to(device)`, or for code that knows only CUDA.
+  - name: device busy
+    category: device
+    match: ret is -80(?:20|05)|devices? (?:is/are|is|are) busy or unavailable
+    hint: Another process or container holds the chip. `nightrig doctor` shows the chips.
+  - name: hardware fault
+    category: device
+    match: UCE ERROR|ECC ERROR|SUSPECT (?:MEM|REMOTE) ERROR|HCCS LINK ERROR|uncorrectable ECC
+    hint: The chip or its links reported a fault. Check its health, and leave it out with `--device-ids`.
+  - name: unsupported operator
+    category: device
+    match: ['(?P<code>ERR0\d007)', '(?P<code>aclnn\w+) or \w+ not in libopapi']
+    hint: torch_npu does not support this call with this CANN ({code}).
+  # ERR99999 follows any uncaught Python exception, so it is left out.
+  - name: Ascend error
+    category: device
+    match: ['\b(?P<code>E[ZEI]\d{4})\b', '\b(?P<code>ERR0\d{4})\b', 'call (?P<code>acl\w+) failed']
+    hint: "{code}: CANN's own logs say more. Operators run asynchronously, so rerun with ASCEND_LAUNCH_BLOCKING=1 to find the right one."
+  - name: CUDA error
+    category: device
+    match: CUDA error|CUBLAS_STATUS_|CUDNN_STATUS_|cuDNN error|NCCL error|device-side assert
+    hint: Kernels run asynchronously, so rerun with CUDA_LAUNCH_BLOCKING=1 to find the right one.
+  - name: HIP error
+    category: device
+    match: HIP error|hipError|HSA_STATUS_ERROR|miopenStatus
+    hint: Kernels run asynchronously, so rerun with AMD_SERIALIZE_KERNEL=3 to find the right one.
+  - name: XPU error
+    category: device
+    match: UR_RESULT_ERROR_|ZE_RESULT_ERROR_|PI_ERROR_|Native API failed
+    hint: The Level Zero or SYCL runtime failed. Check that the driver fits the toolkit.
+
+  # Numbers
+  - name: nondeterminism
+    category: numerics
+    match: (?i)non-?determinis|not deterministic|not have a deterministic implementation|not reentrant
+    hint: Two runs on the same input differ. Look for atomics, uninitialised memory or a missing synchronisation.
+  - name: NaN
+    category: numerics
+    match: ['(?i)\bnans?\b', '\bisnan\b', 'difference: inf\b', '(?i)non-?finite|not finite']
+    hint: Look first at half precision, which many suites turn on by themselves. `nightrig parity` finds the first layer that differs.
+  - name: wrong gradient
+    category: numerics
+    match: Jacobian mismatch|GradcheckError
+    hint: A backward kernel disagrees with its forward. `nightrig parity` compares gradients with the CPU's.
+  - name: accuracy
+    category: numerics
+    match: ['(?:Tensor-likes|Scalars) are not (?:close|equal)|Not equal to tolerance|are not almost equal|Mismatched elements|\ballclose\b|within \d+ places| ± \d', '\d\.\d+(?:e-?\d+)? not (?:greater|less) than', 'assert -?\d+\.\d+(?:e-?\d+)? [<>]']
+    hint: A result is outside its tolerance. `nightrig parity` finds the operator or layer that differs from the CPU.
+
+  - name: timeout
+    category: timeout
+    match: 'Failed: Timeout|TimeoutError|TimeoutExpired|Exceeded timeout'
+    hint: The suite's own time limit ran out. A busy host does that too.

@@ -1,0 +1,64 @@
+"""Reduces a failure's text to what stays the same wherever and whenever its cause strikes."""
+
+import re
+
+from nightrig.values.result import TestResult
+
+_TEXT_LIMIT = 20_000
+_LINE_LIMIT = 500
+_SIGNATURE_LIMIT = 200
+
+_EXCEPTION = r"[A-Za-z_][\w.]{0,200}?(?:(?<=Error)|(?<=Exception)|(?<=Failure)|(?<=error))(?::|$)"
+_NAMES_CAUSE = re.compile(rf"{_EXCEPTION}|assert |Failed: ")
+_RAISED = re.compile(rf"^(?:E +)?({_EXCEPTION}.*)", re.MULTILINE)
+_ERROR_LINE = re.compile(rf"^(?:E +|(?=\[ERROR\]|{_EXCEPTION}))(.*)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_NUMBER = r"(?<![\w.])[-+]?\d+(?:\.\d*)*(?:e[-+]?\d+)?"
+
+_NOISE = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\b([a-z][a-z0-9+]*://[^/\s'\"]*)[^\s'\"]*", r"\1"),
+        (r"(?<![\w/:.~@+-])(?:[\w.~@+-]*/)+(?=lib[\w.+-]*\.so)", ""),
+        (r"(?<![\w/:.~@+-])(?:[\w.~@+-]*/)+[\w.~@+=-]+", "<path>"),
+        (r"\d{4}-\d\d-\d\d[-T ]\d\d:\d\d:\d\d[\d.]*", "<time>"),
+        (r"\b0x[0-9a-fA-F]{5,}\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{12,}\b", "<hex>"),
+        (r"\btmp[a-z0-9_]{8}\b", "<tmp>"),
+        (r"\b(code|code is|code:|Errno|signal|status|ret is) (-?\d+)", r"\1 _\2_"),
+        (rf"(?<!_-){_NUMBER}", "<n>"),
+        (r" _(-?\d+)_", r" \1"),
+        (r"<n> ?(?:[KMGT]i?B|bytes)\b", "<size>"),
+        (r"[\[(][\[(\s]*<n>(?:[\[\]\s,.]*<n>)*[\s,.]*[\])]+", "[<n>]"),
+        (r"\s+", " "),
+    ]
+]
+
+
+def headline(test: TestResult) -> str:
+    """The line that names the cause: the message's first, or else the last exception that was printed."""
+    first = _plain(test.message).strip().partition("\n")[0]
+    if _NAMES_CAUSE.match(first):
+        return first
+    for text in (test.message, test.detail, test.output):
+        if raised := _RAISED.findall(_plain(text)):
+            return str(raised[-1])
+    return first
+
+
+def error_lines(text: str) -> str:
+    """A traceback's or log's errors, without the source lines that would match rules by chance."""
+    return "\n".join(line[:_LINE_LIMIT] for line in _ERROR_LINE.findall(_plain(text)))
+
+
+def normalise(line: str) -> str:
+    line = line[:_LINE_LIMIT]
+    for pattern, replacement in _NOISE:
+        line = pattern.sub(replacement, line)
+    return line.strip()[:_SIGNATURE_LIMIT]
+
+
+def _plain(text: str) -> str:
+    """The head and tail of a long text, without colours."""
+    if len(text) > _TEXT_LIMIT:
+        text = f"{text[: _TEXT_LIMIT // 2]}\n{text[-_TEXT_LIMIT // 2 :]}"
+    return _COLOUR.sub("", text).replace("\r", "")

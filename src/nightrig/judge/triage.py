@@ -1,0 +1,103 @@
+"""Groups failures by signature, and names each group's cause by rules."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from nightrig.config.yamlfile import Document
+from nightrig.judge.signatures import error_lines, headline, normalise
+from nightrig.values.events import Crash
+from nightrig.values.result import Group, TestResult
+from nightrig.values.rules import Rule, Rules
+
+_MESSAGE_LIMIT = 2000
+_UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
+_NAN_DIFFERENCE = re.compile(r"difference: (?:nan|inf)\b")
+
+_compiled = functools.cache(re.compile)
+
+
+def load_rules(root: Path | None) -> Rules:
+    """The rules of `triage.yaml` in the folder of matrix.yaml, then the built-in ones."""
+    own = root / "triage.yaml" if root else None
+    return Rules((_read(own) if own and own.exists() else ()) + _builtin())
+
+
+@functools.cache
+def _builtin() -> tuple[Rule, ...]:
+    return _read(Path(__file__).with_name("rules.yaml"))
+
+
+def _read(path: Path) -> tuple[Rule, ...]:
+    document = Document.open(path, Rules)
+    rules = msgspec.convert(document.data, Rules).rules
+    for place, rule in enumerate(rules):
+        for pattern in rule.match:
+            try:
+                _compiled(pattern)
+            except (re.error, RecursionError, OverflowError) as error:
+                message = f"{pattern!r} is not a regular expression: {error}"
+                raise document.error(message, "rules", place, "match") from None
+    return rules
+
+
+def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
+    """Equal for two failures with one cause, in whichever test, run or checkout. No rule changes it."""
+    return _signature(test, next((crash for crash in crashes if crash.name == test.crash), None))
+
+
+def _signature(test: TestResult, crash: Crash | None) -> str:
+    if crash and crash.signature:
+        return crash.signature
+    if test.outcome in ("crashed", "timeout", "not_run"):
+        return f"{test.outcome}: {normalise(test.message.strip().partition(chr(10))[0])}"
+    line = normalise(headline(test)) or test.outcome
+    # torch.testing has one headline for a small error and for a NaN.
+    return f"{line} (not finite)" if _NAN_DIFFERENCE.search(test.message, 0, _MESSAGE_LIMIT) else line
+
+
+def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules: Rules) -> tuple[Group, ...]:
+    """Groups with new failures come first, then the larger ones."""
+    named = {crash.name: crash for crash in crashes}
+    alike: dict[str, list[TestResult]] = {}
+    for test in tests:
+        if test.status in ("new", "known"):
+            alike.setdefault(_signature(test, named.get(test.crash)), []).append(test)
+    groups = []
+    for key, members in alike.items():
+        members.sort(key=lambda test: test.status != "new")
+        rule, hint = classify(members[0], named, rules)
+        new = sum(test.status == "new" for test in members)
+        groups.append(Group(rule.category, tuple(test.id for test in members), key, rule.name, hint, new))
+    return tuple(sorted(groups, key=lambda group: (-group.new, -len(group.tests), group.signature)))
+
+
+def classify(test: TestResult, crashes: Mapping[str, Crash], rules: Rules) -> tuple[Rule, str]:
+    """The first rule that matches, and its hint filled in."""
+    crash = crashes.get(test.crash)
+    outcome = "crashed" if crash and test.outcome != "timeout" else test.outcome
+    fitting = [rule for rule in rules.rules if outcome in rule.outcome]
+    for text in filter(None, _texts(test, crash)):
+        for rule in fitting:
+            for pattern in rule.match:
+                if found := _compiled(pattern).search(text):
+                    return rule, _fill(rule.hint, found)
+    return _UNKNOWN, _UNKNOWN.hint
+
+
+def _texts(test: TestResult, crash: Crash | None) -> Iterator[str]:
+    """What the test says of itself outweighs what it printed on the way."""
+    said = f"{test.outcome}\n{headline(test)[:_MESSAGE_LIMIT]}\n{test.message[:_MESSAGE_LIMIT]}"
+    if crash:
+        yield f"{said}\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}\n{test.output[-_MESSAGE_LIMIT:]}"
+    else:
+        yield f"{said}\n{error_lines(test.detail)}"
+        yield error_lines(test.output)
+
+
+def _fill(hint: str, found: re.Match[str]) -> str:
+    groups = found.groupdict("")
+    return re.sub(r"\{(\w+)\}", lambda field: groups.get(field[1], field[0]), hint)

@@ -1,0 +1,35 @@
+"""A suite's known failures, as its `baseline` file lists them."""
+
+import datetime
+from typing import Annotated, Literal
+
+from nightrig.values.base import FORMAT, Value, doc
+
+Failure = Literal["failed", "error", "crashed", "timeout", "not_run"]
+Conditions = dict[str, tuple[str, ...]]
+
+
+class Entry(Value, frozen=True):
+    """Tests that fail for one reason."""
+
+    reason: str = ""
+    link: Annotated[str, doc("The issue that tracks it.")] = ""
+    when: Annotated[Conditions, doc("Axes, each with the values or globs to which this applies.")] = {}
+    outcome: Annotated[tuple[Failure, ...], doc("What is known besides `failed` and `error`.")] = ()
+    expires: Annotated[str, doc("The last day on which this applies, as YYYY-MM-DD.")] = ""
+    skip: Annotated[bool, doc("Do not run these tests.")] = False
+    platforms: Annotated[tuple[str, ...], doc("PyTorch's platform and chip tags, for `disabled`.")] = ()
+    tests: Annotated[tuple[str, ...], doc("Test ids and globs.")] = ()
+    disabled: Annotated[tuple[str, ...], doc("Keys of a .pytorch-disabled-tests.json; always skipped.")] = ()
+
+    def expired(self, today: datetime.date) -> bool:
+        return bool(self.expires) and datetime.date.fromisoformat(self.expires) < today
+
+    @property
+    def why(self) -> str:
+        return f"{self.reason} {self.link}".strip()
+
+
+class Baseline(Value, frozen=True):
+    format: int = FORMAT
+    known: tuple[Entry, ...] = ()
