@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from nightrig.values.base import Value, doc
+from nightrig.values.base import Seconds, Value, doc
 from nightrig.values.suite import Env
 
 
@@ -26,6 +26,7 @@ class Release(Value, frozen=True):
 
     when: Annotated[dict[str, str], doc("Axis values, such as the toolkit's version.")]
     torch: Annotated[dict[str, str], doc("For each torch release, the backend version that fits.")]
+    note: Annotated[str, doc("A warning for jobs that use this row.")] = ""
 
 
 class Reading(Value, frozen=True):
@@ -43,6 +44,7 @@ class Access(Value, frozen=True):
     chips: Annotated[Reading | None, doc("Lists the chips' ids, where nodes do not.")] = None
     simulated_chips: Annotated[int, Meta(ge=0)] = 0
     busy: Annotated[Reading | None, doc("Matches while another program uses a chip.")] = None
+    busy_timeout: Annotated[Seconds, doc("How long a job waits for chips that other programs use.")] = 600
     unhealthy: Annotated[Reading | None, doc("Matches when a chip is faulty.")] = None
     driver: Annotated[Reading | None, doc("The driver's version.")] = None
     status: Annotated[tuple[str, ...], doc("A command whose output is kept as evidence.")] = ()

@@ -19,6 +19,7 @@ _EXACT = re.compile(
         |(select|slice|diagonal|unfold)_backward|lu_unpack
         |a?(min|max)|aminmax|f(min|max)|minimum|maximum|cumm(in|ax).*|(nan)?median|mode|kthvalue|sort|topk
         |unique.*|.*max_(un)?pool.*|clamp.*|relu|(threshold|hardtanh|hardshrink)(_backward)?
+        |softshrink_backward
     )_?""",
     re.VERBOSE,
 )

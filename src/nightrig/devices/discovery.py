@@ -1,0 +1,137 @@
+"""Finds a device's chips, their state and their driver on this host."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+
+from nightrig.devices import npu_smi
+from nightrig.devices.chip import Chip, Survey
+from nightrig.devices.driver import satisfies
+from nightrig.devices.readings import Reader
+from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.device import Access, Device
+
+
+def has_chips(access: Access) -> bool:
+    """False for the CPU, and for any other device that jobs share without leases."""
+    return bool(access.node or access.chips or access.simulated_chips)
+
+
+def chip_ids(access: Access, reader: Reader) -> tuple[str, ...]:
+    if access.simulated_chips:
+        ids = [str(number) for number in range(access.simulated_chips)]
+    elif access.chips:
+        ids = reader.values(access.chips)
+    else:
+        ids = _from_nodes(access.node) if access.node else []
+    return tuple(sorted(set(filter(None, ids)), key=lambda id: (len(id), id)))
+
+
+def _from_nodes(node: str) -> list[str]:
+    before, marker, after = node.partition("{chip}")
+    if not marker:
+        raise ConfigError(
+            f"a device profile's host.node is {node!r}: put {{chip}} where a chip's number goes"
+        )
+    numbers = (
+        path[len(before) : len(path) - len(after)]
+        for path in glob.glob(f"{glob.escape(before)}*{glob.escape(after)}")
+    )
+    return [number for number in numbers if re.fullmatch("[0-9]+", number)]
+
+
+def examine(access: Access, ids: Sequence[str], reader: Reader) -> tuple[Chip, ...]:
+    """The state of these chips. A chip that is both unhealthy and busy is unhealthy."""
+    listed = {}
+    if access.status_format == "npu-smi":
+        listed = npu_smi.troubled(reader.output(access.status), chip_ids(access, reader))
+
+    def state(id: str) -> Chip:
+        if signs := reader.values(access.unhealthy, id):
+            return Chip(id, f"unhealthy ({signs[0]})")
+        if id not in listed and (signs := reader.values(access.busy, id)):
+            return Chip(id, f"in use ({signs[0]})", busy=True)
+        return listed.get(id, Chip(id))
+
+    return tuple(map(state, ids))
+
+
+def survey(access: Access) -> Survey:
+    reader = Reader()
+    return Survey(
+        chips=examine(access, chip_ids(access, reader), reader),
+        driver=next(iter(reader.values(access.driver)), ""),
+        status=reader.output(access.status),
+        missing=tuple(path for path in (*access.nodes, *access.mounts) if not os.path.exists(path)),
+        failures=tuple(dict.fromkeys(reader.failures)),
+    )
+
+
+def allowed(
+    name: str, access: Access, ids: Sequence[str], device_ids: Sequence[str] | None
+) -> tuple[str, ...]:
+    """The chips of `--device-ids`; else those that a scheduler left visible to us; else all."""
+    source, wanted = "--device-ids", device_ids
+    if not wanted:
+        if access.simulated_chips or access.visible not in os.environ:
+            return tuple(ids)
+        source, wanted = access.visible, os.environ[access.visible].replace(",", " ").split()
+    unknown = [id for id in wanted if id not in ids]
+    if unknown or not wanted:
+        named = f"chip {unknown[0]}" if unknown else "no chip"
+        raise InfrastructureError(
+            f"{source} names {named}, and this host's {name} chips are {', '.join(ids) or 'none'}:"
+            " choose among those with --device-ids"
+        )
+    return tuple(id for id in ids if id in wanted)
+
+
+def require(
+    name: str,
+    device: Device,
+    driver_constraint: str = "",
+    device_ids: Sequence[str] | None = None,
+    *,
+    containers: bool = True,
+) -> Survey:
+    """Survey the host, and raise unless it can run the device's jobs. Only containers need the mounts."""
+    access = device.host
+    found = survey(access)
+    failures = "".join(f"; {failure}" for failure in found.failures)
+    if has_chips(access):
+        if not found.chips:
+            where = f" (no {access.node.replace('{chip}', 'N')})" if access.node else ""
+            raise InfrastructureError(
+                f"this host has no {name} chip{where}{failures}. {access.missing}".strip()
+            )
+        ids = allowed(name, access, [chip.id for chip in found.chips], device_ids)
+        chips = [chip for chip in found.chips if chip.id in ids]
+        if all(chip.problem and not chip.busy for chip in chips):
+            raise InfrastructureError(f"no {name} chip is healthy: {described(chips)}")
+    if missing := [path for path in found.missing if containers or path in access.nodes]:
+        raise InfrastructureError(
+            f"this host lacks {', '.join(missing)}, which {name} jobs need. Install the driver's missing"
+            f" parts, or correct host.nodes and host.mounts in images/{name}.yaml"
+        )
+    if driver_constraint and not found.driver:
+        raise InfrastructureError(
+            f"the job needs {name} driver {driver_constraint}, and this host's version is unknown{failures}."
+            f" Correct host.driver in images/{name}.yaml, or take `driver` out of the matrix"
+        )
+    if not satisfies(found.driver, driver_constraint):
+        raise InfrastructureError(
+            f"the job needs {name} driver {driver_constraint}, and this host has {found.driver}."
+            " A job cannot install a driver: change the host's, or run on another host"
+        )
+    return found
+
+
+def described(chips: Sequence[Chip]) -> str:
+    return "; ".join(f"chip {chip.id} is {chip.problem}" for chip in chips if chip.problem)
+
+
+def host_device(profiles: dict[str, Device]) -> str:
+    """The first profile whose real chips this host has, or `cpu`."""
+    real = (name for name, device in profiles.items() if not device.simulated)
+    return next((name for name in real if chip_ids(profiles[name].host, Reader())), "cpu")
