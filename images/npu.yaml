@@ -34,6 +34,9 @@ releases:
     torch: {2.12.0: 2.12.0, 2.11.0: 2.11.0, 2.10.0: 2.10.0.post4, 2.9.0: 2.9.0.post6, 2.7.1: 2.7.1.post8}
   - when: {cann: 9.0.0}
     torch: {2.10.0: 2.10.0.post2, 2.9.0: 2.9.0.post2, 2.8.0: 2.8.0.post4, 2.7.1: 2.7.1.post4}
+  - when: {cann: 9.0.0}
+    torch: {2.12.0: 2.12.0, 2.11.0: 2.11.0}
+    note: Ascend lists this torch_npu for CANN 9.1.0, and says nothing of it on 9.0.0
   - when: {cann: 8.5.0}
     torch: {2.9.0: 2.9.0, 2.8.0: 2.8.0.post2, 2.7.1: 2.7.1.post2, 2.6.0: 2.6.0.post5}
   - when: {cann: 8.3.rc1}

@@ -22,4 +22,7 @@ def row(name: str, ours: float, peer: float, limit: float, unit: str = "s") -> N
     """`limit` is the highest ratio that meets the target."""
     ratio = ours / peer
     state = "met" if ratio <= limit else "missed"
-    print(f"| {name} | {ours:.3g} {unit} | {peer:.3g} {unit} | {ratio:.2f}x | {limit:.3g}x | {state} |", flush=True)
+    print(
+        f"| {name} | {ours:.3g} {unit} | {peer:.3g} {unit} | {ratio:.2f}x | {limit:.3g}x | {state} |",
+        flush=True,
+    )

@@ -60,6 +60,13 @@ def build_parser(command: str | None) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     args = build_parser(words[0]).parse_args(words)
+    code = _run(args)
+    if code == ExitCode.CANCELLED:
+        os._exit(code)  # An orderly exit would wait for the threads of abandoned downloads and uploads.
+    return code
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         code = int(args.main(args))
         sys.stdout.flush()

@@ -29,6 +29,8 @@ class Project:
         self.root = root.absolute()
         self.matrix_file = matrix_file or _yaml_file(self.root, "matrix") or self.root / "matrix.yaml"
         self._roots = list(dict.fromkeys([self.root, places.builtin_folder()]))
+        self._names: dict[Folder, list[str]] = {}
+        self._templates: dict[str, str] = {}
         self._suites: dict[str, Suite] = {}
         self._devices: dict[str, Device] = {}
 
@@ -42,8 +44,10 @@ class Project:
         return cls(matrix.parent, matrix)
 
     def names(self, folder: Folder) -> list[str]:
-        files = (file for root in self._roots for file in (root / folder).glob("[!.]*"))
-        return sorted({file.stem for file in files if file.suffix in _SUFFIXES})
+        if folder not in self._names:
+            files = (file for root in self._roots for file in (root / folder).glob("[!.]*"))
+            self._names[folder] = sorted({file.stem for file in files if file.suffix in _SUFFIXES})
+        return self._names[folder]
 
     def unknown(self, folder: Folder, name: str) -> str:
         return f"no {_NOUNS[folder]} {name!r} ({folder}/{name}.yaml); {suggest(name, self.names(folder))}"
@@ -65,12 +69,12 @@ class Project:
         return self._devices[name]
 
     def template(self, name: str) -> str:
-        for root in self._roots:
-            if (file := root / "images" / name).is_file():
-                return file.read_text("utf-8-sig", "replace")
-        raise ConfigError(
-            f"no Dockerfile template images/{name}: add it, or remove `template` from the profile"
-        )
+        if name not in self._templates:
+            files = [file for root in self._roots if (file := root / "images" / name).is_file()]
+            if not files:
+                raise ConfigError(f"no Dockerfile template images/{name}: add it, or correct `template`")
+            self._templates[name] = files[0].read_text("utf-8-sig", "replace")
+        return self._templates[name]
 
     def locate(self, folder: Folder, name: str, text: str) -> str:
         """`file:line` of the first line of `text` in a suite or profile, for errors found after loading."""

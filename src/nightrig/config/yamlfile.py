@@ -55,18 +55,23 @@ class Document:
             raise ConfigError(f"{_shown(path)}: {error.strerror}") from None
 
     def error(self, message: str, *path: str | int) -> ConfigError:
-        """An error at the line of `path`, or of as much of it as the file has."""
+        return ConfigError(f"{self.where(*path)}: {message}")
+
+    def where(self, *path: str | int) -> str:
+        """`file:line` of `path`, or of as much of it as the file has."""
         node = place = self._root
         for step in path:
             if isinstance(node, MappingNode) and step in (pairs := self._pairs(node)):
                 place, node = pairs[str(step)]
             elif isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
                 place = node = node.value[step]
-        return self._error(place, message)
+        return self._line(place)
 
-    def _error(self, node: Node | yaml.Event | None, message: str) -> ConfigError:
-        line = node.start_mark.line + 1 if node and node.start_mark else 1
-        return ConfigError(f"{self.origin}:{line}: {message}")
+    def _line(self, node: Node | yaml.Event | None) -> str:
+        return f"{self.origin}:{node.start_mark.line + 1 if node and node.start_mark else 1}"
+
+    def _error(self, node: Node | yaml.Event, message: str) -> ConfigError:
+        return ConfigError(f"{self._line(node)}: {message}")
 
     def _measure(self, text: bytes) -> int:
         """Count the values, and refuse deep nesting before the composer recurses into it."""
@@ -193,7 +198,7 @@ def _syntax_message(error: yaml.YAMLError, text: bytes, origin: str) -> str:
     if b"\t" in b"".join(text.splitlines()[line - 1 : line]):
         fix = "indent with spaces, not tabs"
     else:
-        fix = "check the indentation and brackets, and quote a value that starts with one of > * @ { % or holds `: `"
+        fix = "check indentation and brackets; quote a value that starts with > * @ { or %, or holds `: `"
     start = error.context_mark.line + 1 if error.context_mark else line
     context = f" ({error.context} from line {start})" if start != line else ""
     return f"{origin}:{line}: {error.problem}{context}: {fix}"

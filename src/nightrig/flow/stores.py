@@ -26,7 +26,7 @@ def find_runs(location: str, host: Host) -> list[Store]:
     store = open_store(location, host.s3)
     if any(map(store.exists, _MARKS)):
         return [store]
-    marks = (PurePosixPath(key) for key in store.keys())
+    marks = (PurePosixPath(key) for key in store.keys(""))
     folders = {mark.parent for mark in marks if mark.name in _MARKS}
     return [store.at(str(folder)) for folder in sorted(folders) if not folders.intersection(folder.parents)]
 

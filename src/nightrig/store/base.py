@@ -2,11 +2,11 @@
 
 import abc
 import io
-import shutil
 from pathlib import Path
 from typing import IO
 
 from nightrig.errors import ConfigError
+from nightrig.values.base import replacing
 
 
 class Store(abc.ABC):
@@ -48,16 +48,15 @@ class Store(abc.ABC):
             self.write_from(key, file)
 
     def download(self, key: str, path: Path) -> bool:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                found = self.read_into(key, file)
-            if found:
-                shutil.move(partial, path)
-            return found
-        finally:
-            partial.unlink(missing_ok=True)
+        if not self.exists(key):
+            return False
+        with replacing(path, file_mode(key)) as file:
+            return self.read_into(key, file)
+
+
+def file_mode(name: str) -> int:
+    """A core is a copy of memory, so only its owner reads it."""
+    return 0o600 if name.endswith(".zst") else 0o666
 
 
 def checked(key: str) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.store.base import Store, checked
+from nightrig.store.base import Store, checked, file_mode
+from nightrig.values.base import replacing
 
 
 class FolderStore(Store):
@@ -46,17 +47,8 @@ class FolderStore(Store):
         return True
 
     def write_from(self, key: str, file: IO[bytes]) -> None:
-        path = self.folder / checked(key)
-        partial = path.with_name(f".{secrets.token_hex(6)}.partial")
-        mode = 0o600 if path.suffix == ".zst" else 0o666  # A core is a copy of memory.
-        with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
-                    shutil.copyfileobj(file, target)
-                os.replace(partial, path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with self._explained(), replacing(self.folder / checked(key), file_mode(key)) as target:
+            shutil.copyfileobj(file, target)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -28,6 +28,15 @@ class Matrix(Value, frozen=True):
     indexes: Indexes = Indexes()
 
 
+class Grid(Value, frozen=True):
+    """One device's part of the matrix."""
+
+    axes: dict[str, tuple[str, ...]]
+    exclude: tuple[Axes, ...] = ()
+    include: tuple[Axes, ...] = ()
+    where: str = "the command line"
+
+
 class Job(Value, frozen=True):
     """One cell of the matrix, with all that `resolve` needs."""
 
@@ -48,3 +57,4 @@ class Job(Value, frozen=True):
     """The folder of matrix.yaml."""
     template: str
     """The text of the device's Dockerfile template."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,86 @@
+"""Thin entry points. `integration` and `repro` become the command itself, so they must come last."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "typecheck", "tests"]
+
+
+def environment(session, extra):
+    """The `bin` of an environment that is installed again only when pyproject.toml changes."""
+    home = ROOT / ".nox" / (extra or "plain")
+    wanted = hashlib.sha256(f"{ROOT}{sys.version}".encode() + (ROOT / "pyproject.toml").read_bytes())
+    stamp = home / wanted.hexdigest()
+    if not stamp.exists():
+        session.log(f"installing nightrig into {home}")
+        target = f"{ROOT}[{extra}]" if extra else ROOT
+        install = [home / "bin" / "python", "-m", "pip", "install", "--quiet", "--editable", target]
+        for command in ([sys.executable, "-m", "venv", "--clear", home], install):
+            if subprocess.call(command, stdout=sys.stderr):
+                sys.exit(3)
+        stamp.touch()
+    return home / "bin"
+
+
+def become(session, command):
+    """`session.run` would turn every exit code into 1, and cut clean-up short after Ctrl-C."""
+    on_cluster = any(word.endswith("kubernetes") for word in session.posargs)
+    python = environment(session, "kubernetes" if on_cluster else "") / "python"
+    os.chdir(session.invoked_from)
+    os.execv(python, [python, "-P", "-m", "nightrig", *command, *session.posargs])
+
+
+def develop(session, *command):
+    tools = environment(session, "dev")
+    session.run(tools / "python", *command, env={"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"})
+
+
+@nox.session
+def integration(session):
+    """The main job: `nightrig run`."""
+    become(session, ["run"])
+
+
+@nox.session
+def repro(session):
+    """Run a recorded job again: `nightrig repro`."""
+    become(session, ["repro"])
+
+
+@nox.session
+def cli(session):
+    """Any other command: `nox -s cli -- plan`."""
+    become(session, [])
+
+
+@nox.session
+def tests(session):
+    """The project's own tests."""
+    develop(session, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """ruff, on all code."""
+    develop(session, "-m", "ruff", "check", ".")
+    develop(session, "-m", "ruff", "format", "--check", ".")
+
+
+@nox.session
+def typecheck(session):
+    """mypy --strict, on the source."""
+    develop(session, "-m", "mypy", "--strict")
+
+
+@nox.session
+def bench(session):
+    """Every benchmark, or the named ones, each beside its peer."""
+    develop(session, "scripts/bench", *session.posargs)

@@ -1,0 +1,95 @@
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nightrig.cli import arguments
+from nightrig.errors import ExitCode
+
+if TYPE_CHECKING:
+    from nightrig.config.project import Project
+    from nightrig.values.job import Job
+    from nightrig.values.lock import Lock
+    from nightrig.values.plan import Plan
+
+EXAMPLES = """
+nightrig plan
+nightrig plan --device npu --show
+nightrig plan --device cpu --resolve --json
+nightrig plan --out plan && nightrig run --plan plan --shard 1/2
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_selection(parser, "all")
+    add = parser.add_argument
+    add("--resolve", action="store_true", help="also find each job's exact packages and commits")
+    add("--out", type=Path, metavar="DIR", help="resolve, and save the run id and locks for `run --plan`")
+    arguments.add_store(parser)
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print the jobs as JSON")
+    forms.add_argument(
+        "--show", action="store_true", help="print each job's Dockerfile and container settings"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    from nightrig.config.project import Project
+    from nightrig.flow.jobs import find_jobs
+
+    project, choice = Project.find(args.matrix), arguments.choice_of(args)
+    jobs = find_jobs(project, choice)
+    plan: Plan | None = None
+    locks: dict[str, Lock] = {}
+    if args.resolve or args.out:
+        from nightrig.flow.saving import resolve_plan
+
+        plan, locks = resolve_plan(project, jobs, choice, args.out, args.store, args.refresh, arguments.say)
+    failed = [job for job in plan.jobs if job.error] if plan else []
+    for job in failed:
+        arguments.say(f"{job.id}: {job.error}")
+    if args.json:
+        print(json.dumps(_as_data(jobs, plan, locks), indent=1))
+    elif args.show:
+        _show(project, jobs)
+    else:
+        _list(jobs, locks)
+    if any(job.misconfigured for job in failed):
+        return ExitCode.USAGE
+    return ExitCode.INFRASTRUCTURE if failed else ExitCode.PASS
+
+
+def _as_data(jobs: list["Job"], plan: "Plan | None", locks: dict[str, "Lock"]) -> dict[str, object]:
+    from nightrig.values.base import FORMAT
+
+    errors = {job.id: job.error for job in plan.jobs if job.error} if plan else {}
+    entries = [
+        {"id": job.id, "axes": job.axes}
+        | ({"packages": locks[job.id].packages} if job.id in locks else {})
+        | ({"error": errors[job.id]} if job.id in errors else {})
+        for job in jobs
+    ]
+    return {"format": FORMAT, **({"id": plan.id} if plan else {}), "jobs": entries}
+
+
+def _show(project: "Project", jobs: list["Job"]) -> None:
+    from nightrig.runtime import describe
+
+    host = project.host()
+    for job in jobs:
+        print(f"# ===== {job.id} =====\n{describe(job, host)}")
+
+
+def _list(jobs: list["Job"], locks: dict[str, "Lock"]) -> None:
+    width = max(len(job.id) for job in jobs)
+    for job in jobs:
+        words = [f"{axis}={value}" for axis, value in job.axes.items()]
+        if job.device.backend:
+            words.append(f"({job.device.backend.package} {job.backend_version or 'from source'})")
+        if job.device.simulated:
+            words.append("(simulated)")
+        if lock := locks.get(job.id):
+            words.append(f"-> torch {lock.torch or 'none'}, {len(lock.packages)} packages")
+        print(f"{job.id:{width}}  {' '.join(words)}")
+        for note in lock.notes if lock else job.notes:
+            arguments.say(f"{job.id}: {note}")

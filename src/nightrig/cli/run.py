@@ -1,0 +1,85 @@
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nightrig.cli import arguments
+
+if TYPE_CHECKING:
+    from nightrig.values.attempt import Shard
+
+EXAMPLES = """
+nightrig run
+nightrig run --device npu --store s3://ci/nightly
+nightrig run --device sim --suite parity-smoke --torch 2.13.0
+nightrig run --resume runs/20261225-020000-1a2b3c
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_selection(parser, "this host's")
+    group = parser.add_argument_group("running")
+    add = group.add_argument
+    add("--runtime", choices=arguments.RUNTIMES, help="default: docker if an engine answers, else local")
+    add(
+        "-j",
+        "--jobs",
+        type=arguments.positive,
+        metavar="N",
+        help="jobs side by side; default: one for each chip",
+    )
+    add("--device-ids", type=arguments.words, default=[], metavar="0,1", help="lease only these chips")
+    add("--plan", default="", metavar="DIR", help="run the locks that `plan --out` saved, without resolving")
+    add(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="run this machine's share of each job; `report` merges them",
+    )
+    add("--resume", type=Path, metavar="DIR", help="go on with a run that was cut short")
+    add(
+        "--rerun-disabled",
+        action="store_true",
+        help="run only the tests that baselines skip, to see which pass",
+    )
+    add(
+        "--cpu-control",
+        type=arguments.seconds,
+        default=300,
+        metavar="TIME",
+        help="time for each job to rerun new failures on the CPU; default: 5m; 0 is off",
+    )
+    arguments.add_results(parser.add_argument_group("results"))
+
+
+def main(args: argparse.Namespace) -> int:
+    from nightrig.flow.opening import Request
+    from nightrig.flow.run import run
+
+    request = Request(
+        matrix=args.matrix,
+        choice=arguments.choice_of(args),
+        plan=args.plan,
+        resume=args.resume,
+        out=args.out,
+        store=args.store,
+        runtime=args.runtime or "",
+        shard=args.shard,
+        parallel=args.jobs or 0,
+        device_ids=tuple(args.device_ids),
+        control_seconds=args.cpu_control,
+        rerun_disabled=args.rerun_disabled,
+        refresh=args.refresh,
+    )
+    result, folder, code = run(request)
+    arguments.show_run(result, folder, args.json)
+    return code
+
+
+def _shard(text: str) -> "Shard":
+    from nightrig.values.attempt import Shard
+
+    match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 1/4")
+    return Shard(int(match[1]), int(match[2]))

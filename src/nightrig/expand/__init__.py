@@ -1,0 +1,1 @@
+"""The expand stage: a matrix and a choice become jobs. It reads no file and uses no network."""

@@ -1,0 +1,176 @@
+"""`jobs/<job id>/`: where attempts are written, and how a finished one joins the job's files.
+
+An attempt lives in `attempts/<name>/` until it is sealed: appended to `events.jsonl` and `output.log`, with
+its crashes moved up. Sealing first notes where those files end, so it can be cut short and done again.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from nightrig.flow.masking import Mask
+from nightrig.store.base import file_mode
+from nightrig.values.base import Value, decode, encode, replacing, write_atomically
+from nightrig.values.events import Begin, Event, Exit, event_line, parse_events
+from nightrig.values.lock import Lock
+
+ORPHAN_SECONDS = 10
+"""How long an agent whose orchestrator died may take to stop."""
+
+
+class _Seal(Value, frozen=True):
+    events: int
+    log: int
+    exit: Exit
+
+
+class JobFolder:
+    def __init__(self, path: Path, mask: Mask | None = None) -> None:
+        self.path = path
+        self.events_file = path / "events.jsonl"
+        self.log_file = path / "output.log"
+        self.mask = mask or Mask(())
+        self._attempts = path / "attempts"
+        self._sealing = threading.RLock()
+
+    def lock(self) -> Lock | None:
+        file = self.path / "lock.json"
+        return decode(file.read_bytes(), Lock, file) if file.exists() else None
+
+    def write_lock(self, lock: Lock) -> None:
+        write_atomically(self.path / "lock.json", encode(lock))
+
+    def events(self) -> Iterator[Event]:
+        """Of the sealed attempts."""
+        with untrusted(self.events_file) as file:
+            yield from parse_events(file or ())
+
+    def sealed_events(self) -> list[Event]:
+        """The same, safe to ask for while another shard is being sealed."""
+        with self._sealing:
+            return list(self.events())
+
+    def core_bytes(self) -> int:
+        return sum(core.stat().st_size for core in self.path.glob("crashes/*/*.zst"))
+
+    def begin(self, begin: Begin) -> Path:
+        """The new attempt's output folder."""
+        folder = self._attempts / begin.attempt
+        (folder / "out").mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)  # Not masked yet.
+        write_atomically(folder / "begin.json", event_line(begin))
+        return folder / "out"
+
+    def unsealed(self) -> list[Begin]:
+        """Attempts that were cut short, those that were being sealed first."""
+        files = sorted(
+            self._attempts.glob("*/begin.json"), key=lambda f: not f.with_name("seal.json").exists()
+        )
+        return [decode(file.read_bytes(), Begin, file) for file in files]
+
+    def record(self, begin: Begin, event: Event, log: str = "") -> None:
+        """An attempt that never reached a runtime, such as a failed build."""
+        out = self.begin(begin)
+        (out / "events.jsonl").write_bytes(event_line(event))
+        (out / "output.log").write_text(log, "utf-8", "backslashreplace")
+        self.seal(begin.attempt, Exit(time.time()))
+
+    def recover(self, patience: float = ORPHAN_SECONDS) -> None:
+        """Seal what a killed orchestrator left."""
+        with self._sealing:
+            for begin in self.unsealed():
+                events = self._attempts / begin.attempt / "out" / "events.jsonl"
+                _wait_for_writer(events, patience)
+                self.seal(begin.attempt, Exit(events.lstat().st_mtime if events.exists() else begin.time))
+            shutil.rmtree(self._attempts, ignore_errors=True)
+
+    def seal(self, name: str, exit: Exit) -> None:
+        folder = self._attempts / name
+        with self._sealing:
+            if not (folder / "begin.json").exists():
+                return
+            self._finish_seals()
+            if folder.exists():
+                with self.events_file.open("ab") as events, self.log_file.open("ab") as log:
+                    write_atomically(folder / "seal.json", encode(_Seal(events.tell(), log.tell(), exit)))
+                self._finish_seals()
+
+    def _finish_seals(self) -> None:
+        for file in self._attempts.glob("*/seal.json"):
+            folder = file.parent
+            if (folder / "begin.json").exists():
+                self._append(folder, msgspec.json.decode(file.read_bytes(), type=_Seal))
+                for name in ("crashes", "artifacts"):
+                    self._move(folder / "out" / name, self.path / name)
+                (folder / "begin.json").unlink()
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                self._attempts.rmdir()
+
+    def _append(self, folder: Path, seal: _Seal) -> None:
+        with self.events_file.open("ab") as target, untrusted(folder / "out" / "events.jsonl") as source:
+            target.truncate(seal.events)
+            target.write((folder / "begin.json").read_bytes())
+            if source:
+                self.mask.copy_events(source, target)
+            target.write(event_line(self.mask.event(seal.exit)))
+        with self.log_file.open("ab") as target, untrusted(folder / "out" / "output.log") as source:
+            target.truncate(seal.log)
+            if seal.log:
+                target.write(f"\n===== attempt {folder.name} =====\n".encode())
+            if source:
+                self.mask.copy(source, target)
+
+    def _move(self, source: Path, target: Path) -> None:
+        """Plain files only: links and special files are left behind, to be removed."""
+        for top, _, names in () if source.is_symlink() else os.walk(source):
+            for path in (Path(top, name) for name in names):
+                relative = os.fsencode(path.relative_to(source)).decode(errors="replace")
+                destination = target / self.mask.text(relative)
+                with untrusted(path) as file:
+                    if file is None:
+                        continue
+                    if path.suffix == ".zst":  # A core is too large to copy, and masking would break it.
+                        os.fchmod(file.fileno(), file_mode(path.name))
+                        destination.parent.mkdir(parents=True, exist_ok=True)
+                        path.replace(destination)
+                    else:
+                        with replacing(destination) as copy:
+                            self.mask.copy(file, copy)
+
+
+@contextlib.contextmanager
+def untrusted(path: Path) -> Iterator[IO[bytes] | None]:
+    """Open a file that a job wrote. None if it is missing, unreadable, a link or a special file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        yield None
+        return
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        yield None
+        return
+    with open(descriptor, "rb") as file:
+        yield file
+
+
+def _wait_for_writer(events: Path, patience: float) -> None:
+    """The agent holds a lock on its event file for as long as it lives."""
+    deadline = time.monotonic() + patience
+    with untrusted(events) as file:
+        while file and time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.05)

@@ -1,0 +1,187 @@
+"""`report`: run folders and other tools' JUnit files become one run, judged from its events."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nightrig.config.project import Project
+from nightrig.errors import ConfigError, ExitCode
+from nightrig.flow import planning
+from nightrig.flow.cancel import on_signals
+from nightrig.flow.opening import RUNS
+from nightrig.flow.publishing import Publisher
+from nightrig.flow.runfolder import RunFolder, new_run, read_plan
+from nightrig.flow.stores import find_runs, open_run
+from nightrig.report.foreign import read_junit
+from nightrig.store import Store
+from nightrig.values.base import Say, decode, digest, replacing
+from nightrig.values.events import event_line
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock
+from nightrig.values.plan import Choice, Plan, Planned
+from nightrig.values.result import RunResult
+
+_JOINED = ("events.jsonl", "output.log")
+
+
+@dataclass(frozen=True)
+class _Source:
+    store: Store
+    plan: Plan
+
+
+def report(
+    project: Project, paths: Sequence[str], saved: str, out: Path | None, store: str, say: Say
+) -> tuple[RunResult, Path, ExitCode]:
+    host = project.host()
+    planned = _source(open_run(saved, host)) if saved else None
+    runs, files = _inputs(paths, host, say if planned else None)
+    alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
+    plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
+    here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
+    folder = RunFolder(out or here or RUNS / plan.id)
+    with folder.held(), on_signals() as cancel:
+        if folder.path != here:
+            if any(source.store.url == str(folder.path) for source in [*runs, *filter(None, [planned])]):
+                raise ConfigError(f"{folder.path} is one of the inputs: choose another --out")
+            folder.make_room()
+            folder.write_plan(plan)
+            jobs = [_gather(job, runs, planned, folder) for job in plan.jobs]
+            plan = replace(plan, jobs=(*jobs, *_import_junit(files, folder, {job.id for job in jobs})))
+            folder.write_plan(plan)
+        publisher = Publisher(project, folder, plan, planning.open_cache(host, folder.store))
+        publisher.check()
+        results = []
+        for job in plan.jobs:
+            results.append(publisher.judge(job))
+            publisher.job_ended(results[-1])
+        run, code = publisher.finish(results, cancel)
+    return run, folder.path, code
+
+
+def _source(store: Store) -> _Source:
+    return _Source(store, read_plan(store))
+
+
+def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[list[_Source], list[Path]]:
+    """With a plan, a path with nothing in it is tolerated: its jobs will be reported as missing."""
+    stores: dict[str, Store] = {}
+    files: list[Path] = []
+    for text in paths:
+        path = Path(text)
+        if path.is_file() and path.suffix != ".zip" and path.name not in ("run.json", "plan.json"):
+            files.append(path)
+            continue
+        runs = {run.url: run for run in find_runs(text, host)}
+        loose = [
+            f for f in sorted(path.rglob("*.xml")) if runs.keys().isdisjoint(map(os.path.abspath, f.parents))
+        ]
+        if not (runs or loose):
+            problem = f"{text}: no run folder or JUnit file there"
+            if not tolerate:
+                raise ConfigError(problem)
+            tolerate(problem)
+        stores |= runs
+        files += loose
+    return list(map(_source, stores.values())), list({file.resolve(): file for file in files}.values())
+
+
+def _merged_plan(runs: Sequence[_Source], planned: _Source | None) -> Plan:
+    plans = [source.plan for source in [*filter(None, [planned]), *runs]]
+    jobs = {job.id: job for plan in plans for job in plan.jobs}
+    if len({source.plan.rerun_disabled for source in runs}) > 1:
+        raise ConfigError("only some of these runs used --rerun-disabled: report them apart")
+    if planned or len({plan.id for plan in plans}) == 1:
+        run, started = plans[0].id, plans[0].started
+    else:
+        run, started = new_run()
+    return Plan(
+        id=run,
+        started=started,
+        jobs=tuple(jobs.values()),
+        choice=next((plan.choice for plan in plans if plan.choice.is_experiment), Choice()),
+        rerun_disabled=any(source.plan.rerun_disabled for source in runs),
+    )
+
+
+def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, folder: RunFolder) -> Planned:
+    """Join the job's files from every run that has them."""
+    prefix, target = f"jobs/{job.id}", folder.job(job.id)
+    having = _distinct(job.id, [run for run in runs if run.store.exists(f"{prefix}/events.jsonl")])
+    locked = [
+        (s, lock)
+        for s in [*having, *(filter(None, [planned]) if planned else runs)]
+        if (lock := _lock(s, job.id))
+    ]
+    for source, lock in locked[:1]:
+        target.write_lock(lock)
+        planning.copy_blobs(lock, source.store, folder)
+    for source in having:
+        for key in source.store.keys(prefix):
+            name = key.removeprefix(f"{prefix}/")
+            if name in _JOINED:
+                target.path.mkdir(parents=True, exist_ok=True)
+                with (
+                    tempfile.TemporaryFile(dir=target.path) as copy,
+                    (target.path / name).open("ab") as joined,
+                ):
+                    source.store.read_into(key, copy)
+                    copy.seek(0)
+                    shutil.copyfileobj(copy, joined)
+            elif name.startswith(("crashes/", "artifacts/")):
+                source.store.download(key, target.path / name)
+    if len({_essence(lock) for _, lock in locked}) > 1:
+        places = ", ".join(source.store.url for source, _ in locked)
+        return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
+    return Planned(job.id, job.axes) if having else job
+
+
+def _distinct(job: str, sources: list[_Source]) -> list[_Source]:
+    """Two results of the same work are never merged: a failure and a pass would fold into `flaky`."""
+    kept: list[_Source] = []
+    for source in sources:
+        shard = source.plan.shard
+        rivals = [
+            k
+            for k in kept
+            if not (shard and k.plan.shard) or k.plan.shard.count != shard.count or k.plan.shard == shard
+        ]
+        key = f"jobs/{job}/events.jsonl"
+        if not rivals:
+            kept.append(source)
+        elif rivals[0].store.get(key) != source.store.get(key):
+            raise ConfigError(
+                f"{rivals[0].store.url} and {source.store.url} hold different results of {job}: give just one"
+            )
+    return kept
+
+
+def _lock(source: _Source, job: str) -> Lock | None:
+    data = source.store.get(f"jobs/{job}/lock.json")
+    return decode(data, Lock, f"{source.store.url}/jobs/{job}/lock.json") if data else None
+
+
+def _essence(lock: Lock) -> str:
+    """What a plan fixes. Each host adds its own image and its own builds."""
+    wheels = sorted(wheel.sha256 for wheel in lock.wheels if not wheel.built and wheel.layer != "tools")
+    return digest(
+        [lock.axes, lock.suite, lock.torch, wheels, lock.source, lock.backend_source, lock.baseline]
+    )
+
+
+def _import_junit(files: Sequence[Path], folder: RunFolder, taken: set[str]) -> list[Planned]:
+    jobs = []
+    for file in files:
+        stem = re.sub(r"[^A-Za-z0-9._-]+", "_", file.stem).strip(".-")[:80] or "junit"
+        name = next(n for n in (stem, *(f"{stem}-{i + 2}" for i in range(len(taken)))) if n not in taken)
+        taken.add(name)
+        with replacing(folder.job(name).events_file) as events:
+            events.writelines(map(event_line, read_junit(file)))
+        jobs.append(Planned(name, {"suite": file.stem}))
+    return jobs

@@ -1,0 +1,131 @@
+"""The three ways into a run: from the matrix, from a saved plan, or from where an earlier one stopped."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nightrig import devices
+from nightrig.config.project import Project
+from nightrig.errors import ConfigError
+from nightrig.flow.jobs import find_jobs, matrix_devices, select
+from nightrig.flow.planning import new_plan
+from nightrig.flow.runfolder import RunFolder, read_plan
+from nightrig.flow.stores import open_run
+from nightrig.store import Store
+from nightrig.values.attempt import Shard
+from nightrig.values.base import digest
+from nightrig.values.job import Job
+from nightrig.values.plan import Choice, Plan
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line of `run`."""
+
+    matrix: Path | None = None
+    choice: Choice = Choice()  # noqa: RUF009
+    plan: str = ""
+    resume: Path | None = None
+    out: Path | None = None
+    store: str = ""
+    runtime: str = ""
+    shard: Shard | None = None
+    parallel: int = 0
+    device_ids: tuple[str, ...] = ()
+    control_seconds: float = 300
+    rerun_disabled: bool = False
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Opening:
+    project: Project
+    plan: Plan
+    folder: Path
+    jobs: tuple[Job, ...] = ()
+    """Those that still have to be resolved."""
+    source: Store | None = None
+    """The saved plan whose locks are copied."""
+    in_place: bool = False
+
+
+def open_request(request: Request) -> Opening:
+    if request.resume:
+        return _resumed(request, request.resume)
+    return _from_plan(request) if request.plan else _from_matrix(request)
+
+
+def _from_matrix(request: Request) -> Opening:
+    project, choice = Project.find(request.matrix), request.choice
+    if not (choice.devices or choice.only):
+        choice = replace(choice, devices=(_host_device(project),))
+    jobs = find_jobs(project, choice)
+    plan = _with_options(new_plan(project, jobs, choice), request)
+    return Opening(project, plan, request.out or _default_folder(plan), tuple(jobs))
+
+
+def _host_device(project: Project) -> str:
+    """Of the matrix's devices, the one that this host has. A matrix with one device leaves no choice."""
+    names = matrix_devices(project)
+    if len(names) == 1:
+        return names[0]
+    if not names:
+        raise ConfigError(f"{project.matrix_file} has no job: add a device under `matrix`")
+    return devices.host_device({name: project.device(name) for name in names})
+
+
+def _from_plan(request: Request) -> Opening:
+    if request.choice.is_experiment:
+        raise ConfigError("a saved plan's sources are locked: give --source, --patch and --backend to `plan`")
+    project = Project.find(request.matrix)
+    source = open_run(request.plan, project.host())
+    saved = read_plan(source)
+    jobs = tuple(select(saved.jobs, request.choice))
+    ids = [job.id for job in jobs]
+    some = "" if len(jobs) == len(saved.jobs) else ids[0] if len(ids) == 1 else digest(ids)[:8]
+    plan = _with_options(replace(saved, jobs=jobs, shard=None, part=some, store=""), request)
+    folder = request.out or _default_folder(plan)
+    if os.path.abspath(folder) != source.url:
+        return Opening(project, plan, folder, source=source)
+    if plan.part or source.exists("run.json"):
+        raise ConfigError(f"running in {folder} would change the saved plan: choose another --out")
+    return Opening(project, plan, folder, in_place=True)
+
+
+def _resumed(request: Request, folder: Path) -> Opening:
+    plan = read_plan(RunFolder(folder).store)
+    elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
+    if request.plan or elsewhere or request.shard not in (None, plan.shard):
+        raise ConfigError("--resume goes on with the run as it was begun: drop --plan, --out and --shard")
+    began = Path(plan.matrix)
+    project = Project.find(request.matrix or (began if began.is_file() else None))
+    plan = replace(
+        plan, store=_absolute(request.store) or plan.store, runtime=request.runtime or plan.runtime or "auto"
+    )
+    unlocked = tuple(job.id for job in plan.jobs if not RunFolder(folder).job(job.id).lock())
+    jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
+    return Opening(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def _with_options(plan: Plan, request: Request) -> Plan:
+    shard = request.shard if request.shard and request.shard.count > 1 else None
+    return replace(
+        plan,
+        shard=shard,
+        part="-".join(filter(None, [plan.part, f"{shard.index}of{shard.count}" if shard else ""])),
+        rerun_disabled=request.rerun_disabled,
+        runtime=request.runtime or "auto",
+        store=_absolute(request.store),
+    )
+
+
+def _absolute(store: str) -> str:
+    return os.path.abspath(os.path.expanduser(store)) if store and "://" not in store else store
+
+
+def _default_folder(plan: Plan) -> Path:
+    return RUNS / "-".join(filter(None, [plan.id, plan.part]))
