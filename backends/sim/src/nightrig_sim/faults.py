@@ -164,6 +164,9 @@ def _operators(name: str) -> frozenset[str]:
         found = known & {name.removesuffix(".default")}
     else:
         found = frozenset(other for other in known if other.partition(".")[0] in (name, f"{name}_"))
+        # Of `linear`, only `linear.out` is a kernel, and a fault that never strikes would mislead.
+        if all(map(operators.has_out_argument, found)):
+            found = frozenset()
     if found:
         return found
     close = difflib.get_close_matches(name, {other.partition(".")[0] for other in known})

@@ -32,9 +32,12 @@ class Kernel:
 
         # torch passes keyword-only arguments by name and all others by position.
         slots = [(a.name if a.kwarg_only else position, a) for position, a in enumerate(arguments)]
-        crosses = self.places or packet in _COPIES
+        self.crosses = self.places or packet in _COPIES
         self.tensors = [
-            (slot, crosses or (a.name in _EITHER_SIDE and (a.name != "indices" or "List" in str(a.type))))
+            (
+                slot,
+                self.crosses or (a.name in _EITHER_SIDE and (a.name != "indices" or "List" in str(a.type))),
+            )
             for slot, a in slots
             if "Tensor" in str(a.type)
         ]
@@ -51,6 +54,8 @@ class Kernel:
             value = given.get(slot)
             if value is not None:
                 hosted[slot] = self._hosted(value, either_side, given)
+        if self.written and not self.crosses and any(_is_on_cpu(given.get(slot)) for slot in self.written):
+            raise faults.mixed_devices(self.name)
         stays = not self.places or _place(hosted)
 
         active = faults.active(self.name, given) if faults.state.by_operator else ()
@@ -111,6 +116,10 @@ class Kernel:
 
 def _aliases(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.before_set)
+
+
+def _is_on_cpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu
 
 
 def _place(hosted: dict[Any, Any]) -> bool:

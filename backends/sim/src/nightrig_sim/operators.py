@@ -38,6 +38,10 @@ def handle(name: str) -> Any:
     return _C._dispatch_find_schema_or_throw(f"aten::{packet}", overload)
 
 
+def has_out_argument(name: str) -> bool:
+    return any(argument.is_out for argument in handle(name).schema().arguments)
+
+
 @functools.cache
 def computing() -> frozenset[str]:
     """The operators, such as `add.Tensor`, that run as one kernel, and so can be given a fault."""
