@@ -22,7 +22,7 @@ from nightrig.cache import Cache
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import process, steps, system, variables
 from nightrig.prepare.waiting import claimed, exclusively
-from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, scratch, with_backend
+from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, with_backend
 from nightrig.values.attempt import Prepared
 from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.host import Host
@@ -40,18 +40,14 @@ class Environments:
         self.failures: dict[str, SetupError] = {}
 
     def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
-        if lock.settings["arch"] != platform.machine():
-            raise InfrastructureError(
-                f"the job is for {lock.settings['arch']}, and this host is {platform.machine()}: "
-                "run it on such a host, or change its arch axis"
-            )
+        steps.require_arch(lock.settings["arch"])
         notes = system.check_host(system.wanted(lock))
         supply = self._supply(lock, say, cancel)
         wheels = published(lock, "dependencies", "torch", "suite")
         backend = supply.backend(self._workshop(supply, wheels))
         wheels += [backend] if backend else []
         wheels += supply.suite(self._workshop(supply, wheels))
-        recipe = steps.create("", "", []).script, lock.settings["python"], platform.machine()
+        recipe = steps.RECIPE, lock.settings["python"], platform.machine()
         place = self.folder / digest([recipe, hashes(wheels), hashes(published(lock, "tools"))])[:24]
 
         waiting = "waiting for another job to make the same environment"
@@ -127,25 +123,26 @@ class Environments:
         python = supply.lock.settings["python"]
         interpreter = _interpreter(python)
         files = supply.files([*wheels, *tools])
-        work = [steps.create(python, interpreter, files[len(wheels) :])]
-        work += [steps.install(files[: len(wheels)], *options)] if wheels else []
-        for step in work:
+        create = steps.create(python, interpreter, files[len(wheels) :])
+        for step in (create, steps.install(files[: len(wheels)], *options)):
             self._step(step, root, supply, holding).require("making the environment")
 
     def _workshop(self, supply: Supply, wheels: Sequence[Wheel]) -> Workshop:
         def run(step: steps.Step) -> steps.Outcome:
-            with scratch(self.cache) as root:
-                self._install(Path(root), supply, wheels)
-                return self._step(step, Path(root), supply)
+            with self.cache.files.scratch() as root:
+                self._install(root, supply, wheels)
+                return self._step(step, root, supply)
 
         return run
 
-    def _step(self, step: steps.Step, root: Path, supply: Supply, holding: Sequence[int] = ()) -> steps.Outcome:
-        with scratch(self.cache) as home:
+    def _step(
+        self, step: steps.Step, root: Path, supply: Supply, holding: Sequence[int] = ()
+    ) -> steps.Outcome:
+        with self.cache.files.scratch() as home:
             settings = {
                 **variables.of_this_machine(),
                 **variables.for_build(self.host, variables.ca_bundle(self.host)),
-                "HOME": home,
+                "HOME": str(home),
                 "NIGHTRIG_ROOT": str(root),
                 "UV_CACHE_DIR": str(self.cache.folder / "uv"),
                 "UV_LINK_MODE": "hardlink",

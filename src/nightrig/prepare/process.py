@@ -25,7 +25,7 @@ def run(
     holding: Sequence[int] = (),
     terminal: bool = False,
 ) -> Outcome:
-    """Standard input is the lifeline, and a session of its own keeps Ctrl-C away, unless on the `terminal`."""
+    """Standard input is the lifeline, and a new session keeps Ctrl-C away, unless on the `terminal`."""
     with tempfile.TemporaryFile() as log:
         output = None if terminal else log
         process = subprocess.Popen(

@@ -3,6 +3,7 @@
 A root holds `env` (the tested packages), `tools` (stack readers) and `bin` (uv, and pip by way of uv).
 """
 
+import platform
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ activate() {{
     local nightrig_script=$1
     shift
     if [ ! -r "$nightrig_script" ]; then
-        echo "$nightrig_script is missing: install the toolkit, or correct activate in the device's profile" >&2
+        echo "$nightrig_script is missing: install the toolkit, or fix activate in the device's profile" >&2
         exit {UNFIT}
     fi
     . "$nightrig_script" </dev/null
@@ -52,7 +53,7 @@ ln "$uv" "$NIGHTRIG_ROOT/bin/uv" 2>/dev/null || cp "$uv" "$NIGHTRIG_ROOT/bin/uv"
 printf '#!/bin/sh\\nexec uv pip "$@"\\n' >"$NIGHTRIG_ROOT/bin/pip"
 chmod +x "$NIGHTRIG_ROOT/bin/pip"
 for name in pip3 "pip$python"; do ln -s pip "$NIGHTRIG_ROOT/bin/$name"; done
-if ! uv venv --quiet --no-config --no-project --no-python-downloads --python "$interpreter" "$VIRTUAL_ENV"; then
+if ! uv venv -q --no-config --no-project --no-python-downloads --python "$interpreter" "$VIRTUAL_ENV"; then
     echo "the job needs Python $python, and found $(python3 --version 2>/dev/null || echo none):" \\
         "change the python axis, or the base image" >&2
     exit {UNFIT}
@@ -78,6 +79,11 @@ else
         --python "$VIRTUAL_ENV/bin/python" --out-dir "$work/built" "$target"
 fi
 """
+
+_INSTALL = f'if (($#)); then {INSTALL} "$@"; fi\n'
+
+RECIPE = _ENTER + _CREATE + _INSTALL
+"""Part of every image's and environment's hash, so that a change here makes new ones."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,14 @@ class Outcome:
             raise InfrastructureError(f"{what} failed with status {self.status}:\n{self.tail()}")
 
 
+def require_arch(arch: str) -> None:
+    if arch != platform.machine():
+        raise InfrastructureError(
+            f"the job is for {arch}, and this host is {platform.machine()}: "
+            "run it on such a host, or change its arch axis"
+        )
+
+
 def preamble(activate: Sequence[str]) -> str:
     """Sources the toolkit's scripts, then puts the environment ahead of whatever they added to PATH."""
     calls = "".join(f"activate {shlex.quote(script)}\n" for script in activate)
@@ -119,7 +133,7 @@ def create(python: str, interpreter: str, tools: Sequence[Path]) -> Step:
 
 
 def install(wheels: Sequence[Path], *options: str) -> Step:
-    return Step(f'{INSTALL} "$@"\n', [*options, *wheels])
+    return Step(_INSTALL, [*options, *wheels] if wheels else [])
 
 
 def build(work: Path, target: str, command: str, requirements: Sequence[Path]) -> Step:

@@ -112,4 +112,6 @@ def of_this_machine() -> dict[str, str]:
 
 
 def ca_bundle(host: Host) -> str:
-    return str(pipsettings.ca_bundle(host) or "")
+    """A file, or nothing: the variables above cannot name a folder of certificates."""
+    path = pipsettings.ca_bundle(host)
+    return os.path.abspath(path) if os.path.isfile(path) else ""

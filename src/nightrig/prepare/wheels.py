@@ -1,8 +1,8 @@
 """Gets the wheels of a lock: fetched, or built inside the job's own environment and cached."""
 
+import functools
 import re
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +41,7 @@ def source_targets(lock: Lock) -> list[str]:
     """The folders of the source that the suite installs."""
     install = suite_for(lock.suite, lock.device.type, lock.settings).install
     matches = [_SOURCE.fullmatch(entry.strip()) for entry in install]
-    return list(dict.fromkeys(match[1] for match in matches if match)) if lock.source else []
+    return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def locked_backend(lock: Lock) -> Wheel | None:
@@ -99,11 +99,10 @@ class Supply:
             return False
         return True
 
-    def checkout(self, destination: Path) -> None:
-        """The suite's source, or an empty folder."""
-        if source := self.lock.source:
-            cancellable(lambda: self.cache.checkout(source, destination), self.cancel)
-        destination.mkdir(exist_ok=True)
+    def source(self) -> Path | None:
+        """The cache's own copy of the suite's source."""
+        tree = self.lock.source
+        return cancellable(lambda: self.cache.unpacked(tree), self.cancel) if tree else None
 
     def backend_recipe(self) -> str:
         tree, backend = self.lock.backend_source, self.lock.device.backend
@@ -132,7 +131,7 @@ class Supply:
         """The dependencies that exist only as sdists, then the source itself."""
         built: list[Wheel] = []
         for identity, order in self._suite_orders():
-            recipe = self._recipe(identity, hashes(self._requirements()))
+            recipe = self._recipe(identity, hashes(self.requirements()))
             linked = digest([recipe, self._torch(), self.backend_recipe()])
             built.append(self._cached(order, workshop, linked, if_pure=recipe, earlier=built))
         return built
@@ -144,13 +143,17 @@ class Supply:
                 folder.mkdir()
                 shutil.copy(self.cache.wheel(sdist), folder / sdist.filename)
 
-            yield sdist.sha256, _Order("install", f"{sdist.name} {sdist.version}", copy, f"./{sdist.filename}")
-        for target in source_targets(self.lock):
-            assert self.lock.source
-            order = _Order("install", f"the suite's source ({target})", self.checkout, target)
-            yield (self.cache.tree_key(self.lock.source), target), order
+            yield (
+                sdist.sha256,
+                _Order("install", f"{sdist.name} {sdist.version}", copy, f"./{sdist.filename}"),
+            )
+        if tree := self.lock.source:
+            checkout = functools.partial(self.cache.checkout, tree)
+            for target in source_targets(self.lock):
+                order = _Order("install", f"the suite's source ({target})", checkout, target)
+                yield (self.cache.tree_key(tree), target), order
 
-    def _requirements(self) -> list[Wheel]:
+    def requirements(self) -> list[Wheel]:
         return [wheel for wheel in self.lock.wheels if wheel.layer == "build"]
 
     def _torch(self) -> object:
@@ -163,14 +166,21 @@ class Supply:
         return digest([self.platform, machine, parts])
 
     def _cached(
-        self, order: "_Order", workshop: Workshop, recipe: str, if_pure: str = "", earlier: Sequence[Wheel] = ()
+        self,
+        order: "_Order",
+        workshop: Workshop,
+        recipe: str,
+        if_pure: str = "",
+        earlier: Sequence[Wheel] = (),
     ) -> Wheel:
         """A wheel with no compiled code is filed under `if_pure`, where the next nightly finds it too."""
         folder = self.cache.folder / "built"
         waiting = f"waiting for another job to build {order.what}"
         with exclusively(folder / f"{if_pure or recipe}.lock", self.cancel, lambda: self.say(waiting)):
             for record in (folder / f"{key}.json" for key in (recipe, if_pure) if key):
-                if record.exists() and self.has(wheel := msgspec.json.decode(record.read_bytes(), type=Wheel)):
+                if record.exists() and self.has(
+                    wheel := msgspec.json.decode(record.read_bytes(), type=Wheel)
+                ):
                     return wheel
             if recipe in self.failures:
                 raise self.failures[recipe]
@@ -185,9 +195,8 @@ class Supply:
 
     def _build(self, order: "_Order", workshop: Workshop, earlier: Sequence[Wheel]) -> Wheel:
         self.say(f"building {order.what}")
-        requirements = self.files([*earlier, *self._requirements()])
-        with scratch(self.cache) as name:
-            work = Path(name)
+        requirements = self.files([*earlier, *self.requirements()])
+        with self.cache.files.scratch() as work:
             (work / "built").mkdir()
             cancellable(lambda: order.unpack(work / "source"), self.cancel)
             outcome = workshop(steps.build(work, order.target, order.command, requirements))
@@ -219,13 +228,8 @@ def _product(folder: Path, order: _Order, log: str) -> tuple[Path, str, str]:
         if not path.is_symlink() and name == canonicalize_name(order.package or name):
             found.append((path, str(name), str(version)))
     if len(found) != 1 or folder.is_symlink():
-        problem = f"building {order.what} left {len(found)} wheels of that package in dist/, and must leave one"
+        problem = (
+            f"building {order.what} left {len(found)} wheels of that package in dist/, and must leave one"
+        )
         raise SetupError(order.check, problem, log)
     return found[0]
-
-
-def scratch(cache: Cache) -> "tempfile.TemporaryDirectory[str]":
-    """A folder on the cache's file system, which the engine can mount."""
-    folder = cache.folder / "scratch"
-    folder.mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)

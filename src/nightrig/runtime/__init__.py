@@ -20,7 +20,9 @@ def open_runtime(name: str, host: Host, cache: "Cache") -> Runtime:
     if name == "kubernetes":
         import importlib
 
-        runtime: Runtime = importlib.import_module("nightrig.runtime.kubernetes").KubernetesRuntime(host, cache)
+        runtime: Runtime = importlib.import_module("nightrig.runtime.kubernetes").KubernetesRuntime(
+            host, cache
+        )
         return runtime
     if name not in ("auto", "docker", "local"):
         raise ConfigError(f"there is no runtime {name!r}; choose auto, docker, local or kubernetes")

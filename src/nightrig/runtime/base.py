@@ -27,7 +27,7 @@ class Runtime(Protocol):
     def run(
         self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
     ) -> Ending:
-        """Blocks while output appears in `outbox`. Returns within 4 s of a cancel, leaving nothing running."""
+        """Blocks while output appears in `outbox`. Within 4 s of a cancel, nothing is left running."""
 
     def sweep(self) -> None:
         """Removes what dead orchestrators left behind."""

@@ -15,6 +15,11 @@ exec 9<&0 </dev/null
 export NIGHTRIG_LIFELINE=9
 """
 
+_KNOWN_USER = """\
+id -un >/dev/null 2>&1 || echo "$USER:x:$(id -u):$(id -g)::$HOME:/bin/bash" >>/etc/passwd
+for gid in $(id -G); do grep -q ":$gid:" /etc/group || echo "group$gid:x:$gid:" >>/etc/group; done
+"""
+
 # An image holds the source as root's. The copy belongs to the job's user, as a checkout would.
 _START = """\
 mkdir -p "$HOME" "$NIGHTRIG_SOURCE"
@@ -40,9 +45,11 @@ class Places:
     """Empty where the host has none."""
 
 
-def command(attempt: Attempt, places: Places, *, lifeline: bool, first: str = "") -> list[str]:
-    """With `lifeline`, the agent stops when standard input closes. `first` is more bash to run before it."""
-    script = _LIFELINE * lifeline + first + preamble(attempt.lock.device.activate) + _START
+def command(attempt: Attempt, places: Places, *, lifeline: bool, in_container: bool = False) -> list[str]:
+    """With `lifeline`, the agent stops when standard input closes."""
+    script = (
+        _LIFELINE * lifeline + _KNOWN_USER * in_container + preamble(attempt.lock.device.activate) + _START
+    )
     return ["bash", "-c", script, "nightrig", places.inbox, places.outbox]
 
 
@@ -84,7 +91,9 @@ def user_name() -> str:
 
 
 def notes(host: Host) -> tuple[str, ...]:
-    return tuple(f"jobs never inherit {name}, whatever nightrig.yaml says" for name in variables.refused(host))
+    return tuple(
+        f"jobs never inherit {name}, whatever nightrig.yaml says" for name in variables.refused(host)
+    )
 
 
 def ending(attempt: Attempt, outcome: Outcome, host: Host) -> Ending:

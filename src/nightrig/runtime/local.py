@@ -10,10 +10,10 @@ from pathlib import Path
 
 from nightrig.cache import Cache
 from nightrig.errors import Cancelled, InfrastructureError
-from nightrig.prepare import process, variables
+from nightrig.prepare import owner, process, variables
 from nightrig.prepare.environments import Environments
 from nightrig.prepare.waiting import cancellable
-from nightrig.runtime import launch, owner
+from nightrig.runtime import launch
 from nightrig.values.attempt import Attempt, Ending, Prepared
 from nightrig.values.base import Say
 from nightrig.values.host import Host
@@ -52,7 +52,9 @@ class LocalRuntime:
             with tempfile.TemporaryDirectory("", "nightrig-", _neutral_folder(), True) as work:
                 (Path(work) / "owner").write_text(owner.me())
                 try:
-                    return self._run(attempt, prepared, inbox.absolute(), outbox.absolute(), Path(work), cancel)
+                    return self._run(
+                        attempt, prepared, inbox.absolute(), outbox.absolute(), Path(work), cancel
+                    )
                 finally:
                     _kill_leftovers(Path(work))
         except Cancelled:
@@ -61,7 +63,13 @@ class LocalRuntime:
             return Ending(error=str(error))
 
     def _run(
-        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, work: Path, cancel: threading.Event
+        self,
+        attempt: Attempt,
+        prepared: Prepared,
+        inbox: Path,
+        outbox: Path,
+        work: Path,
+        cancel: threading.Event,
     ) -> Ending:
         outbox.mkdir(parents=True, exist_ok=True)
         (work / "tmp").mkdir()

@@ -1,0 +1,74 @@
+"""Shares layers between hosts, under the tags that they have in the engine."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nightrig.errors import ConfigError
+from nightrig.prepare.engine import Engine, Image, Refused, repository
+from nightrig.prepare.waiting import cancellable
+from nightrig.values.base import Say
+
+
+@dataclass
+class Registry:
+    """It is only a cache: after its first failure it earns a note, and the job goes on without it."""
+
+    engine: Engine
+    address: str
+    notes: list[str]
+    say: Say
+    cancel: threading.Event
+
+    def __post_init__(self) -> None:
+        self.address = self.address.rstrip("/")
+        if self.address and (
+            "://" in self.address or "/" not in self.address or ":" in self.address.split("/")[-1]
+        ):
+            raise ConfigError(
+                f"registry is {self.address!r}: write HOST/REPOSITORY, with no scheme and no tag"
+            )
+
+    def fetch(self, name: str) -> Image | None:
+        if not self.address:
+            return None
+        self.say(f"looking for {name} in {self.address}")
+        try:
+            if not self.engine.pull(self._remote(name), self.cancel):
+                return None
+        except Refused as error:
+            self._give_up(error)
+            return None
+        self.engine.tag(self._remote(name), name)
+        return self.engine.image(name)
+
+    def publish(self, names: Sequence[str]) -> str:
+        """Pushes those that the registry lacks. Returns the last one's `repository@digest`."""
+        reference = ""
+        for name in names:
+            try:
+                reference = self._published(name) if self.address else ""
+            except Refused as error:
+                self._give_up(error)
+                return ""
+        return reference
+
+    def _published(self, name: str) -> str:
+        if not (image := self.engine.image(name)):
+            return ""
+        for reference in image.digests:
+            if repository(reference) == self.address.removeprefix("docker.io/") and self._has(reference):
+                return reference
+        self.say(f"pushing {name} to {self.address}")
+        self.engine.tag(image.id, self._remote(name))
+        return self.engine.push(self._remote(name), self.cancel)
+
+    def _has(self, reference: str) -> bool:
+        return bool(cancellable(lambda: self.engine.remote_digest(reference), self.cancel))
+
+    def _remote(self, name: str) -> str:
+        return f"{self.address}:{name.rpartition(':')[2]}"
+
+    def _give_up(self, error: Refused) -> None:
+        self.notes.append(f"the image was not shared through {self.address}: {error}")
+        self.address = ""

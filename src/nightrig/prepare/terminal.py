@@ -1,0 +1,50 @@
+"""Joins the user's terminal to a container."""
+
+import contextlib
+import os
+import selectors
+import socket
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+
+from nightrig.prepare.waiting import POLL, in_background
+
+
+def present() -> bool:
+    return os.isatty(0) and os.isatty(1)
+
+
+@contextlib.contextmanager
+def typing_into(descriptor: int, resize: Callable[[int, int], object]) -> Iterator[None]:
+    """Sends standard input to a socket. On a terminal that is every key, Ctrl-C included, and the size."""
+    done = threading.Event()
+    saved = termios.tcgetattr(0) if present() else None
+
+    def forward(stream: socket.socket) -> None:
+        size = os.terminal_size((0, 0))
+        with stream, selectors.PollSelector() as selector:
+            stream.settimeout(3600)
+            selector.register(0, selectors.EVENT_READ)
+            while not done.is_set():
+                if saved and size != (size := os.get_terminal_size(1)):
+                    resize(size.lines, size.columns)
+                if selector.select(POLL):
+                    if not (data := os.read(0, 1 << 16)):
+                        stream.shutdown(socket.SHUT_WR)
+                        return
+                    stream.sendall(data)
+
+    if saved:
+        tty.setraw(0, termios.TCSANOW)
+    stream = socket.socket(fileno=os.dup(descriptor))
+    forwarding = in_background(lambda: forward(stream))
+    try:
+        yield
+    finally:
+        done.set()
+        with contextlib.suppress(TimeoutError):
+            forwarding.exception(1)
+        if saved:
+            termios.tcsetattr(0, termios.TCSADRAIN, saved)

@@ -1,0 +1,71 @@
+"""Runs attempts in containers of this host's engine."""
+
+import sys
+import threading
+from pathlib import Path
+
+from nightrig.cache import Cache
+from nightrig.errors import Cancelled, InfrastructureError
+from nightrig.prepare import owner
+from nightrig.prepare.engine import Engine
+from nightrig.prepare.images import Images
+from nightrig.runtime import launch, settings
+from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.base import Say
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock
+
+
+class DockerRuntime:
+    name = "docker"
+    schedules = False
+
+    def __init__(self, host: Host, cache: Cache) -> None:
+        """Raises InfrastructureError if no engine answers."""
+        settings.host_mounts(host)
+        self.host = host
+        self.cache = cache
+        self.engine = Engine()
+        self.images = Images(self.engine, host, cache)
+        self.notes = launch.notes(host)
+
+    def pin(self, lock: Lock) -> Lock:
+        return self.images.bases.pin(lock)
+
+    def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
+        return self.images.prepare(lock, say, cancel)
+
+    def run(
+        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+    ) -> Ending:
+        try:
+            image = prepared.place
+            if attempt.order.interactive in ("gdb", "core"):
+                image = self.images.with_gdb(prepared, lambda text: print(text, file=sys.stderr), cancel)
+            models = launch.model_cache(self.host, self.cache.folder)
+            for folder in (models, outbox):
+                folder.mkdir(parents=True, exist_ok=True)
+            container = settings.container(
+                attempt,
+                self.host,
+                image=image,
+                user=self.engine.user,
+                inbox=inbox.absolute(),
+                outbox=outbox.absolute(),
+                models=models,
+                bytecode=self.images.folder(prepared.place),
+            )
+            return launch.ending(attempt, self.engine.run(container, cancel), self.host)
+        except Cancelled:
+            return Ending()
+        except (InfrastructureError, OSError) as error:
+            return Ending(error=str(error))
+
+    def sweep(self) -> None:
+        for container, its_owner in self.engine.owners().items():
+            if owner.is_dead(its_owner):
+                self.engine.remove(container)
+
+    def prune(self, older_than_seconds: float, say: Say) -> None:
+        self.sweep()
+        self.images.prune(older_than_seconds, say)

@@ -1,0 +1,102 @@
+"""Shows how a job's image is made and its container run, before anything is resolved."""
+
+import os
+import shlex
+from pathlib import Path
+
+from nightrig.places import cache_folder
+from nightrig.prepare import dockerfile, steps
+from nightrig.prepare.container import ROOT, Container
+from nightrig.prepare.wheels import source_targets
+from nightrig.runtime import launch, settings
+from nightrig.templates import suite_for
+from nightrig.values.attempt import Attempt, Order
+from nightrig.values.host import Host
+from nightrig.values.job import Job
+from nightrig.values.lock import Lock
+
+
+def description(job: Job, host: Host) -> str:
+    lock = Lock(
+        job=job.id,
+        axes=job.axes,
+        settings=job.settings,
+        suite=job.suite,
+        device=job.device,
+        template=job.template,
+    )
+    base = host.base_images.get(job.settings["device"]) or job.device.base_image
+    count = job.suite.devices * (job.device.type != "cpu")
+    attempt = Attempt("RUN", lock, Order(attempt="1"), job.device.host, tuple(map(str, range(count))), count)
+    container = settings.container(
+        attempt,
+        host,
+        image="IMAGE",
+        user=f"{os.getuid()}:{os.getgid()}",
+        inbox=Path("IN"),
+        outbox=Path("OUT"),
+        models=launch.model_cache(host, cache_folder()),
+        bytecode=Path("BYTECODE"),
+    )
+    leased = f", if it leases chip {', '.join(attempt.chips)}" if count else ""
+    return "\n".join(
+        [
+            f"# The image of {job.id}",
+            dockerfile.for_system(lock, base).strip(),
+            "",
+            *_layers(job, lock),
+            "",
+            f"# Its container{leased}",
+            _command(container, set(settings.inherited(host))),
+            "",
+        ]
+    )
+
+
+def _layers(job: Job, lock: Lock) -> list[str]:
+    suite = suite_for(job.suite, job.device.type, job.settings)
+    backend = job.device.backend
+    torch = [] if job.axes["torch"] == "none" else [f"torch {job.axes['torch']}"]
+    built = ""
+    if backend and torch and not job.backend_version and (backend.git or backend.path):
+        origin = f"{backend.git} {backend.ref}".strip() or backend.path
+        built = f"{backend.package}, built from {origin} by: {backend.build or 'uv build --wheel'}"
+    elif backend and torch:
+        torch.append(f"{backend.package} {job.backend_version}".strip())
+    source = suite.source and (suite.source.git or suite.source.pypi or suite.source.path)
+    contents = {
+        "tools": f"uv, stack readers, and {ROOT}/env for Python {job.settings['python']}",
+        "dependencies": ", ".join(["pytest", *job.device.install, *suite.install]),
+        "torch": ", ".join(torch),
+        "backend": built,
+        "suite": source and source + ", installed" * bool(source_targets(lock)),
+    }
+    return [
+        f"# Then a layer each, by `{steps.INSTALL}` from the cache:",
+        *(f"#   {kind}: {' '.join(text.split())}" for kind, text in contents.items() if text),
+        *(f"# Every step and test first sources {script}" for script in job.device.activate),
+    ]
+
+
+def _command(container: Container, inherited: set[str]) -> str:
+    """Inherited variables appear by name alone, as `docker run` takes them."""
+    variables = container.variables
+    options = {
+        "--user": [container.user],
+        "--group-add": container.groups,
+        "--network": [container.network],
+        "--shm-size": [str(container.shm_size)],
+        "--memory": [str(container.memory or "")],
+        "--ulimit": ["core=-1"],
+        "--cap-add": container.capabilities,
+        "--security-opt": ["no-new-privileges", *container.security],
+        "--device": container.nodes,
+        "--gpus": [f'"device={",".join(container.gpus)}"'] * bool(container.gpus),
+        "--mount": [
+            f"type=bind,src={m.source},dst={m.target}" + ",ro" * (not m.writable) for m in container.mounts
+        ],
+        "--env": [name if name in inherited else f"{name}={variables[name]}" for name in sorted(variables)],
+        "--label": [f"{name}={value}" for name, value in container.labels.items()],
+    }
+    lines = [f"{flag} {shlex.quote(value)}" for flag, values in options.items() for value in values if value]
+    return " \\\n    ".join(["docker run --init", *lines, container.image])
