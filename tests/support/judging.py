@@ -12,6 +12,7 @@ from nightrig.values.lock import Lock
 from nightrig.values.suite import Suite
 
 TODAY = datetime.date(2026, 6, 15)
+ENDED, EXITED = End(device_used=True), Exit()
 
 
 def lock_of(device="cpu", settings=None, **suite):
@@ -26,9 +27,7 @@ def lock_of(device="cpu", settings=None, **suite):
     )
 
 
-def attempt(
-    outcomes, *extra, name="a1", shards=(), total=None, digest="d", end=End(True), exit=Exit(), **begin
-):  # noqa: B008
+def attempt(outcomes, *extra, name="a1", shards=(), total=None, digest="d", end=ENDED, exit=EXITED, **begin):
     """`outcomes` gives each collected test an outcome, a Result, a list of tries, or None for no result."""
     tries = [
         each if isinstance(each, Result) else Result(test, each, message=f"ValueError: {each}")

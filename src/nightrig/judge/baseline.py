@@ -17,12 +17,12 @@ from nightrig.values.result import FAILING, TestResult
 
 NO_REASON = "listed in the baseline"
 
-_JSON_OBJECT = re.compile(rb'[\s\x00\x80-\xff]*\{(?!\s*"?(?:format|known)\b)')
+_JSON_OBJECT = re.compile(rb'[\s\x80-\xff]*\{(?!\s*"?(?:format|known)\b)')
 
 
 def is_disabled_list(data: bytes) -> bool:
     """Told by its content, since a locked baseline is a blob without a name."""
-    return bool(_JSON_OBJECT.match(data))
+    return bool(_JSON_OBJECT.match(data[:4096].replace(b"\0", b"")))
 
 
 def parse_baseline(data: bytes, origin: str) -> Baseline:
@@ -43,6 +43,8 @@ def _fault(entry: Entry) -> tuple[str, str] | None:
         return "tests", "this entry names no test: add `tests`"
     if entry.platforms and entry.tests:
         return "platforms", "`platforms` goes with `disabled`; for `tests`, use `when`"
+    if entry.exact and (entry.skip or entry.disabled):
+        return "exact", "`exact` is for tests that run: remove it from this entry"
     if not all(entry.when.values()):
         return "when", "an axis under `when` has no value"
     try:
@@ -90,17 +92,21 @@ def _disabled(entries: Iterable[Entry]) -> dict[str, str]:
 
 
 class _Index:
-    def __init__(self, patterns: dict[str, str], disabled: dict[str, str]) -> None:
-        self.reasons = disabled | patterns
+    def __init__(self, entries: list[Entry], skips: Skips) -> None:
+        patterns = skips.patterns | _patterns(entry for entry in entries if not entry.exact)
+        self._exact = _patterns(entry for entry in entries if entry.exact)
         self._patterns = Patterns(patterns)
-        self._disabled = Disabled(disabled) if disabled else None
+        self._disabled = Disabled(skips.disabled)
+        self.reasons = skips.disabled | patterns | self._exact
 
     def find(self, test_id: str) -> tuple[str, str]:
         """The key that matches and its reason, or two empty strings."""
-        key = self._patterns.match(test_id)
-        if key is None and self._disabled is not None:
-            key = self._disabled.match(test_id)
-        return ("", "") if key is None else (key, self.reasons[key])
+        key = (
+            test_id
+            if test_id in self._exact
+            else self._patterns.match(test_id) or self._disabled.match(test_id)
+        )
+        return (key, self.reasons[key]) if key else ("", "")
 
 
 class Known:
@@ -115,16 +121,12 @@ class Known:
         running = [entry for entry in current if not entry.skip]
         # A test is often disabled because it crashes or hangs, so no outcome of its rerun is news.
         skips = skips_for(baseline, settings, today) if rerun_disabled else Skips()
-
-        def index(entries: Iterable[Entry]) -> _Index:
-            return _Index(skips.patterns | _patterns(entries), skips.disabled)
-
-        self._listed = index(running)
+        self._listed = _Index(running, skips)
         self._by_outcome = {
             "failed": self._listed,
             "error": self._listed,
-            "crashed": index(entry for entry in running if "crashed" in entry.outcome),
-            "timeout": index(entry for entry in running if "timeout" in entry.outcome),
+            "crashed": _Index([entry for entry in running if "crashed" in entry.outcome], skips),
+            "timeout": _Index([entry for entry in running if "timeout" in entry.outcome], skips),
         }
         self._not_run = _patterns(entry for entry in running if "not_run" in entry.outcome)
         self.notes = _notes(baseline, [entry for entry in fitting if entry.expired(today)])

@@ -31,7 +31,7 @@ _METHOD = re.compile(r".*::(?P<class>\w+)::(?P<name>[^\s*?\[:]+)")
 
 
 def on_platform(platforms: tuple[str, ...], settings: Axes) -> bool:
-    """torch_npu's chip tags first, then PyTorch's rule: with no platform that it knows, a key holds anywhere."""
+    """torch_npu's chip tags, then PyTorch's rule: a key with no platform that it knows holds anywhere."""
     if "chip" in settings and ("A2" if settings["chip"].lower() in _FIRST_910 else "910A") in platforms:
         return False
     named = _PLATFORMS.intersection(platforms)

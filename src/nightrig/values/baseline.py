@@ -18,8 +18,9 @@ class Entry(Value, frozen=True):
     outcome: Annotated[tuple[Failure, ...], doc("What is known besides `failed` and `error`.")] = ()
     expires: Annotated[str, doc("The last day on which this applies, as YYYY-MM-DD.")] = ""
     skip: Annotated[bool, doc("Do not run these tests.")] = False
+    exact: Annotated[bool, doc("Each of `tests` is one id: no glob, and a file is not its tests.")] = False
     platforms: Annotated[tuple[str, ...], doc("PyTorch's platform and chip tags, for `disabled`.")] = ()
-    tests: Annotated[tuple[str, ...], doc("Test ids and globs.")] = ()
+    tests: Annotated[tuple[str, ...], doc("Ids of tests, classes, files or folders, and globs.")] = ()
     disabled: Annotated[tuple[str, ...], doc("Keys of a .pytorch-disabled-tests.json; always skipped.")] = ()
 
     def expired(self, today: datetime.date) -> bool:

@@ -1,0 +1,161 @@
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from nightrig.cli import main
+from nightrig.judge.changes import between
+from nightrig.judge.history import durations, record_of
+from nightrig.store import open_store
+from nightrig.store.history import read_history, write_history
+from nightrig.values.attempt import Shard
+from nightrig.values.events import Begin, Check, Exit, Result
+from nightrig.values.host import S3
+from nightrig.values.lock import Tree, Wheel
+from nightrig.values.result import Change
+from support.judging import attempt, judged, lock_of, statuses
+
+JOB = lock_of().job
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return open_store(str(tmp_path / "store"), S3())
+
+
+@pytest.fixture
+def night(store):
+    """Judges a night as a run does, with two nights of history, and records it."""
+    runs = (f"n{number}" for number in range(1, 10))
+
+    def run(events, lock=None, **options):
+        lock, run_id = lock or lock_of(), next(runs)
+        job = judged(events, lock, history=read_history(store, lock.job, run_id, 2), **options)
+        write_history(store, record_of(run_id, job, lock))
+        return job
+
+    return run
+
+
+def passing(count):
+    return attempt({f"t{number}": "passed" for number in range(count)})
+
+
+def test_three_nights_show_a_regression_a_fix_and_a_flake(night):
+    night(attempt({"breaks": "passed", "heals": "failed", "flakes": "passed"}))
+    night(attempt({"breaks": "failed", "heals": "failed", "flakes": "passed"}))
+    job = night(attempt({"breaks": "failed", "heals": "passed", "flakes": ["failed", "passed"]}))
+    assert statuses(job) == {"breaks": "new", "heals": "fixed", "flakes": "flaky"}
+    assert job.tests[0].since == "n2"
+    assert [(each.run, each.executed, each.failing) for each in job.comparison.trend] == [
+        ("n1", 3, 1),
+        ("n2", 3, 2),
+    ]
+
+
+def test_the_first_bad_night_outlasts_the_nights_that_are_read(night):
+    jobs = [night(attempt({"t": "failed"})) for _ in range(5)]
+    assert [job.tests[0].since for job in jobs] == ["", "n1", "n1", "n1", "n1"]
+
+
+def test_vanished_and_newly_skipped(night):
+    night(attempt({"a": "passed", "b": "failed", "c": "passed", "d": "skipped"}))
+    comparison = night(attempt({"a": "passed", "c": "skipped", "d": "skipped"})).comparison
+    assert (comparison.previous, comparison.vanished, comparison.newly_skipped) == ("n1", ("b",), ("c",))
+
+
+@pytest.mark.parametrize(
+    ("events", "options"),
+    [
+        (attempt({"a": "passed", "b": None}, end=None, exit=Exit(cancelled=True)), {}),
+        ([], {}),
+        ([Begin(attempt="a"), Check("build", "no wheel"), Exit()], {}),
+        (attempt({"a": "passed"}, shards=[(1, 2)], total=9), {"part": Shard(1, 2)}),
+    ],
+    ids=["cancelled", "lost", "unbuilt", "share"],
+)
+def test_an_incomplete_night_hides_nothing_and_invents_nothing(night, events, options):
+    whole = attempt({"b": "failed"} | dict.fromkeys("acdefghi", "passed"))
+    night(whole)
+    broken = night(events, **options)
+    assert (broken.comparison.vanished, "fixed" in statuses(broken).values()) == ((), False)
+    assert not any("drop" in reason for reason in broken.reasons)
+    after = night(whole)
+    assert (after.comparison.previous, after.comparison.expected, after.tests[0].since) == ("n1", 9, "n1")
+    assert statuses(after) == {"b": "new"}
+
+
+def test_a_sharp_drop_fails_every_night_until_it_is_accepted(night):
+    assert [night(passing(count)).verdict for count in (20, 17)] == ["pass", "pass"]
+    for _ in range(4):
+        assert "5 executed, after 17" in night(passing(5)).reasons[0]
+    assert night(passing(5), lock_of(description="reworded", retries=1)).verdict == "fail"
+    assert night(passing(5), lock_of(min_tests=5)).verdict == "pass"
+
+
+def test_a_glob_calls_fixed_only_what_had_failed(night):
+    night(attempt({"a": "passed", "b": "failed"}), baseline="known: {tests: '*'}")
+    assert statuses(night(attempt({"a": "passed", "b": "passed"}), baseline="known: {tests: '*'}")) == {
+        "b": "fixed"
+    }
+
+
+def test_changes_between_locks():
+    def wheel(name, version, sha="a"):
+        return Wheel(name, version, f"{name}-{version}.whl", sha, "dependencies")
+
+    before = replace(
+        lock_of(), wheels=(wheel("numpy", "1"), wheel("six", "1")), source=Tree("git", commit="a")
+    )
+    wheels = (wheel("attrs", "3"), wheel("numpy", "2"), wheel("six", "1", "b"))
+    assert between(before, before) == ()
+    assert between(
+        before, replace(before, torch="2.14.0", wheels=wheels, source=Tree("git", commit="b"))
+    ) == (
+        Change("torch", "2.13.0", "2.14.0"),
+        Change("suite source", "a", "b"),
+        Change("attrs", "", "3"),
+        Change("numpy", "1", "2"),
+        Change("six-1.whl", "a", "b"),
+    )
+
+
+def test_durations_are_medians(night, store):
+    for seconds in (1, 90, 2):
+        night(attempt({"t": Result("t", "passed", seconds)}))
+    night([])
+    assert durations(read_history(store, JOB, None, 10)) == {"t": 2}
+
+
+def test_reading_passes_over_later_damaged_and_other_jobs_records(night, store):
+    for _ in range(3):
+        night(passing(1))
+    store.put(f"history/{JOB}/n2.json", b'{"format": 1, "ru')
+    store.put(f"history/{JOB}-2/n1.json", store.get(f"history/{JOB}/n1.json"))
+    assert [record.run for record in read_history(store, JOB, "n3", 5)] == ["n1"]
+    assert [record.run for record in read_history(store, JOB, None, 2)] == ["n1", "n3"]
+    assert read_history(store, JOB, None, 1)[0].lock == lock_of()
+
+
+def test_the_history_command(night, store, capsys):
+    def history(*words):
+        code = main(["history", "--store", store.url, *words])
+        return code, "".join(capsys.readouterr())
+
+    assert history()[0] == 2
+    for tries in ("passed", "failed", "passed", ["failed", "passed"]):
+        night(attempt({"f.py::t": tries}, facts={"driver": "25.2"}))
+    night(attempt({"f.py::t": "crashed"}, facts={"driver": "25.5"}), replace(lock_of(), torch="2.14.0"))
+
+    (story,) = json.loads(history("--test", "f.py::t", "--json")[1])["tests"]
+    assert (story["first_bad"], story["last_good"], story["flake_rate"]) == ("n5", "n4", 0.4)
+    assert "torch 2.13.0 -> 2.14.0, driver 25.2 -> 25.5" in history(JOB, "--test", "f.py::t")[1]
+    (job,) = json.loads(history("--json", "--nights", "2")[1])["jobs"]
+    assert [(each["run"], each["verdict"]) for each in job["nights"]] == [("n4", "pass"), ("n5", "fail")]
+    assert history(JOB)[1].splitlines()[-2].split()[:5] == ["n5", "fail", "2.14.0", "1", "1"]
+    assert history("--test", "::t") == (
+        2,
+        "nightrig: no recorded night has a test '::t': give its whole id, such as\n  f.py::t\n",
+    )
+    assert JOB in history(JOB[:-1])[1]
