@@ -13,7 +13,7 @@ def with_backoff(action: Callable[[], T], transient: Callable[[BaseException], b
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(transient),
-        wait=tenacity.wait_exponential_jitter(initial=0.25, max=8, jitter=0.25),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25),
         stop=tenacity.stop_before_delay(float(os.environ.get("NIGHTRIG_RETRY_SECONDS") or 20)),
         reraise=True,
     )(action)

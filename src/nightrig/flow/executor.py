@@ -44,7 +44,7 @@ class Executor:
         self.progress = progress
         self.cancel = cancel
         self.mask = Mask(secret_values(self.host))
-        self._device_ids = device_ids
+        self._device_ids = device_ids or None
 
     def profile(self, settings: Axes) -> Device:
         """This host's own profile of a job's device: nodes and mounts never come from a lock."""
@@ -59,9 +59,8 @@ class Executor:
         if not self.leases_chips(settings):
             return ""
         profile = self.profile(settings)
-        return devices.require(
-            settings["device"], profile, settings.get("driver", ""), self._device_ids
-        ).driver
+        name, driver, contained = settings["device"], settings.get("driver", ""), self.runtime.name != "local"
+        return devices.require(name, profile, driver, self._device_ids, containers=contained).driver
 
     def chips(self, settings: Axes) -> int:
         """How many chips this run may lease; 0 where it leases none."""

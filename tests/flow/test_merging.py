@@ -1,0 +1,87 @@
+"""Saved plans, shards over machines, and `report`."""
+
+import json
+
+import pytest
+
+from support.project import outcomes
+
+TESTS = "import pytest\n@pytest.mark.parametrize('n', range(7))\ndef test_n(n): pass\n"
+JUNIT = '<testsuite><testcase classname="c" name="a"/><testcase classname="c" name="b"><failure message="no"/></testcase></testsuite>'
+
+
+@pytest.fixture
+def planned(project):
+    project.suite("one", TESTS, min_tests=7)
+    project.suite("two", TESTS, min_tests=7, shards=2)
+    project.matrix("one", "two")
+    assert project.nightrig("plan", "--out", "plan").code == 0
+    project.write("suites/one/test_suite.py", "def test_changed_since(): assert False")
+    (project.path / "matrix.yaml").unlink()
+    return project
+
+
+def test_shards_of_a_plan_merge_and_a_missing_one_is_never_a_pass(planned):
+    parts = [
+        planned.run("--plan", "plan", "--shard", f"{i}/2", "--out", f"parts/{i}", "--store", "store")
+        for i in (1, 2)
+    ]
+    assert [part.code for part in parts] == [0, 0], parts
+    assert sum(part.json["counts"]["passed"] for part in parts) == 14
+    whole = planned.nightrig(
+        "report", "parts", "parts/1", "--plan", "plan", "--out", "all", "--store", "store", "--json"
+    )
+    assert (whole.code, whole.json["counts"]) == (0, {"passed": 14}), whole
+    stored = planned.path / "store" / whole.json["id"]
+    assert json.loads((stored / "run.json").read_text()) == whole.json
+    assert sorted(part.name for part in (stored / "parts").iterdir()) == ["1of2", "2of2"]
+    half = planned.nightrig("report", "parts/1", "--out", "half", "--json")
+    assert half.code == 3
+    assert "shard 2/2 never reported" in half.json["jobs"][0]["reasons"]
+
+
+def test_a_planned_job_that_never_reported_is_an_error(planned):
+    assert planned.run("--plan", "plan", "--only", "cpu-none-one", "--out", "parts/one").code == 0
+    merged = planned.nightrig("report", "parts", "--plan", "plan", "--json")
+    assert (merged.code, [job["verdict"] for job in merged.json["jobs"]]) == (3, ["pass", "error"])
+    assert planned.nightrig("report", "nothing", "--plan", "plan", "--out", "none").code == 3
+
+
+def test_two_results_of_one_job_are_not_folded_into_a_pass(project):
+    project.matrix("s")
+    for out, body in (("red", "assert False"), ("green", "pass")):
+        project.suite("s", f"def test_a(): {body}")
+        project.run("--out", out)
+    merged = project.nightrig("report", "red", "green")
+    assert merged.code == 2
+    assert "different results" in merged.err
+
+
+def test_shards_that_tested_different_code_are_an_error(project):
+    project.matrix("s")
+    for index in (1, 2):
+        project.suite("s", f"{TESTS}# {index}")
+        project.run("--shard", f"{index}/2", "--out", f"parts/{index}")
+    merged = project.nightrig("report", "parts", "--json")
+    assert merged.code == 3
+    assert "locks differ" in merged.job["reasons"][0]
+
+
+def test_other_tools_junit_files_merge(project):
+    project.write("a/results.xml", JUNIT)
+    project.write("b/results.xml", JUNIT)
+    merged = project.nightrig("report", "a", "b/results.xml", "--json")
+    assert (merged.code, merged.json["counts"]) == (1, {"passed": 2, "failed": 2})
+    assert [job["id"] for job in merged.json["jobs"]] == ["results", "results-2"]
+    assert sorted(outcomes(merged.json["jobs"][0]).values()) == ["failed", "passed"]
+    assert project.nightrig("report", "absent.xml").code == 2
+
+
+def test_the_junit_corpus_gives_its_recorded_counts(project, shared):
+    corpus = shared / "data" / "junit"
+    expected = json.loads((corpus / "expected.json").read_text())
+    jobs = project.nightrig("report", corpus, "--json").json["jobs"]
+    assert {f"{job['id']}.xml": job["counts"] for job in jobs} == {
+        name: {outcome: count for outcome, count in counts.items() if count}
+        for name, counts in expected.items()
+    }
