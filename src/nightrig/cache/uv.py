@@ -72,7 +72,7 @@ class Uv:
             index=default_index or pip.index_url,
             extra=tuple(_existing(pip.extra_index_urls)),
             links=tuple(dict.fromkeys(_existing(links))),
-            no_index=pip.no_index,
+            no_index=pip.no_index and not default_index,
         )
 
     def command(self, args: Sequence[str | Path], sources: Sources) -> tuple[list[str], dict[str, str]]:
@@ -117,7 +117,8 @@ class Uv:
         with self._files.scratch() as scratch:
             (scratch / "in.txt").write_text("\n".join(requirements), encoding="utf-8")
             output = scratch / "pylock.toml"
-            output.write_text(_preferences(prefer or {}), encoding="utf-8")
+            if prefer:
+                output.write_text(_preferences(prefer), encoding="utf-8")
             args = ["pip", "compile", "in.txt", "-o", output.name, "-q", "--no-sources", *options]
             args += ["--python", sys.executable, "--no-python-downloads"]
             for option, lines in (lists or {}).items():

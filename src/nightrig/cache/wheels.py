@@ -12,7 +12,7 @@ from nightrig.cache.files import Files, checked_filename, checked_hash, link, us
 from nightrig.cache.network import Network, OutOfReach, patiently
 from nightrig.cache.uv import Link, Sources, Unsolvable, Uv
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.values.base import digest, write_atomically
+from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.lock import Wheel
 
 Elsewhere = Callable[[str, Path], bool]
@@ -42,7 +42,7 @@ class Wheels:
                     self._fetch(wheel, path)
         return path.readlink() if path.is_symlink() else path
 
-    def sha256(self, found: Link) -> str:
+    def sha256(self, found: Link, say: Say) -> str:
         """The hash of a file that a resolution chose. If its link carries none, it is downloaded, once."""
         if not urls.is_web(found.url):
             file = urls.local_path(found.url)
@@ -55,6 +55,7 @@ class Wheels:
         memo = self._files.shelf("hashes") / digest(found.url)
         with self._files.locked(found.url):
             if not used(memo):
+                say(f"Fetching {found.filename}")
                 write_atomically(memo, self._download_unknown(found).encode())
         return memo.read_text()
 

@@ -59,6 +59,8 @@ class Lock(Value, frozen=True, kw_only=True):
     torch_commit: str = ""
     wheels: tuple[Wheel, ...] = ()
     source: Tree | None = None
+    installs_source: bool = False
+    """Whether the source is itself a package to install. Its dependencies are among `wheels`."""
     backend_source: Tree | None = None
     base_image: str = ""
     base_digest: str = ""

@@ -1,0 +1,167 @@
+"""The packages that one job's tests can import."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from nightrig.cache import urls
+from nightrig.cache.uv import Link, Unsolvable
+from nightrig.errors import ConfigError
+from nightrig.resolve import projects
+from nightrig.resolve.builds import Build, read_build
+from nightrig.resolve.family import NAMES, Family, accepts
+from nightrig.resolve.lookups import Lookups
+from nightrig.resolve.requirements import Line, Requirements, parse
+from nightrig.resolve.solver import Problem, Solver
+from nightrig.resolve.sources import Trees
+from nightrig.resolve.target import Target
+from nightrig.values.job import Job
+from nightrig.values.lock import Tree
+from nightrig.values.suite import Suite
+
+_CAP = re.compile(rf"(?:depends on|requires?) ({'|'.join(NAMES)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]")
+
+
+def pip_constraints(lookups: Lookups) -> list[Line]:
+    def read() -> list[Line]:
+        found = Requirements((Path("/"),))
+        for location in lookups.cache.network.pip.constraints:
+            page = lookups.cache.network.page(location)
+            if not page:
+                raise ConfigError(f"pip's constraint file {urls.scrub(location)} does not exist")
+            name = f"pip's constraint file {location.rpartition('/')[2]}"
+            found.add_file(page[1], name, urls.local_path(location).parent, constraint=True)
+        return found.constraints
+
+    return lookups.once("constraints", read)
+
+
+class Packages:
+    """Solving happens on construction. `links` may hold WANTED ones."""
+
+    def __init__(
+        self,
+        lookups: Lookups,
+        job: Job,
+        suite: Suite,
+        family: Family,
+        source: Tree | None,
+        backend: Tree | None,
+    ) -> None:
+        self.notes: list[str] = []
+        self._lookups = lookups
+        self._job = job
+        self._family = family
+        self._target = Target.of(job.settings)
+        self._solver = Solver(lookups, self._target, job.indexes.default)
+        self._overrides = [Line(parse(text, "override"), "override") for text in suite.override]
+        names = {line.name for line in self._overrides}
+        self._freed = tuple(name for name in NAMES if name in names or "torch" in names)
+        wanted = self._read(suite, source, backend)
+        self.installs_source = wanted.source_extras is not None
+        trees = Trees(lookups, job.root, self.notes)
+        git = [(trees.of_requirement(x), x) for x in wanted.git if self._target.applies(x.requirement)]
+        self.commits = {tree.sha256: tree.commit for tree, _ in git}
+        problem = replace(
+            self._problem(wanted),
+            source=source if self.installs_source else None,
+            archives=tuple((tree.sha256, _extras(line.requirement.extras)) for tree, line in git),
+        )
+        self.links = self._solve(problem)
+
+    def _read(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
+        folder = self._lookups.cache.unpacked(source) if source else None
+        wanted = Requirements((folder, self._job.root) if folder else (self._job.root,), notes=self.notes)
+        wanted.constraints += pip_constraints(self._lookups)
+        for text in suite.install:
+            wanted.add(text, "install")
+        for text in self._job.device.install:
+            wanted.add(text, "the device's install")
+        wanted.add("pytest", "nightrig")
+        if backend:
+            for text in projects.dependencies(self._lookups.cache.unpacked(backend), "the backend"):
+                if canonicalize_name(Requirement(text).name) != "torch":
+                    wanted.add(text, "the backend")
+        if wanted.source_extras is not None:
+            if not folder:
+                raise ConfigError("install has `.`, which is the suite's source, and it has no `source`")
+            if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
+                raise ConfigError(
+                    "install has `.`, and the source has no pyproject.toml or setup.py at its top"
+                )
+        wanted.git = [line for line in wanted.git if line.name not in self._freed]
+        self._refuse_replacements([*wanted.lines, *wanted.constraints, *wanted.git], wanted.git)
+        return wanted
+
+    def _refuse_replacements(self, lines: Sequence[Line], from_git: Sequence[Line]) -> None:
+        chosen = {build.link.name: build.version for build in self._family.builds}
+        for line in lines:
+            if line.name in NAMES and line.name not in self._freed and self._target.applies(line.requirement):
+                version = chosen.get(line.name)
+                if line.requirement.url or line in from_git:
+                    raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
+                if version and not accepts(line.requirement, version):
+                    raise self._conflict(line.name, f"{line.origin} requires {line.requirement}")
+
+    def _problem(self, wanted: Requirements) -> Problem:
+        def texts(lines: Sequence[Line]) -> tuple[str, ...]:
+            return tuple(str(line.requirement) for line in lines)
+
+        requirements, chosen = texts(wanted.lines), self._family.builds
+        backend = self._job.device.backend
+        if backend and self._job.backend_version:
+            chosen += (self._backend_release(f"{backend.package}=={self._job.backend_version}"),)
+        elif backend and not (backend.git or backend.path):
+            requirements += (backend.package,)
+        from_index = bool(self._family.builds) and urls.is_web(self._family.builds[0].link.url)
+        return Problem(
+            requirements,
+            tuple(wanted.options),
+            texts(wanted.constraints),
+            texts([line for line in self._overrides if line.name not in NAMES]),
+            chosen,
+            self._freed,
+            extras=_extras(wanted.source_extras or set()),
+            last_resort=self._family.index if from_index else "",
+        )
+
+    def _backend_release(self, pin: str) -> Build:
+        """The backend without its own requirement on torch, which no nightly would satisfy."""
+        problem = Problem((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
+        try:
+            (link,) = self._solver.solve(problem, pin, self.notes)
+        except Unsolvable as error:
+            raise ConfigError(f"there is no wheel of the backend {pin} for {self._target}: {error}") from None
+        build = read_build(self._lookups, link)
+        asked = build.requirements(self._target).get("torch")
+        for torch in self._family.builds[:1]:
+            if asked and not accepts(asked, torch.version):
+                self.notes.append(
+                    f"{pin} asks for torch{asked.specifier}, and runs on torch {torch.version}."
+                )
+        others = (line for line in build.requires if canonicalize_name(Requirement(line).name) != "torch")
+        return replace(build, requires=tuple(others))
+
+    def _solve(self, problem: Problem) -> tuple[Link, ...]:
+        try:
+            return self._solver.solve(problem, f"the packages of {self._job.id}", self.notes)
+        except Unsolvable as error:
+            if cap := _CAP.search(str(error)):
+                raise self._conflict(cap[1], f"a dependency rules that out:\n{error}") from None
+            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
+
+    def _conflict(self, name: str, other_side: str) -> ConfigError:
+        builds = [build.link for build in self._family.builds if build.link.name in ("torch", name)]
+        has = " with ".join(f"{link.name} {link.version}" for link in builds) or "no torch"
+        return ConfigError(
+            f"the job tests {has}, but {other_side}\n"
+            f"If that is stale, add `override: [{name}]` to the suite; or test another version with --torch"
+        )
+
+
+def _extras(names: set[str]) -> str:
+    return f"[{','.join(sorted(names))}]" if names else ""

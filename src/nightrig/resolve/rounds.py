@@ -1,0 +1,83 @@
+"""Resolves the jobs of a run together.
+
+Which siblings a job needs is known only once it is solved, and that decides which torch all jobs can
+have. So torch is chosen and the jobs are solved in rounds, until no job needs more.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from nightrig.cache import Cache
+from nightrig.errors import NightrigError
+from nightrig.resolve import nightly
+from nightrig.resolve.draft import Draft
+from nightrig.resolve.family import Family
+from nightrig.resolve.lookups import Lookups, side_by_side
+from nightrig.resolve.pinned import PinnedTorch
+from nightrig.resolve.places import Place
+from nightrig.resolve.tools import find_tools
+from nightrig.values.base import Say
+from nightrig.values.job import Job
+from nightrig.values.lock import Lock
+
+T = TypeVar("T")
+
+
+def resolve(
+    jobs: Sequence[Job], cache: Cache, say: Say, refresh: bool = False
+) -> dict[str, Lock | NightrigError]:
+    """A job that cannot be resolved gets its error, and stops no other. `refresh` ignores earlier answers."""
+    lookups = Lookups(cache, say, refresh)
+    outcomes: dict[str, Lock | NightrigError] = {}
+    drafts: dict[str, Draft] = {}
+    for job in jobs:
+        try:
+            drafts[job.id] = Draft(lookups, job)
+        except NightrigError as error:
+            outcomes[job.id] = error
+
+    def for_each(step: Callable[[Draft], T]) -> dict[str, T]:
+        results = dict(zip(drafts, side_by_side(step, list(drafts.values())), strict=True))
+        for job, result in results.items():
+            if isinstance(result, NightrigError):
+                outcomes[job] = result
+                del drafts[job]
+        return {job: result for job, result in results.items() if not isinstance(result, NightrigError)}
+
+    settled = False
+    while not settled:
+        nightlies = nightly.choose(
+            {j: _nights(lookups, d) for j, d in drafts.items() if _torch(d) == "nightly"}
+        )
+        solved = for_each(lambda draft: draft.solve(_family(lookups, draft, nightlies)))  # noqa: B023
+        settled = all(solved.values())
+    outcomes |= for_each(lambda draft: _finish(lookups, draft))
+    return {job.id: outcomes[job.id] for job in jobs}
+
+
+def _torch(draft: Draft) -> str:
+    return draft.job.settings["torch"]
+
+
+def _nights(lookups: Lookups, draft: Draft) -> nightly.Nights:
+    return nightly.Nights(Place(lookups, draft.target, draft.job.indexes.nightly), draft.siblings)
+
+
+def _family(lookups: Lookups, draft: Draft, nightlies: dict[str, Family | NightrigError]) -> Family:
+    job = draft.job
+    if job.id in nightlies:
+        family = nightlies[job.id]
+        if isinstance(family, NightrigError):
+            raise family
+        return family
+    if _torch(draft) == "none":
+        return Family()
+    return PinnedTorch(lookups, draft.target, job.device, job.indexes, _torch(draft)).find(
+        draft.siblings, draft.notes
+    )
+
+
+def _finish(lookups: Lookups, draft: Draft) -> Lock:
+    tools = find_tools(lookups, draft.target, draft.job.indexes.default)
+    draft.notes += tools.notes
+    return draft.finish(tools.links)

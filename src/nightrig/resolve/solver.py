@@ -1,0 +1,181 @@
+"""Has uv solve requirements around a torch that is already chosen.
+
+uv sees each chosen wheel as a local one that holds only its metadata. It can then neither replace one
+nor take another from a different index, and it downloads none of them.
+"""
+
+import re
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from nightrig.cache import urls
+from nightrig.cache.network import OutOfReach, patiently
+from nightrig.cache.uv import Link, Sources, Unsolvable
+from nightrig.errors import ConfigError
+from nightrig.resolve.builds import Build
+from nightrig.resolve.family import NAMES
+from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
+from nightrig.resolve.target import Target
+from nightrig.values.base import Value
+from nightrig.values.lock import Tree
+
+WANTED = "wanted:"
+"""The URL of a solution's link to torch or a sibling that something requires, and that was not chosen."""
+ARCHIVE = "blob:"
+"""Begins the URL of a solution's link to the archive of a git requirement."""
+
+
+class Problem(Value, frozen=True):
+    requirements: tuple[str, ...]
+    options: tuple[str, ...] = ()
+    constraints: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+    chosen: tuple[Build, ...] | None = None
+    """If it is not None, torch and its siblings come from here alone."""
+    freed: tuple[str, ...] = ()
+    """Chosen packages on which every requirement is void."""
+    source: Tree | None = None
+    extras: str = ""
+    """Of `source`, as `[a,b]`."""
+    archives: tuple[tuple[str, str], ...] = ()
+    """The blob hash and the extras of each git requirement."""
+    prefer: dict[str, str] = {}
+    last_resort: str = ""
+    """An index for what no other has: PyTorch's alone serves some dependencies of its builds."""
+
+
+class Solver:
+    def __init__(self, lookups: Lookups, target: Target, default_index: str) -> None:
+        self._lookups = lookups
+        self._cache = lookups.cache
+        self._target = target
+        self._default = self._cache.network.remember(default_index)
+
+    def solve(self, problem: Problem, what: str, notes: list[str], life: float = HOUR) -> tuple[Link, ...]:
+        """One file for each package. Wheelhouses that hold everything are used without any index."""
+
+        def ask(has_old_answer: bool) -> Answer[tuple[Link, ...]]:
+            self._lookups.say(f"Resolving {what}")
+            links = self.afresh(problem, fail_fast=has_old_answer)
+            return Answer(
+                links, None if self._is_settled(problem, links) else life, local_files(_files(links))
+            )
+
+        inputs = ["solve", problem, self._target, self._lookups.surroundings(self._default)]
+        return self._lookups.remembered(inputs, tuple[Link, ...], ask, notes)
+
+    def afresh(self, problem: Problem, fail_fast: bool) -> tuple[Link, ...]:
+        wheelhouses = tuple(folder.as_uri() for folder in self._cache.wheels.wheelhouses())
+        lacking = ""
+        if wheelhouses:
+            try:
+                return self._compile(problem, Sources(links=wheelhouses, no_index=True))
+            except (Unsolvable, OutOfReach) as error:
+                lacking = f"\nThe wheelhouses do not suffice: {error}"
+        try:
+            return self.on_index(problem, fail_fast=fail_fast)
+        except OutOfReach as error:
+            raise OutOfReach(f"{error}{lacking}") from None
+
+    def on_index(
+        self, problem: Problem, wheelhouses: bool = True, fail_fast: bool = False
+    ) -> tuple[Link, ...]:
+        sources = self._cache.solver.sources(self._default)
+        if not wheelhouses:
+            sources = replace(sources, links=tuple(filter(urls.is_web, sources.links)))
+        try:
+            return patiently(lambda: self._compile(problem, sources), fail_fast=fail_fast)
+        except Unsolvable as error:
+            if not problem.last_resort or not re.search(r"not found in|there is no version of", str(error)):
+                raise
+            only = Sources(problem.last_resort, links=sources.links)
+            wider = (
+                only if sources.no_index else replace(sources, extra=(*sources.extra, problem.last_resort))
+            )
+            try:
+                return patiently(lambda: self._compile(problem, wider), fail_fast=True)
+            except OutOfReach:
+                raise error from None
+
+    def _is_settled(self, problem: Problem, links: tuple[Link, ...]) -> bool:
+        """Whether no new release on an index could change this solution."""
+        lines = (*problem.requirements, *problem.constraints, *problem.overrides)
+        exact = {line.lower().replace("_", "-") for line in lines}
+        chosen = {build.link for build in problem.chosen or ()}
+        wheelhouses = self._cache.wheels.wheelhouses()
+        return all(
+            link in chosen
+            or f"{link.name}=={link.version}" in exact
+            or (link.url.startswith("file:") and urls.local_path(link.url).parent in wheelhouses)
+            for link in _files(links)
+        )
+
+    def _compile(self, problem: Problem, sources: Sources) -> tuple[Link, ...]:
+        with self._cache.files.scratch() as scratch:
+            requirements = [*problem.requirements, *self._local_requirements(problem, scratch)]
+            chosen = {build.link.name: build for build in problem.chosen or ()}
+            absent = [] if problem.chosen is None else [name for name in NAMES if name not in chosen]
+            chosen |= {name: Build(Link(name, "0", "", WANTED)) for name in absent}
+            stubs = {name: f"{name} @ {_stub(build, scratch).as_uri()}" for name, build in chosen.items()}
+            free = [name for name in stubs if name in absent or name in problem.freed]
+            requirements += [stub for name, stub in stubs.items() if name not in absent]
+            lists = {
+                "--constraints": [
+                    c for c in problem.constraints if re.split(r"[^\w.-]", c)[0].lower() not in free
+                ],
+                "--overrides": [*problem.overrides, *(stubs[name] for name in free)],
+            }
+            options = [*self._target.uv_options, *problem.options, *["--refresh"] * self._lookups.refresh]
+            try:
+                packages = self._cache.solver.compile(requirements, options, sources, lists, problem.prefer)
+            except Unsolvable as error:
+                raise Unsolvable(re.sub(rf"(file://)?{re.escape(str(scratch))}/", "", str(error))) from None
+            source = scratch / "source"
+            others = (p for p in packages if not p.get("directory", {}).get("path", "").endswith(source.name))
+            return tuple(
+                chosen[p["name"]].link if p["name"] in chosen else self._file(p, scratch) for p in others
+            )
+
+    def _local_requirements(self, problem: Problem, scratch: Path) -> list[str]:
+        lines = []
+        if problem.source:
+            self._cache.checkout(problem.source, scratch / "source")
+            lines.append((scratch / "source").as_uri() + problem.extras)
+        for sha256, extras in problem.archives:
+            shutil.copyfile(self._cache.blob(sha256), scratch / f"{sha256}.tar.gz")
+            lines.append((scratch / f"{sha256}.tar.gz").as_uri() + extras)
+        return lines
+
+    def _file(self, package: Mapping[str, Any], scratch: Path) -> Link:
+        link = self._target.best(self._cache.solver.links(package))
+        if not link:
+            raise ConfigError(
+                f"a dependency takes {package['name']} from a repository or a folder, which cannot be locked: "
+                f"name a release of it under `override`"
+            )
+        if link.url.startswith(scratch.as_uri()):
+            sha256 = link.filename.removesuffix(".tar.gz")
+            filename = f"{link.name.replace('-', '_')}-{link.version}.tar.gz"
+            return Link(link.name, link.version, filename, ARCHIVE + sha256, sha256)
+        return link
+
+
+def _files(links: tuple[Link, ...]) -> list[Link]:
+    return [link for link in links if not link.url.startswith((WANTED, ARCHIVE))]
+
+
+def _stub(build: Build, folder: Path) -> Path:
+    name, version = build.link.name, build.link.version
+    stem = f"{name.replace('-', '_')}-{version}"
+    extras = {extra for line in build.requires for extra in re.findall(r'extra == "([^"]+)"', line)}
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += [*(f"Provides-Extra: {e}" for e in extras), *(f"Requires-Dist: {r}" for r in build.requires)]
+    path = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
+    return path
