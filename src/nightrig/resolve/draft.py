@@ -119,7 +119,7 @@ class Draft:
         if not lines:
             return []
         prefer = {wheel.name: wheel.version for wheel in wheels if wheel.layer == "dependencies"}
-        problem = Problem(tuple(sorted(set(lines))), ("--only-binary=:all:",), chosen=(), prefer=prefer)
+        problem = Problem(tuple(sorted(set(lines))), chosen=(), prefer=prefer)
         try:
             links = self._solver.solve(problem, f"the build requirements of {self.job.id}", self.notes)
         except Unsolvable as error:

@@ -155,8 +155,8 @@ class Solver:
         link = self._target.best(self._cache.solver.links(package))
         if not link:
             raise ConfigError(
-                f"a dependency takes {package['name']} from a repository or a folder, which cannot be locked: "
-                f"name a release of it under `override`"
+                f"a dependency takes {package['name']} from a repository or a folder, which cannot be "
+                "locked: name a release of it under `override`"
             )
         if link.url.startswith(scratch.as_uri()):
             sha256 = link.filename.removesuffix(".tar.gz")
@@ -178,4 +178,6 @@ def _stub(build: Build, folder: Path) -> Path:
     path = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
+        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{stem}.dist-info/RECORD", "")
     return path
