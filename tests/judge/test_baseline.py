@@ -151,6 +151,12 @@ def test_bad_files_name_the_place_and_the_cause(text, message):
         parse_baseline(text.encode(), "b")
 
 
+@pytest.mark.parametrize("text", ["", "[]", "// disabled\n{}"])
+def test_a_json_file_is_never_read_as_yaml(text):
+    with pytest.raises(ConfigError, match=r"not valid JSON|one object"):
+        parse_baseline(text.encode(), "list.json")
+
+
 def test_torch_npus_own_list(shared):
     data = gzip.decompress((shared / "data/torch_npu-disabled-tests.json.gz").read_bytes())
     baseline = parse_baseline(data, "list.json")

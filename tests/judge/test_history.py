@@ -9,7 +9,7 @@ from nightrig.judge.history import durations, record_of
 from nightrig.store import open_store
 from nightrig.store.history import read_history, write_history
 from nightrig.values.attempt import Shard
-from nightrig.values.events import Begin, Check, Exit, Result
+from nightrig.values.events import Begin, Check, End, Exit, Problem, Result
 from nightrig.values.host import S3
 from nightrig.values.lock import Tree, Wheel
 from nightrig.values.result import Change
@@ -70,10 +70,12 @@ def test_vanished_and_newly_skipped(night):
     [
         (attempt({"a": "passed", "b": None}, end=None, exit=Exit(cancelled=True)), {}),
         ([], {}),
+        ([Begin(attempt="a"), Problem("the runner would not start"), End(), Exit()], {}),
+        (attempt({"a": "passed"} | dict.fromkeys("bcdefghi", "not_run")), {}),
         ([Begin(attempt="a"), Check("build", "no wheel"), Exit()], {}),
         (attempt({"a": "passed"}, shards=[(1, 2)], total=9), {"part": Shard(1, 2)}),
     ],
-    ids=["cancelled", "lost", "unbuilt", "share"],
+    ids=["cancelled", "lost", "unstarted", "gave-up", "unbuilt", "share"],
 )
 def test_an_incomplete_night_hides_nothing_and_invents_nothing(night, events, options):
     whole = attempt({"b": "failed"} | dict.fromkeys("acdefghi", "passed"))

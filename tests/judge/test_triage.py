@@ -200,6 +200,12 @@ def test_crashes_group_by_their_own_signature_with_new_tests_first():
     assert signature(job.tests[0], job.crashes) == "mm"
 
 
+def test_a_test_that_poisons_the_device_is_grouped_by_its_own_error():
+    result = Result("t", "failed", message="RuntimeError: stuck", crash="c")
+    (group,) = judged(attempt({"t": result}, Crash("c", "poisoned device", "poisoned device", "t"))).groups
+    assert (group.category, group.cause, group.signature) == ("device", "poisoned device", result.message)
+
+
 def test_a_projects_rules_come_first(tmp_path):
     rules = tmp_path / "triage.yaml"
     rules.write_text(

@@ -21,13 +21,13 @@ _JSON_OBJECT = re.compile(rb'[\s\x80-\xff]*\{(?!\s*"?(?:format|known)\b)')
 
 
 def is_disabled_list(data: bytes) -> bool:
-    """Told by its content, since a locked baseline is a blob without a name."""
+    """Whether the file is one JSON object, and not our own format in braces."""
     return bool(_JSON_OBJECT.match(data[:4096].replace(b"\0", b"")))
 
 
 def parse_baseline(data: bytes, origin: str) -> Baseline:
     """Reads our YAML, or a .pytorch-disabled-tests.json."""
-    if is_disabled_list(data):
+    if origin.endswith(".json") or is_disabled_list(data):
         return parse_disabled(data, origin)
     document = Document(data, Baseline, origin)
     baseline = msgspec.convert(document.data, Baseline)

@@ -46,6 +46,8 @@ def parse_disabled(data: bytes, origin: str) -> Baseline:
         raise ConfigError(f"{origin}:{error.lineno}: this is not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{origin} cannot be read as JSON: {error}") from None
+    if not isinstance(listed, dict):
+        raise ConfigError(f'{origin} must hold one object: {{"test_x (__main__.TestFoo)": ["issue", []]}}')
     alike: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for key, value in listed.items():
         try:

@@ -33,7 +33,7 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         if test.outcome != "not_run":
             tests.setdefault(test.outcome, {})[test.id] = round(test.duration, 3)
     set_up = not any(test.startswith(CHECK_PREFIX) for test in tests.get("failed", ()))
-    complete = set_up and not (job.interrupted or job.partial)
+    complete = set_up and bool(tests) and not (job.interrupted or job.partial or "not_run" in job.counts)
     executed = count_executed(job.tests)
     expected = job.comparison.expected if job.comparison else 0
     return Record(

@@ -57,15 +57,16 @@ def judge_job(
     known = Known(baseline or Baseline(), lock.settings if lock else axes, today, rerun_disabled)
     excused = {test for attempt in unfinished for test in attempt.collected()}
     tests = (*failed_checks(checks), *with_status(fold_tests(attempts), known, history, excused))
+    counts = Counter(map(attrgetter("outcome"), tests))
     facts = merge_facts(attempts)
-    ran = not (interrupted or checks)
+    ran = not (interrupted or checks) and any(attempt.all(Collected) for attempt in attempts)
     comparison = compare(history, lock, facts, tests if ran and not partial else None)
 
     failures = _problems(attempts) + _flaky(tests, suite)
     if ran and not part:
         executed = count_executed(tests)
         failures += _too_few(executed, min(suite.min_tests, 1) if partial else suite.min_tests)
-        if not partial and comparison:
+        if not partial and comparison and "not_run" not in counts:
             failures += sharp_drop(executed, comparison.expected)
         if not partial and lock and executed:
             unmet, unknown = _requirements(attempts, suite, lock)
@@ -81,7 +82,7 @@ def judge_job(
         id=job_id,
         axes=axes,
         verdict="fail" if failures or any(group.new for group in groups) else verdict,
-        counts=dict(Counter(map(attrgetter("outcome"), tests))),
+        counts=dict(counts),
         reasons=tuple(dict.fromkeys(errors + failures)),
         notes=tuple(dict.fromkeys([*(lock.notes if lock else ()), *notes, *mended, *known.notes])),
         torch=lock.torch if lock else facts.get("torch", ""),

@@ -3,7 +3,7 @@ rules:
   - name: out of memory
     category: crash
     outcome: crashed
-    match: (?i)out of memory
+    match: (?m)^out of memory$
     hint: The kernel killed the process for its use of host memory. Run fewer jobs at once, or raise `memory` in nightrig.yaml.
   - name: early exit
     category: crash
@@ -127,6 +127,10 @@ rules:
     category: device
     match: UR_RESULT_ERROR_|ZE_RESULT_ERROR_|PI_ERROR_|Native API failed
     hint: The Level Zero or SYCL runtime failed. Check that the driver fits the toolkit.
+  - name: poisoned device
+    category: device
+    match: (?m)^poisoned device$
+    hint: After this test the device computed wrong values in its process. The device's logs are in the crash's folder.
 
   # Numbers
   - name: nondeterminism

@@ -14,6 +14,7 @@ from nightrig.values.result import Group, TestResult
 from nightrig.values.rules import Rule, Rules
 
 _MESSAGE_LIMIT = 2000
+_POISONED = "poisoned device"
 _UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
 _NAN_DIFFERENCE = re.compile(r"difference: (?:nan|inf)\b")
 
@@ -46,11 +47,17 @@ def _read(path: Path) -> tuple[Rule, ...]:
 
 def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
     """Equal for two failures with one cause, in whichever test, run or checkout. No rule changes it."""
-    return _signature(test, next((crash for crash in crashes if crash.name == test.crash), None))
+    return _signature(test, {crash.name: crash for crash in crashes if crash.name == test.crash})
 
 
-def _signature(test: TestResult, crash: Crash | None) -> str:
-    if crash and crash.signature:
+def _death(test: TestResult, crashes: Mapping[str, Crash]) -> Crash | None:
+    """A test that poisons the device has a crash folder too, but its own error says more."""
+    crash = crashes.get(test.crash)
+    return crash if crash and crash.cause != _POISONED else None
+
+
+def _signature(test: TestResult, crashes: Mapping[str, Crash]) -> str:
+    if (crash := _death(test, crashes)) and crash.signature:
         return crash.signature
     if test.outcome in ("crashed", "timeout", "not_run"):
         return f"{test.outcome}: {normalise(test.message.strip().partition(chr(10))[0])}"
@@ -65,7 +72,7 @@ def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules:
     alike: dict[str, list[TestResult]] = {}
     for test in tests:
         if test.status in ("new", "known"):
-            alike.setdefault(_signature(test, named.get(test.crash)), []).append(test)
+            alike.setdefault(_signature(test, named), []).append(test)
     groups = []
     for key, members in alike.items():
         members.sort(key=lambda test: test.status != "new")
@@ -77,10 +84,10 @@ def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules:
 
 def classify(test: TestResult, crashes: Mapping[str, Crash], rules: Rules) -> tuple[Rule, str]:
     """The first rule that matches, and its hint filled in."""
-    crash = crashes.get(test.crash)
+    crash = _death(test, crashes)
     outcome = "crashed" if crash and test.outcome != "timeout" else test.outcome
     fitting = [rule for rule in rules.rules if outcome in rule.outcome]
-    for text in filter(None, _texts(test, crash)):
+    for text in _texts(test, crashes.get(test.crash)):
         for rule in fitting:
             for pattern in rule.match:
                 if found := _compiled(pattern).search(text):
@@ -92,10 +99,9 @@ def _texts(test: TestResult, crash: Crash | None) -> Iterator[str]:
     """What the test says of itself outweighs what it printed on the way."""
     said = f"{test.outcome}\n{headline(test)[:_MESSAGE_LIMIT]}\n{test.message[:_MESSAGE_LIMIT]}"
     if crash:
-        yield f"{said}\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}\n{test.output[-_MESSAGE_LIMIT:]}"
-    else:
-        yield f"{said}\n{error_lines(test.detail)}"
-        yield error_lines(test.output)
+        said += f"\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}"
+    yield f"{said}\n{error_lines(test.detail)}"
+    yield error_lines(test.output)
 
 
 def _fill(hint: str, found: re.Match[str]) -> str:
