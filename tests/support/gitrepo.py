@@ -49,7 +49,7 @@ class Repository:
 
 class GitServer(Server):
     def __init__(self, folder, modern=True):
-        """A server that is not `modern` has no partial clone, and gives out only the commits that refs name."""
+        """Unless `modern`, it has no partial clone, and gives out only the commits that refs name."""
         super().__init__()
         self.folder = Path(folder)
         self.modern = modern

@@ -6,7 +6,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from nightrig.errors import ConfigError
@@ -36,15 +36,15 @@ def select(names: Iterable[str], only: Sequence[str]) -> list[str]:
     return list(chosen)
 
 
-def pack(folder: Path, names: Iterable[str], archive: Path, prefix: str = "source") -> None:
+def pack(folder: Path, found: Mapping[str, os.stat_result], archive: Path) -> None:
     """Links are stored as links, and never followed."""
-    found = {name: os.lstat(folder / name) for name in sorted(names)}
     size = sum(status.st_size for status in found.values())
     if size > MAX_PACKED_BYTES or len(found) > MAX_FILES:
         largest = max(found, key=lambda name: found[name].st_size)
         raise ConfigError(
-            f"{folder} holds {size >> 20} MiB in {len(found)} files (the largest is {largest}), and the limits "
-            f"are {MAX_PACKED_BYTES >> 20} MiB and {MAX_FILES}: narrow it with `source.only` or a .gitignore"
+            f"{folder} holds {size >> 20} MiB in {len(found)} files (the largest is {largest}). "
+            f"The limits are {MAX_PACKED_BYTES >> 20} MiB and {MAX_FILES} files: "
+            "narrow it with `source.only` or a .gitignore"
         )
     with (
         archive.open("wb") as raw,
@@ -52,7 +52,7 @@ def pack(folder: Path, names: Iterable[str], archive: Path, prefix: str = "sourc
         tarfile.open(fileobj=packed, mode="w") as tar,
     ):
         for name, status in found.items():
-            member = tarfile.TarInfo(f"{prefix}/{name}")
+            member = tarfile.TarInfo(f"source/{name}")
             member.mtime = (
                 946684800  # A wheel, being a zip file, cannot be built from files dated before 1980.
             )

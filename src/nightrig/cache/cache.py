@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from nightrig.cache.network import Network
 from nightrig.cache.uv import Uv
 from nightrig.cache.wheels import Elsewhere, Wheels
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.values.base import digest
+from nightrig.values.base import digest, write_atomically
 from nightrig.values.host import Host
 from nightrig.values.lock import Tree, Wheel
 
@@ -65,10 +66,27 @@ class Cache:
         with self.files.scratch() as scratch:
             try:
                 names = archives.select(folders.source_files(folder.resolve(), scratch, self.folder), only)
-                archives.pack(folder, names, scratch / "archive")
+                return Tree(kind="path", sha256=self.add_files(folder, names))
             except PermissionError as error:
                 raise ConfigError(f"{error.filename} cannot be read: fix its mode, or ignore it") from None
-            return Tree(kind="path", sha256=self.add(scratch / "archive"))
+
+    def add_files(self, folder: Path, names: Sequence[str]) -> str:
+        """Archive these files as a blob. They are read again only when one has changed."""
+        found = {name: os.lstat(folder / name) for name in sorted(names)}
+        states = [
+            (ascii(name), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found.items()
+        ]
+        memo = self.files.shelf("hashes") / digest([ascii(folder), states])
+        if used(memo) and used(self.files.shelf("blobs") / memo.read_text()):
+            return memo.read_text()
+        # A second change within the clock's resolution would go unseen, so fresh files are not remembered.
+        at_rest = all(status.st_ctime < time.time() - 2 for status in found.values())
+        with self.files.scratch() as scratch:
+            archives.pack(folder, found, scratch / "archive")
+            sha256 = self.add(scratch / "archive")
+        if at_rest:
+            write_atomically(memo, sha256.encode())
+        return sha256
 
     def tree_key(self, tree: Tree) -> str:
         """Equal for trees with the same files."""

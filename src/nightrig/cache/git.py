@@ -16,7 +16,7 @@ from nightrig.values.base import digest
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _REMOTE = re.compile(r"(https?|ssh|git|file)://[^-\s].*|\w[\w.-]*@\w[\w.-]*:[^:].*")
 _NO_ANSWER = re.compile(
-    r"Could not resolve|Failed to connect|unable to connect|Couldn't connect|Connection (refused|reset)|timed out"
+    r"Could not resolve|(Failed to|unable to|Couldn't) connect|Connection (refused|reset)|timed out"
 )
 _BAD_ANSWER = re.compile(r"error: (5\d\d|429)|RPC failed|early EOF|unexpected disconnect|Empty reply")
 _REPOSITORY_VARIABLES = (

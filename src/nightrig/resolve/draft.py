@@ -35,11 +35,11 @@ class Draft:
         self._suite = suite_for(job.suite, job.device.type, job.settings)
         self._solver = Solver(lookups, self.target, job.indexes.default)
         self._trees = Trees(lookups, job.root, self.notes)
-        self.siblings = {text for text in self._suite.install if text in SIBLINGS}
+        self.siblings = {text: "" for text in self._suite.install if text in SIBLINGS}
         """Those known to be needed. `solve` may find more."""
 
     def solve(self, family: Family) -> bool:
-        """False if the job turns out to need a sibling that `family` lacks: torch must be chosen again."""
+        """False if the job turns out to need other siblings than it was given: torch must be chosen again."""
         self._family = family
         source, backend = self._suite.source, self.job.device.backend
         torch = self._torch() if source and source.ref == "torch" else None
@@ -47,18 +47,26 @@ class Draft:
         is_built = backend and not self.job.backend_version and (backend.git or backend.path)
         self._backend = self._trees.of_backend(backend) if backend and is_built else None
         self._packages = Packages(self._lookups, self.job, self._suite, family, self._source, self._backend)
-        wanted = {link.name for link in self._packages.links if link.url == WANTED}
+        if family.builds and self._need(self._packages.named_siblings()):
+            return False
+        self._links = self._packages.solve()
+        wanted = {link.name for link in self._links if link.url == WANTED}
         if wanted and not family.builds:
             raise ConfigError(
                 f"the job has `torch: none`, but {' and '.join(sorted(wanted))} is required by "
                 f"{', '.join((*self._suite.install, *self.job.device.install))} or a dependency: name a torch"
             )
-        self.siblings |= wanted
-        return not wanted
+        return not self._need(wanted)
+
+    def _need(self, names: set[str]) -> bool:
+        """Whether that is news."""
+        before = self.siblings
+        self.siblings = {name: self._packages.specifier(name) for name in sorted({*before, *names})}
+        return self.siblings != before
 
     def finish(self, tools: tuple[Link, ...]) -> Lock:
         job, torch = self.job, self._torch()
-        wheels = [self._wheel(link) for link in self._packages.links]
+        wheels = [self._wheel(link) for link in self._links]
         wheels += [self._locked(link, "build") for link in self._build_requirements(wheels)]
         wheels += [self._locked(link, "tools") for link in tools]
         baseline = self._trees.baseline(self._suite.baseline) if self._suite.baseline else ""

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -17,6 +17,9 @@ SIBLINGS = ("torchvision", "torchaudio")
 NAMES = ("torch", *SIBLINGS)
 DAYS_BEFORE, DAYS_AFTER = 1, 7
 """How far from torch's date a sibling's nightly is looked for."""
+
+Siblings = Mapping[str, str]
+"""Those that a job needs, each with the specifier that its own requirements put on it."""
 
 
 class Family(Value, frozen=True):
@@ -43,10 +46,10 @@ def day_of(version: Version) -> datetime.date | None:
         return None
 
 
-def gather(place: Place, torch: Link, siblings: Collection[str]) -> tuple[Build, ...]:
+def gather(place: Place, torch: Link, siblings: Siblings) -> tuple[Build, ...]:
     """torch, its siblings and its triton, all from one place."""
     version = Version(torch.version)
-    found = [_sibling(place, name, version) for name in sorted(siblings)]
+    found = [_sibling(place, Requirement(name + siblings[name]), version) for name in sorted(siblings)]
     build = read_build(place.lookups, torch)
     for name, requirement in build.requirements(place.target).items():
         if is_triton(name):
@@ -62,10 +65,20 @@ def accepts(requirement: Requirement, version: Version) -> bool:
     return requirement.specifier.contains(version, prereleases=True)
 
 
-def _sibling(place: Place, name: str, torch: Version) -> Build:
-    """The build that pins this torch; failing that, the nearest one that allows it."""
+def _sibling(place: Place, asked: Requirement, torch: Version) -> Build:
+    """One that the job does not accept is better than none: the conflict can then be named."""
+    links = _candidates(place, asked.name, torch)
+    accepted = [link for link in links if accepts(asked, Version(link.version))]
+    build = _fitting(place, accepted, torch) or _fitting(place, links, torch)
+    if not build:
+        raise Incomplete(f"{place} has no {asked.name} for torch {torch} ({place.target})")
+    return build
+
+
+def _fitting(place: Place, links: list[Link], torch: Version) -> Build | None:
+    """The build that pins this torch; failing that, the first one that allows it."""
     loose = None
-    for link in _candidates(place, name, torch):
+    for link in links:
         build = read_build(place.lookups, link)
         wanted = build.requirements(place.target).get("torch", Requirement("torch"))
         pins = [Version(s.version.removesuffix(".*")) for s in wanted.specifier if s.operator == "=="]
@@ -75,9 +88,7 @@ def _sibling(place: Place, name: str, torch: Version) -> Build:
             loose = loose or build
         elif pins and pins[0].release < torch.release and not torch.is_devrelease:
             break
-    if loose:
-        return loose
-    raise Incomplete(f"{place} has no {name} for torch {torch} ({place.target})")
+    return loose
 
 
 def _candidates(place: Place, name: str, torch: Version) -> list[Link]:

@@ -1,6 +1,6 @@
 """Chooses the run's nightly: the newest one that has all that every job needs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from packaging.version import Version
 
@@ -8,7 +8,7 @@ from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Link
 from nightrig.errors import InfrastructureError, NightrigError
 from nightrig.resolve.builds import Build, DamagedWheel
-from nightrig.resolve.family import Family, Incomplete, gather
+from nightrig.resolve.family import Family, Incomplete, Siblings, gather
 from nightrig.resolve.lookups import side_by_side
 from nightrig.resolve.places import Place
 
@@ -16,7 +16,7 @@ from nightrig.resolve.places import Place
 class Nights:
     """The nightlies of one index, as one job can use them. A night is a version without its local tag."""
 
-    def __init__(self, place: Place, siblings: Collection[str]) -> None:
+    def __init__(self, place: Place, siblings: Siblings) -> None:
         self.place = place
         self._siblings = siblings
         self.passed_over: list[str] = []

@@ -26,7 +26,7 @@ def nightlies(lock: Lock, cache: Cache) -> list[str]:
     if not lock.indexes.nightly:
         raise ConfigError("this run took its nightlies from a folder, which its lock does not name")
     place = Place(Lookups(cache), Target.of(lock.settings), lock.indexes.nightly)
-    return [link.version for link in reversed(Nights(place, ()).links().values())]
+    return [link.version for link in reversed(Nights(place, {}).links().values())]
 
 
 def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
@@ -35,7 +35,7 @@ def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
     Raises a NightrigError if that torch is missing or unusable.
     """
     lookups, target, notes = Lookups(cache), Target.of(lock.settings), list[str]()
-    siblings = [name for name in SIBLINGS if name in lock.packages]
+    siblings = {name: "" for name in SIBLINGS if name in lock.packages}
     family = PinnedTorch(lookups, target, lock.device, lock.indexes, version).find(siblings, notes)
     changed = [locked(lookups, build.link, "torch", family.index) for build in family.builds]
     changed += _dependencies(lookups, target, lock, family)

@@ -13,9 +13,9 @@ from nightrig.cache.uv import Link, Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.resolve import projects
 from nightrig.resolve.builds import Build, read_build
-from nightrig.resolve.family import NAMES, Family, accepts
+from nightrig.resolve.family import NAMES, SIBLINGS, Family, accepts
 from nightrig.resolve.lookups import Lookups
-from nightrig.resolve.requirements import Line, Requirements, parse
+from nightrig.resolve.requirements import GitLine, Line, Requirements, parse
 from nightrig.resolve.solver import Problem, Solver
 from nightrig.resolve.sources import Trees
 from nightrig.resolve.target import Target
@@ -41,8 +41,6 @@ def pip_constraints(lookups: Lookups) -> list[Line]:
 
 
 class Packages:
-    """Solving happens on construction. `links` may hold WANTED ones."""
-
     def __init__(
         self,
         lookups: Lookups,
@@ -61,17 +59,43 @@ class Packages:
         self._overrides = [Line(parse(text, "override"), "override") for text in suite.override]
         names = {line.name for line in self._overrides}
         self._freed = tuple(name for name in NAMES if name in names or "torch" in names)
-        wanted = self._read(suite, source, backend)
-        self.installs_source = wanted.source_extras is not None
-        trees = Trees(lookups, job.root, self.notes)
-        git = [(trees.of_requirement(x), x) for x in wanted.git if self._target.applies(x.requirement)]
+        self._source = source
+        self._wanted = self._read(suite, source, backend)
+        self.installs_source = self._wanted.source_extras is not None
+        self.commits: dict[str, str] = {}
+        """The commit of each git requirement, by the hash of its archive."""
+
+    def named_siblings(self) -> set[str]:
+        return {
+            x.name for x in self._wanted.lines if x.name in SIBLINGS and self._target.applies(x.requirement)
+        }
+
+    def specifier(self, name: str) -> str:
+        lines = (line for line in self._binding_lines() if line.name == name)
+        return ",".join(
+            str(clause) for line in lines for clause in sorted(line.requirement.specifier, key=str)
+        )
+
+    def solve(self) -> tuple[Link, ...]:
+        """Some of the links may be WANTED."""
+        self._refuse_replacements()
+        trees = Trees(self._lookups, self._job.root, self.notes)
+        lines = (
+            x for x in self._wanted.git if x.name not in self._freed and self._target.applies(x.requirement)
+        )
+        git = [(trees.of_requirement(line), line) for line in lines]
         self.commits = {tree.sha256: tree.commit for tree, _ in git}
         problem = replace(
-            self._problem(wanted),
-            source=source if self.installs_source else None,
+            self._problem(self._wanted),
+            source=self._source if self.installs_source else None,
             archives=tuple((tree.sha256, _extras(line.requirement.extras)) for tree, line in git),
         )
-        self.links = self._solve(problem)
+        try:
+            return self._solver.solve(problem, f"the packages of {self._job.id}", self.notes)
+        except Unsolvable as error:
+            if cap := _CAP.search(str(error)):
+                raise self._conflict(cap[1], f"a dependency rules that out:\n{error}") from None
+            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
 
     def _read(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
         folder = self._lookups.cache.unpacked(source) if source else None
@@ -93,19 +117,21 @@ class Packages:
                 raise ConfigError(
                     "install has `.`, and the source has no pyproject.toml or setup.py at its top"
                 )
-        wanted.git = [line for line in wanted.git if line.name not in self._freed]
-        self._refuse_replacements([*wanted.lines, *wanted.constraints, *wanted.git], wanted.git)
         return wanted
 
-    def _refuse_replacements(self, lines: Sequence[Line], from_git: Sequence[Line]) -> None:
+    def _binding_lines(self) -> list[Line]:
+        """What the job itself says of torch and its siblings, and has not overridden."""
+        lines = (*self._wanted.lines, *self._wanted.constraints, *self._wanted.git)
+        bound = set(NAMES) - set(self._freed)
+        return [line for line in lines if line.name in bound and self._target.applies(line.requirement)]
+
+    def _refuse_replacements(self) -> None:
         chosen = {build.link.name: build.version for build in self._family.builds}
-        for line in lines:
-            if line.name in NAMES and line.name not in self._freed and self._target.applies(line.requirement):
-                version = chosen.get(line.name)
-                if line.requirement.url or line in from_git:
-                    raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
-                if version and not accepts(line.requirement, version):
-                    raise self._conflict(line.name, f"{line.origin} requires {line.requirement}")
+        for line in self._binding_lines():
+            if line.requirement.url or isinstance(line, GitLine):
+                raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
+            if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
+                raise self._conflict(line.name, f"{line.origin} requires {line.requirement}")
 
     def _problem(self, wanted: Requirements) -> Problem:
         def texts(lines: Sequence[Line]) -> tuple[str, ...]:
@@ -145,14 +171,6 @@ class Packages:
                 )
         others = (line for line in build.requires if canonicalize_name(Requirement(line).name) != "torch")
         return replace(build, requires=tuple(others))
-
-    def _solve(self, problem: Problem) -> tuple[Link, ...]:
-        try:
-            return self._solver.solve(problem, f"the packages of {self._job.id}", self.notes)
-        except Unsolvable as error:
-            if cap := _CAP.search(str(error)):
-                raise self._conflict(cap[1], f"a dependency rules that out:\n{error}") from None
-            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
 
     def _conflict(self, name: str, other_side: str) -> ConfigError:
         builds = [build.link for build in self._family.builds if build.link.name in ("torch", name)]

@@ -1,7 +1,7 @@
 """Finds a named torch: in a wheelhouse, then on PyTorch's index, then on the default index."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from packaging.specifiers import InvalidSpecifier, Specifier
@@ -11,7 +11,7 @@ from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Unsolvable
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.resolve.builds import Build, read_build
-from nightrig.resolve.family import Family, Incomplete, gather
+from nightrig.resolve.family import Family, Incomplete, Siblings, gather
 from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
 from nightrig.resolve.places import Place
 from nightrig.resolve.solver import Problem, Solver
@@ -34,17 +34,17 @@ class PinnedTorch:
         url = indexes.nightly if self._is_nightly else indexes.release
         self._index = Place(lookups, target, url, fail_fast=not self._is_nightly)
 
-    def find(self, siblings: Collection[str], notes: list[str]) -> Family:
+    def find(self, siblings: Siblings, notes: list[str]) -> Family:
         def ask(_: bool) -> Answer[Family]:
-            family = self._search(sorted(siblings))
+            family = self._search(siblings)
             return Answer(family, HOUR if family.notes else None, local_files(b.link for b in family.builds))
 
         device = (self._device.variant, self._device.default_index)
         where = (self._index.url, self._lookups.surroundings(self._default))
-        inputs = ["torch", self._wanted, sorted(siblings), self._target, device, where]
+        inputs = ["torch", self._wanted, siblings, self._target, device, where]
         return self._lookups.remembered(inputs, Family, ask, notes)
 
-    def _search(self, siblings: list[str]) -> Family:
+    def _search(self, siblings: Siblings) -> Family:
         reasons: list[str] = []
         if builds := self._in_wheelhouse(siblings, reasons):
             return Family(builds, self._index.url if builds[0].version.local else "")
@@ -52,13 +52,13 @@ class PinnedTorch:
             return Family(self._on_index(siblings), self._index.url)
         except OutOfReach as error:
             reasons.append(str(error))
-        if not self._is_nightly and self._device.default_index:
-            if builds := self._on_default_index(siblings, reasons):
-                note = (
-                    f"PyTorch's index is out of reach, so torch {builds[0].version} is the default index's "
-                    f"{builds[0].variant(self._target)} build."
-                )
-                return Family(builds, notes=(note,))
+        may_fall_back = self._device.default_index and not self._is_nightly
+        if may_fall_back and (builds := self._on_default_index(siblings, reasons)):
+            note = (
+                f"PyTorch's index is out of reach, so torch {builds[0].version} is the default index's "
+                f"{builds[0].variant(self._target)} build."
+            )
+            return Family(builds, notes=(note,))
         together = f" with {' and '.join(siblings)}, which must come from the same place," if siblings else ""
         key = "nightly" if self._is_nightly else "release"
         raise OutOfReach(
@@ -66,7 +66,7 @@ class PinnedTorch:
             f"Put the wheels in a wheelhouse, or set `indexes.{key}` in matrix.yaml to a mirror"
         )
 
-    def _in_wheelhouse(self, siblings: list[str], reasons: list[str]) -> tuple[Build, ...]:
+    def _in_wheelhouse(self, siblings: Siblings, reasons: list[str]) -> tuple[Build, ...]:
         place = Place(self._lookups, self._target)
         builds = [read_build(self._lookups, x) for v, x in place.wheels("torch").items() if self._matches(v)]
         for build in sorted(builds, key=lambda build: build.variant(self._target) != self._device.variant):
@@ -77,7 +77,7 @@ class PinnedTorch:
                     reasons.append(str(error))
         return ()
 
-    def _on_index(self, siblings: list[str]) -> tuple[Build, ...]:
+    def _on_index(self, siblings: Siblings) -> tuple[Build, ...]:
         if not self._index.listed("torch"):
             raise OutOfReach(f"{self._index} lists no torch at all")
         wheels = self._index.wheels("torch")
@@ -91,12 +91,16 @@ class PinnedTorch:
         extent = f"{versions[-1]} to {versions[0]}, with gaps" if versions else "none for them"
         raise InfrastructureError(f"{problem}; it keeps about 60 nights, and now has {extent}")
 
-    def _on_default_index(self, siblings: list[str], reasons: list[str]) -> tuple[Build, ...]:
+    def _on_default_index(self, siblings: Siblings, reasons: list[str]) -> tuple[Build, ...]:
         names = ("torch", *siblings)
-        problem = Problem((f"torch=={self._wanted}", *siblings), ("--only-binary", ",".join(names)))
+        problem = Problem(
+            (f"torch=={self._wanted}", *map("".join, siblings.items())), ("--only-binary", ",".join(names))
+        )
         try:
             links = Solver(self._lookups, self._target, self._default).on_index(problem, wheelhouses=False)
         except (Unsolvable, OutOfReach) as error:
+            if isinstance(error, Unsolvable) and any(siblings.values()):
+                return self._on_default_index(dict.fromkeys(siblings, ""), reasons)
             reasons.append(f"the default index cannot give it ({error})")
             return ()
         by_name = {link.name: link for link in links}

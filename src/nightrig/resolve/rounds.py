@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from nightrig.cache import Cache
-from nightrig.errors import NightrigError
+from nightrig.errors import ConfigError, NightrigError
 from nightrig.resolve import nightly
 from nightrig.resolve.draft import Draft
 from nightrig.resolve.family import Family
@@ -21,6 +21,8 @@ from nightrig.values.job import Job
 from nightrig.values.lock import Lock
 
 T = TypeVar("T")
+
+MAX_ROUNDS = 8
 
 
 def resolve(
@@ -44,13 +46,18 @@ def resolve(
                 del drafts[job]
         return {job: result for job, result in results.items() if not isinstance(result, NightrigError)}
 
-    settled = False
-    while not settled:
+    for _ in range(MAX_ROUNDS):
         nightlies = nightly.choose(
             {j: _nights(lookups, d) for j, d in drafts.items() if _torch(d) == "nightly"}
         )
         solved = for_each(lambda draft: draft.solve(_family(lookups, draft, nightlies)))  # noqa: B023
-        settled = all(solved.values())
+        if all(solved.values()):
+            break
+    for job in [job for job, settled in solved.items() if not settled]:
+        outcomes[job] = ConfigError(
+            "each torch brings a source that asks for another: pin torch, or `source.ref`"
+        )
+        del drafts[job]
     outcomes |= for_each(lambda draft: _finish(lookups, draft))
     return {job.id: outcomes[job.id] for job in jobs}
 

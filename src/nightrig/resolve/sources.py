@@ -13,7 +13,7 @@ from nightrig.cache.uv import Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.places import builtin_folder
 from nightrig.resolve.builds import git_version, locked
-from nightrig.resolve.lookups import Answer, Lookups
+from nightrig.resolve.lookups import Lookups
 from nightrig.resolve.requirements import GitLine, parse
 from nightrig.resolve.solver import Problem, Solver
 from nightrig.values.device import Backend
@@ -138,16 +138,10 @@ class Trees:
 
     def _archived(self, tree: Tree, part: str = ".") -> Tree:
         """The tree as a blob that travels with the run. It keeps its commit."""
-
-        def pack(_: bool) -> Answer[str]:
-            folder = self._fetch(tree) / part
-            with self._cache.files.scratch() as scratch:
-                archives.pack(folder, archives.walk(folder), scratch / "archive")
-                sha256 = self._cache.add(scratch / "archive")
-            return Answer(sha256, files=(str(self._cache.blob(sha256)),))
-
-        sha256 = self._lookups.remembered(["archive", self._cache.tree_key(tree), part], str, pack)
-        return replace(tree, url="", sha256=sha256)
+        folder = self._fetch(tree) / part
+        if not folder.is_dir():
+            raise ConfigError(f"{tree.url} has no folder {part}")
+        return replace(tree, url="", sha256=self._cache.add_files(folder, archives.walk(folder)))
 
     def _patch(self, name: str) -> str:
         path = self._shipped(name)
