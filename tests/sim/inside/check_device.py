@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -19,6 +20,22 @@ def test_device_module():
     assert torch.sim.current_device() == 0
     with pytest.raises(RuntimeError, match="invalid device ordinal 8"):
         torch.ones(1, device="sim:8")
+
+
+def test_torch_accelerator():
+    x = torch.ones(100, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    assert x.is_sim
+    assert torch.accelerator.memory_allocated() >= 400
+
+
+def test_an_encoder_takes_padded_batches():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False, False, False]])
+    with torch.inference_mode():
+        expected = encoder(x, src_key_padding_mask=padding)
+        found = encoder.sim()(x.sim(), src_key_padding_mask=padding.sim())
+    assert_close(found.cpu()[~padding], expected[~padding])
 
 
 def test_views_and_resizes_share_memory():
@@ -41,7 +58,7 @@ def test_copies_and_files():
     file = io.BytesIO()
     torch.save(x, file)
     file.seek(0)
-    for other in (copy.deepcopy(x), torch.load(file)):
+    for other in (copy.deepcopy(x), torch.load(file), pickle.loads(pickle.dumps(x))):
         assert other.is_sim
         assert other.data_ptr() != x.data_ptr()
         assert other.stride() == x.stride()

@@ -52,7 +52,11 @@ def device_storage(host: UntypedStorage) -> UntypedStorage:
 def on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor over the memory of a device tensor."""
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    block = tensor.untyped_storage().block  # type: ignore[attr-defined]
+    storage: Any = tensor.untyped_storage()
+    try:
+        block = storage.block
+    except AttributeError:  # C++ made this storage over memory that another owns, as pickling does.
+        block = storage.block = Block(_label(storage.data_ptr(), CPU, storage.nbytes()), 0)
     host.set_(block.host, tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj():
         _C._set_conj(host, True)

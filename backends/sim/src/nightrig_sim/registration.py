@@ -17,6 +17,18 @@ _C: Any = torch._C
 _aten = _C._dispatch_library("IMPL", "aten", "")
 _everything = _C._dispatch_library("IMPL", "_", "")
 
+# torch.accelerator's names for what `torch.sim` does. Its own versions need a backend in C++.
+_ACCELERATOR = {
+    "current_device_index": device.current_device,
+    "set_device_index": device.set_device,
+    "synchronize": device.synchronize,
+    "empty_cache": device.empty_cache,
+    "memory_allocated": device.memory_allocated,
+    "max_memory_allocated": device.max_memory_allocated,
+    "memory_stats": device.memory_stats,
+    "reset_peak_memory_stats": device.reset_peak_memory_stats,
+}
+
 _kernel_for = functools.cache(Kernel)
 
 
@@ -42,12 +54,15 @@ def _implement(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1") 
 def register() -> None:
     faults.plant(os.environ.get("NIGHTRIG_SIM_FAULTS", ""))
     _setup_privateuseone_for_python_backend("sim", device)
+    vars(torch.accelerator).update(_ACCELERATOR)
     memory.serve_storages()
     for name in operators.computing() - {"_efficientzerotensor"}:
         _implement(name, functools.partial(_compute, name))
     for name in operators.DESCRIPTIONS:
         _implement(name, functools.partial(operators.handle(name).redispatch_boxed, memory.CPU_KEY))
     _implement("_efficientzerotensor", _zeros)
+    # This answer keeps nn.TransformerEncoder from turning padded batches into nested tensors.
+    _implement("_nested_tensor_from_mask_left_aligned", lambda *_: False)
     _implement("_pin_memory", _pinned, "CPU")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _implement("_thnn_fused_lstm_cell", composites.lstm_cell, key)
