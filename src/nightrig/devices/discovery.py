@@ -81,8 +81,8 @@ def allowed(
     if unknown or not wanted:
         named = f"chip {unknown[0]}" if unknown else "no chip"
         raise InfrastructureError(
-            f"{source} names {named}, and this host's {name} chips are {', '.join(ids) or 'none'}:"
-            " choose among those with --device-ids"
+            f"{source} names {named}, and this host's {name} chips are {', '.join(ids) or 'none'}."
+            " Choose among those with --device-ids"
         )
     return tuple(id for id in ids if id in wanted)
 

@@ -36,6 +36,14 @@ class Leases:
             troubled = self._troubled(self._pool(), chips)
         return tuple(chip for chip in chips if chip not in troubled)
 
+    def free(self) -> list[str]:
+        """The usable chips that no job holds just now."""
+        usable = self.usable()
+        with _lease_errors():
+            pool = self._pool()
+            with pool.turn():
+                return pool.free(usable)
+
     @contextlib.contextmanager
     def hold(self, count: int, cancel: threading.Event, say: Say) -> Iterator[tuple[str, ...]]:
         """Wait for `count` chips, first come first served. A device without chips gives none."""

@@ -1,0 +1,173 @@
+import functools
+import http.server
+import json
+import os
+import shutil
+import threading
+import types
+
+import pytest
+
+from nightrig.cli import main
+from nightrig.doctor import machine
+from support.ascend import AscendHost
+from support.services import free_port
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Serves a default index with pytest, and PyTorch's index for the variant cpu."""
+    root = tmp_path / "site"
+    for folder, wheel in (
+        ("simple/pytest", "pytest-9.0-py3-none-any.whl"),
+        ("cpu/torch", "torch-1-py3-none-any.whl"),
+    ):
+        (root / folder).mkdir(parents=True)
+        link = f'<a href="{wheel}#sha256={"0" * 64}" data-core-metadata="true">{wheel}</a>'
+        (root / folder / "index.html").write_text(link)
+        name, version = wheel.split("-")[:2]
+        (root / folder / f"{wheel}.metadata").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        )
+
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Quiet, directory=root)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def project(tmp_path, site, monkeypatch):
+    root = tmp_path / "project"
+    (root / "pipelines").mkdir(parents=True)
+    (root / "pipelines" / "mine.yaml").write_text("pytest: [.]\n")
+    (root / "nightrig.yaml").write_text(
+        f"mirrors: {{'https://download.pytorch.org/whl/nightly': '{site}'}}\n"
+    )
+    (tmp_path / "kernel" / "yama").mkdir(parents=True)
+    (tmp_path / "kernel" / "core_pattern").write_text("core\n")
+    monkeypatch.setattr(machine, "KERNEL", tmp_path / "kernel")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=50 << 30))
+    for name in list(os.environ):
+        if name.startswith(("PIP_", "UV_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_INDEX_URL", f"{site}/simple")
+    monkeypatch.setenv("NIGHTRIG_LEASES", str(tmp_path / "leases"))
+    monkeypatch.setenv("NIGHTRIG_RETRY_SECONDS", "0.01")
+    monkeypatch.chdir(root)
+    return root
+
+
+def write_matrix(project, cells, indexes="{}"):
+    (project / "matrix.yaml").write_text(f"matrix: {{{cells}}}\nindexes: {indexes}\n")
+
+
+@pytest.fixture
+def doctor(project, capsys):
+    """Returns the findings that are not `ok`, as text, having checked the exit code and the fixes."""
+
+    def run(*options, runtime="local"):
+        code = main(["doctor", "--json", "--runtime", runtime, *options])
+        report = json.loads(capsys.readouterr().out)
+        run.all = [f"{f['state']} {f['check']}: {f['detail']}" for f in report["findings"]]
+        assert report["ok"] == (not any(line.startswith("problem") for line in run.all))
+        assert code == (0 if report["ok"] else 3)
+        assert all(bool(f["fix"]) == (f["state"] != "ok") for f in report["findings"])
+        return [line for line in run.all if not line.startswith("ok")]
+
+    return run
+
+
+def test_a_sound_host_without_a_matrix(doctor, tmp_path):
+    assert doctor("--device", "sim", "--store", str(tmp_path / "store")) == []
+    assert "ok device: simulated sim chips: 0, 1, 2, 3, 4, 5, 6, 7" in doctor.all
+    checks = {line.split()[1].rstrip(":") for line in doctor.all}
+    assert checks == {"engine", "device", "leases", "cores", "disk", "index", "store"}
+
+
+def test_an_ascend_host(doctor, project):
+    host = AscendHost(project)
+    profile = project / "images" / "npu.yaml"
+    profile.write_text(
+        json.dumps(json.loads(profile.read_text()) | {"activate": [str(project / "set_env.sh")]})
+    )
+    write_matrix(project, "npu: {torch: nightly, suite: mine, driver: ['>=24.1', '>=25.2']}")
+    host.report(health={1: "Critical"}, processes={2: 77})
+    (host.dev / "davinci_manager").unlink()
+    assert doctor() == [
+        "warning device: npu chip 1 is unhealthy (Critical)",
+        "warning device: npu chip 2 is in use by process 77",
+        f"problem device: npu jobs need {host.dev}/davinci_manager, which is missing",
+        f"problem device: local npu jobs need {project}/set_env.sh, which is missing",
+        "problem driver: jobs need npu driver >=25.2, and this host's is 24.1.rc2.2",
+    ]
+    assert any(line.startswith("ok leases: 2 npu chips free") for line in doctor.all)
+    shutil.rmtree(host.dev)
+    assert doctor() == ["problem device: this host has no npu chip"]
+
+
+def test_indexes(doctor, project, site, monkeypatch):
+    closed = f"127.0.0.1:{free_port()}"
+    indexes = f"{{nightly: '{site}/gone', release: 'http://me:hunter2@{closed}'}}"
+    write_matrix(project, "cpu: {torch: [nightly, 2.13.0, none], suite: mine}", indexes)
+    monkeypatch.setenv("PIP_INDEX_URL", f"{site}/empty")
+    default, nightly, release = doctor()
+    assert default.startswith("problem index: pytest cannot be found")
+    assert nightly == f"problem index: {site}/gone lists no torch: no nightly can be tested"
+    assert release.startswith(f"warning index: http://{closed}/torch/ is out of reach")
+    assert "hunter2" not in release
+
+
+def test_kernel_settings_and_disks(doctor, tmp_path, monkeypatch):
+    (tmp_path / "kernel" / "core_pattern").write_text("|/usr/share/apport/apport -p%p\n")
+    (tmp_path / "kernel" / "yama" / "ptrace_scope").write_text("2\n")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NIGHTRIG_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1 << 30))
+    found = "\n".join(doctor("--device", "cpu"))
+    assert "warning cores: the kernel hands cores to /usr/share/apport/apport," in found
+    assert "warning cores: kernel.yama.ptrace_scope is 2" in found
+    assert "problem disk: cannot write the cache" in found
+    assert "problem disk: 1.0 GiB free for run folders" in found
+
+
+def test_no_engine(doctor, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    assert doctor("--device", "cpu", runtime="auto") == [
+        "warning engine: no container engine answers, so jobs run locally"
+    ]
+    assert doctor("--device", "cpu", runtime="docker")[0].startswith("problem engine:")
+
+
+def test_base_images(doctor, project, base_image):
+    absent = f"127.0.0.1:{free_port()}/absent:1"
+    with (project / "nightrig.yaml").open("a") as file:
+        file.write(f"base_images: {{cpu: '{base_image}', sim: '{absent}'}}\n")
+    assert doctor("--device", "cpu,sim", runtime="docker") == [
+        f"problem image: {absent} is neither on this host nor to be had from its registry"
+    ]
+    assert f"ok image: {base_image} is on this host" in doctor.all
+
+
+def test_store(doctor, s3):
+    assert doctor("--device", "cpu", "--store", f"s3://{s3.bucket}/doctor") == []
+    (problem,) = doctor("--device", "cpu", "--store", "s3://no-such-bucket")
+    assert problem.startswith("problem store:")
+
+
+def test_text_gives_each_fix_and_bad_usage_is_refused(project, tmp_path, capsys):
+    (tmp_path / "leases").touch()
+    assert main(["doctor", "--runtime", "local", "--device", "sim"]) == 3
+    text = capsys.readouterr().out
+    assert "problem  leases   cannot keep chip leases" in text
+    assert "fix: Make that folder writable by all users" in text
+    assert text.endswith("1 problem, 0 warnings\n")
+    assert main(["doctor", "--device", "nup"]) == 2
+    assert "no device 'nup'" in capsys.readouterr().err
