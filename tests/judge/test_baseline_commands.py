@@ -68,7 +68,7 @@ known:
 # Reviewed weekly.
 format: 1
 known:
-  - reason: "crash: crashed: ValueError: crashed"
+  - reason: "crashed: ValueError: crashed"
     when: {device: npu}
     outcome: crashed
     exact: true

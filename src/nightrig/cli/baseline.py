@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (update, check):
         each.add_argument("--matrix", type=Path, metavar="F", help="the project's matrix.yaml")
         each.add_argument("--file", type=Path, metavar="F", help="the baseline (default: each suite's own)")
-    update.add_argument("--reason", default="", metavar="TEXT", help="for new entries (default: the cause)")
+    update.add_argument("--reason", default="", metavar="TEXT", help="for new entries (default: the error)")
     update.add_argument("--link", default="", metavar="URL", help="for new entries")
 
     importing = action("import", _import, "turn a .pytorch-disabled-tests.json into a baseline")

@@ -12,7 +12,7 @@ from nightrig.judge.baseline import Known, applies, fits, holds
 from nightrig.judge.review import Observed
 from nightrig.judge.sheet import Draft, Sheet
 from nightrig.values.baseline import Baseline, Conditions, Entry, Failure
-from nightrig.values.result import PASSING, Group, TestResult
+from nightrig.values.result import PASSING, TestResult
 
 _SEVERE: tuple[Failure, ...] = ("crashed", "timeout")
 _MOST_AXES = 3
@@ -136,20 +136,14 @@ def _new_entries(baseline: Baseline, run: _Run, reason: str, link: str) -> Itera
     failures: dict[tuple[str, str, tuple[Failure, ...]], list[int]] = {}
     for place, each in enumerate(run.jobs):
         known = Known(baseline, each.settings, datetime.date.min, rerun_disabled=True)
-        groups = {test: group for group in each.job.groups for test in group.tests}
+        signatures = {test: group.signature for group in each.job.groups for test in group.tests}
         for test in each.job.tests:
-            if test.id in groups and test.outcome != "not_run" and not known.excuse(test):
-                failures.setdefault((test.id, reason or _cause(groups[test.id]), _severe(test)), []).append(
-                    place
-                )
+            if test.id in signatures and test.outcome != "not_run" and not known.excuse(test):
+                failures.setdefault((test.id, reason or signatures[test.id], _severe(test)), []).append(place)
     for (test_id, cause, outcome), places in failures.items():
         exact = _is_glob(test_id) or "::" not in test_id
         for when in run.conditions(tuple(places), run.passing(test_id)):
             yield Entry(reason=cause, link=link, when=when, outcome=outcome, exact=exact, tests=(test_id,))
-
-
-def _cause(group: Group) -> str:
-    return f"{group.cause}: {group.signature}" if group.cause else group.signature
 
 
 def _severe(test: TestResult) -> tuple[Failure, ...]:
