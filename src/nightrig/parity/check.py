@@ -13,8 +13,10 @@ from nightrig.parity.calls import Call, Side
 from nightrig.parity.findings import Comparison, Finding, Status
 from nightrig.parity.rule import compare, is_inexact, layout_problem, widest
 from nightrig.parity.runs import Run, Tensors, run
+from nightrig.parity.undefined import why_undefined
 
 REJECTED = "the CPU rejects the call"
+NO_GRADIENT = "the call has no gradient"
 _NUDGE = 2.0**-32
 """Far below any tested rounding, so that it crosses no step of `floor`; far above float64's own."""
 _STEP = 2.0**-10
@@ -24,10 +26,15 @@ _NUDGES = 4
 
 def check_call(call: Call, device: str, *, backward: bool = False, mode: str = modes.EAGER) -> Finding:
     """Check the call's outputs and the inputs that it changes or, with `backward`, its gradients."""
-    with warnings.catch_warnings(record=True) as said, torch.set_grad_enabled(backward):
+    return observed(lambda: _check(call, device, backward, mode), device, gradients=backward)
+
+
+def observed(check: Callable[[], Finding], device: str, *, gradients: bool) -> Finding:
+    """Run a check at the device's full precision, and note the fallbacks that the backend warns of."""
+    with warnings.catch_warnings(record=True) as said, torch.set_grad_enabled(gradients):
         warnings.simplefilter("always")
         with backend.full_precision(device):
-            finding = _check(call, device, backward, mode)
+            finding = check()
     if fallbacks := said and backend.fallbacks_in("\n".join(str(each.message) for each in said)):
         return replace(finding, fallbacks=fallbacks)
     return finding
@@ -49,14 +56,15 @@ def _check(call: Call, device: str, backward: bool, mode: str) -> Finding:
     except Exception as error:
         return Finding(Status.INCOMPARABLE, f"{REJECTED}: {describe_error(error)}")
     if backward and not cpu.first.gradients:
-        return Finding(Status.INCOMPARABLE, "the call has no gradient")
+        return Finding(Status.INCOMPARABLE, NO_GRADIENT)
     on_device = partial(cpu.run, modes.prepare(call.function, mode), Side(device))
     try:
         actual = on_device()
     except Exception as error:
         return failure(error) if mode == modes.EAGER else _compile_failure(cpu, error)
-    if cpu.is_random or forms.is_uninitialised(call):
-        return _check_loosely(cpu, actual, on_device)
+    undefined = why_undefined(call, cpu.first.outputs.get("output"))
+    if cpu.is_random or undefined:
+        return _check_loosely(cpu, actual, on_device, undefined)
     finding = Finding.of(cpu.compare(actual, cpu.results))
     form = forms.form_of(call)
     return _check_by_form(cpu, actual, form, finding) if finding.failed and form else finding
@@ -71,11 +79,11 @@ def _compile_failure(cpu: "_Cpu", error: Exception) -> Finding:
     return failure(error)
 
 
-def _check_loosely(cpu: "_Cpu", actual: Run, on_device: Callable[[], Run]) -> Finding:
+def _check_loosely(cpu: "_Cpu", actual: Run, on_device: Callable[[], Run], undefined: str) -> Finding:
     if problems := _layout_problems(cpu.results(actual), cpu.results(cpu.first)):
         return Finding(Status.WRONG, problems)
-    if not cpu.is_random:
-        return Finding(Status.INCOMPARABLE, "the values are uninitialised; shape and dtype are right")
+    if undefined:
+        return Finding(Status.INCOMPARABLE, f"{undefined}; shape and dtype are right")
     try:
         return Finding.of(
             chance.compare_draws(lambda: cpu.results(on_device()), lambda: cpu.results(cpu.again()))

@@ -14,17 +14,11 @@ from nightrig.parity.rule import widest
 Form = Callable[..., Sequence[Tensor]]
 """From a call and its outputs, in float64 on the CPU, to tensors that no free choice affects."""
 
-_UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")
-
 
 def operator_of(name: str) -> str:
     """`aten._linalg_svd.default`, `torch.linalg.svd` and `linalg.svd` are all `linalg_svd`."""
     name = re.sub(r"^((torch|ops|aten|tensor|nn|functional)(\.|::))+", "", name, flags=re.IGNORECASE)
     return name.replace("linalg.", "linalg_").partition(".")[0].strip("_")
-
-
-def is_uninitialised(call: Call) -> bool:
-    return bool(_UNINITIALISED.fullmatch(operator_of(call.name)))
 
 
 def form_of(call: Call) -> Form | None:

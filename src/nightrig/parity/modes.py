@@ -5,15 +5,25 @@ from typing import Any
 
 import torch
 
+from nightrig.parity import settings
+
 EAGER = "eager"
 TRACED = "compile:aot_eager"
 """Captures and differentiates a graph as any compiler's front end does, but generates no code."""
 
 
+def selected() -> tuple[str, ...]:
+    modes = settings.words("NIGHTRIG_PARITY_MODES") or (EAGER, TRACED)
+    for mode in modes:
+        if mode != EAGER:
+            backend_of(mode)
+    return modes
+
+
 def backend_of(mode: str) -> str:
     kind, _, backend = mode.partition(":")
     if kind != "compile":
-        raise ValueError(f"{mode!r} is not a mode: use eager, compile or compile:BACKEND")
+        raise settings.SettingError(f"{mode!r} is not a mode: use eager, compile or compile:BACKEND")
     return backend or "inductor"
 
 

@@ -46,14 +46,14 @@ def place(tensor, on_device):
 
 def is_right(name, actual, expected, allowed, dtype):
     if (actual.shape, actual.dtype) != (expected.shape, dtype):
-        print(f"{{name}}: {{actual.dtype}} {{list(actual.shape)}}, expected {{dtype}} {{list(expected.shape)}}")
+        print(name, "is", actual.dtype, actual.shape, "and should be", dtype, expected.shape)
         return False
     actual = actual.detach().cpu().to_dense().to(expected.dtype)
     right = (actual == expected) | (actual.isnan() & expected.isnan())
     if allowed is not None:
         right |= (actual - expected).abs() <= allowed
-    for position in (~right).nonzero()[:10].tolist():
-        print(f"{{name}} at {{position}}: {{actual[tuple(position)]}}, expected {{expected[tuple(position)]}}")
+    for at in map(tuple, (~right).nonzero()[:10].tolist()):
+        print(name, "at", list(at), "is", actual[at].item(), "and should be", expected[at].item())
     return bool(right.all())
 
 

@@ -31,6 +31,10 @@ class Tolerance:
     rtol: float = 0.0
     atol: float = 0.0
 
+    @classmethod
+    def given(cls, rtol: float | None, atol: float | None) -> "Tolerance | None":
+        return None if rtol is None and atol is None else cls(rtol or 0.0, atol or 0.0)
+
 
 def compare(
     name: str,

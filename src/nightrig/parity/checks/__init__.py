@@ -1,0 +1,1 @@
+"""The parity suite: `pytest --pyargs nightrig.parity.checks`."""

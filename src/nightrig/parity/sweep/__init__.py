@@ -1,0 +1,1 @@
+"""The operator sweep: which operators, which samples of them, and what each check does."""
