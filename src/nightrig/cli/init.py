@@ -12,9 +12,13 @@ nightrig init ci/nightly
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: the current one")
+    parser.add_argument("--schemas", action="store_true", help="write only schemas/*.json, for editors")
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.schemas:
+        _write_schemas(args.folder / "schemas")
+        return 0
     for name, text in _files().items():
         target = args.folder / name
         if target.exists() or target.is_symlink():
@@ -25,6 +29,15 @@ def main(args: argparse.Namespace) -> int:
             say(f"wrote {target}")
     say("next: nightrig run" + ("" if args.folder == Path() else f" --matrix {args.folder / 'matrix.yaml'}"))
     return 0
+
+
+def _write_schemas(folder: Path) -> None:
+    from nightrig.config.schema import FILES, schema_of
+    from nightrig.values.base import encode, write_atomically
+
+    for name in FILES:
+        write_atomically(folder / f"{name}.schema.json", encode(schema_of(name)))
+        say(f"wrote {folder / name}.schema.json")
 
 
 def _files() -> dict[str, bytes]:
