@@ -125,6 +125,13 @@ def test_indexes(doctor, project, site, monkeypatch):
     assert "hunter2" not in release
 
 
+def test_a_device_without_jobs_uses_the_matrixs_indexes(doctor, project, site):
+    write_matrix(project, "cpu: {torch: none, suite: mine}", f"{{nightly: '{site}/own/{{{{ variant }}}}'}}")
+    assert doctor("--device", "sim") == [
+        f"warning index: {site}/own/cpu lists no torch: no nightly can be tested"
+    ]
+
+
 def test_kernel_settings_and_disks(doctor, tmp_path, monkeypatch):
     (tmp_path / "kernel" / "core_pattern").write_text("|/usr/share/apport/apport -p%p\n")
     (tmp_path / "kernel" / "yama" / "ptrace_scope").write_text("2\n")
