@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -32,6 +33,19 @@ Manifest = dict[bytes, tuple[int, int, int]]
 """Each file's inode, size and time of last change."""
 
 
+class Copy(NamedTuple):
+    root: Path
+    descriptor: int
+    """Of its lock."""
+
+    @property
+    def record(self) -> Path:
+        return self.root.with_suffix(".manifest")
+
+    def expected(self) -> Manifest:
+        return msgspec.msgpack.decode(self.record.read_bytes(), type=Manifest) if self.record.exists() else {}
+
+
 class Environments:
     def __init__(self, host: Host, cache: Cache) -> None:
         self.host = host
@@ -43,29 +57,27 @@ class Environments:
         steps.require_arch(lock.settings["arch"])
         notes = system.check_host(system.wanted(lock))
         supply = self._supply(lock, say, cancel)
-        wheels = published(lock, "dependencies", "torch", "suite")
-        backend = supply.backend(self._workshop(supply, wheels))
-        wheels += [backend] if backend else []
-        wheels += supply.suite(self._workshop(supply, wheels))
+        wheels, backend = self._wheels(supply)
         recipe = steps.RECIPE, lock.settings["python"], platform.machine()
         place = self.folder / digest([recipe, hashes(wheels), hashes(published(lock, "tools"))])[:24]
 
         waiting = "waiting for another job to make the same environment"
         with exclusively(self._gate(place), cancel, lambda: say(waiting)):
-            known = (place / "wheels.json").exists()
-            if not known:
-                with self._copy(place, supply, wheels):
-                    write_atomically(place / "wheels.json", msgspec.json.encode(wheels))
-            os.utime(place / "wheels.json")
+            if not (place / "used").exists():
+                with self._claim(place) as copy:
+                    self._restore(copy, supply)
+            (place / "used").touch()
         return Prepared(with_backend(lock, backend), str(place), (*notes, *rebuilt_notes(lock, backend)))
 
     @contextlib.contextmanager
-    def use(self, prepared: Prepared, cancel: threading.Event) -> Iterator[tuple[Path, int]]:
-        """A root that is as it was installed and that nobody else uses, with its lock's descriptor."""
-        place = Path(prepared.place)
-        wheels = msgspec.json.decode((place / "wheels.json").read_bytes(), type=list[Wheel])
-        with self._copy(place, self._supply(prepared.lock, lambda _: None, cancel), wheels) as copy:
+    def use(self, prepared: Prepared, cancel: threading.Event) -> Iterator[Copy]:
+        """A copy that is as it was installed, and that nobody else uses."""
+        supply = self._supply(prepared.lock, lambda _: None, cancel)
+        with self._claim(Path(prepared.place)) as copy:
+            self._restore(copy, supply)
             yield copy
+            if _edited(copy.expected(), _manifest(copy.root)):
+                self._restore(copy, supply)
 
     def prune(self, older_than_seconds: float, say: Say) -> None:
         for place in sorted(self.folder.glob("*/")):
@@ -73,7 +85,7 @@ class Environments:
                 locks = [self._gate(place), *place.glob("*.lock")]
                 if any(stack.enter_context(claimed(path)) is None for path in locks):
                     continue
-                stamp = place / "wheels.json"
+                stamp = place / "used"
                 if time.time() - (stamp if stamp.exists() else place).stat().st_mtime >= older_than_seconds:
                     stamp.unlink(missing_ok=True)
                     shutil.rmtree(place)
@@ -85,31 +97,32 @@ class Environments:
     def _supply(self, lock: Lock, say: Say, cancel: threading.Event) -> Supply:
         return Supply(lock, self.cache, " ".join(platform.libc_ver()), say, cancel, self.failures)
 
+    def _wheels(self, supply: Supply) -> tuple[list[Wheel], Wheel | None]:
+        """All that is to be installed, and the built backend among them."""
+        wheels = published(supply.lock, "dependencies", "torch", "suite")
+        backend = supply.backend(self._workshop(supply, wheels))
+        wheels = [*wheels, backend] if backend else wheels
+        return wheels + supply.suite(self._workshop(supply, wheels)), backend
+
     @contextlib.contextmanager
-    def _copy(self, place: Path, supply: Supply, wheels: Sequence[Wheel]) -> Iterator[tuple[Path, int]]:
+    def _claim(self, place: Path) -> Iterator[Copy]:
         for number in itertools.count():
             with claimed(place / f"{number}.lock") as descriptor:
                 if descriptor is not None:
-                    self._restore(place / str(number), supply, wheels, descriptor)
-                    yield place / str(number), descriptor
+                    yield Copy(place / str(number), descriptor)
                     return
 
-    def _restore(self, root: Path, supply: Supply, wheels: Sequence[Wheel], descriptor: int) -> None:
-        record = root.with_suffix(".manifest")
-        expected = msgspec.msgpack.decode(record.read_bytes(), type=Manifest) if record.exists() else {}
-        found = _manifest(root)
-        if expected and found == expected and (root / "env/bin/python").exists():
+    def _restore(self, copy: Copy, supply: Supply) -> None:
+        expected, found = copy.expected(), _manifest(copy.root)
+        if expected and found == expected and (copy.root / "env/bin/python").exists():
             return
-        # A file that was edited in place is the same file in uv's cache.
-        edited = any(
-            name in found and found[name] != facts and found[name][0] == facts[0]
-            for name, facts in expected.items()
-        )
+        wheels, tools = self._wheels(supply)[0], published(supply.lock, "tools")
         supply.say(f"installing {len(wheels)} packages")
-        shutil.rmtree(root, ignore_errors=True)
-        tools = published(supply.lock, "tools")
-        self._install(root, supply, wheels, tools, options=["--refresh"] * edited, holding=[descriptor])
-        write_atomically(record, msgspec.msgpack.encode(_manifest(root)))
+        shutil.rmtree(copy.root, ignore_errors=True)
+        if _edited(expected, found):
+            self.cache.uv("cache", "clean", *(wheel.name for wheel in wheels + tools))
+        self._install(copy.root, supply, wheels, tools, [copy.descriptor])
+        write_atomically(copy.record, msgspec.msgpack.encode(_manifest(copy.root)))
 
     def _install(
         self,
@@ -117,14 +130,13 @@ class Environments:
         supply: Supply,
         wheels: Sequence[Wheel],
         tools: Sequence[Wheel] = (),
-        options: Sequence[str] = (),
         holding: Sequence[int] = (),
     ) -> None:
         python = supply.lock.settings["python"]
         interpreter = _interpreter(python)
         files = supply.files([*wheels, *tools])
         create = steps.create(python, interpreter, files[len(wheels) :])
-        for step in (create, steps.install(files[: len(wheels)], *options)):
+        for step in (create, steps.install(files[: len(wheels)])):
             self._step(step, root, supply, holding).require("making the environment")
 
     def _workshop(self, supply: Supply, wheels: Sequence[Wheel]) -> Workshop:
@@ -165,6 +177,13 @@ def _manifest(root: Path) -> Manifest:
                 elif entry.name != b"__pycache__":
                     folders.append(entry.path)
     return manifest
+
+
+def _edited(expected: Manifest, found: Manifest) -> bool:
+    """A file that was changed in place is the same file in uv's cache, which must then unpack it again."""
+    return any(
+        found[name][0] == facts[0] for name, facts in expected.items() - found.items() if name in found
+    )
 
 
 def _interpreter(version: str) -> str:

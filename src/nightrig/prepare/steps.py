@@ -17,7 +17,7 @@ UNFIT = 97
 LOG_LIMIT = 1 << 20
 """How many bytes are kept, from the end, of a step's output."""
 
-INSTALL = "uv pip install --quiet --no-config --no-index --no-deps"
+INSTALL = "uv pip install -q --no-config --no-index --no-deps --no-installer-metadata"
 
 # Vendors' scripts are not written for `set -e`, and parse the caller's arguments if there are any.
 _ACTIVATE = f"""\
@@ -62,7 +62,7 @@ if (($#)); then {INSTALL} --target "$NIGHTRIG_ROOT/tools" "$@"; fi
 """
 
 _BUILD = f"""\
-work=$1 target=$2 command=$3
+work=$1 command=$2 version=$3
 shift 3
 sdists=()
 wheels=()
@@ -70,13 +70,15 @@ for file; do case $file in *.whl) wheels+=("$file") ;; *) sdists+=("$file") ;; e
 if ((${{#wheels[@]}})); then {INSTALL} "${{wheels[@]}}"; fi
 if ((${{#sdists[@]}})); then {INSTALL} --no-build-isolation "${{sdists[@]}}"; fi
 cd "$work/source"
+export GIT_CEILING_DIRECTORIES=$work
 if [ -n "$command" ]; then
     rm -rf dist
     bash -e -c "$command"
     find dist -maxdepth 1 -name '*.whl' -exec mv -t "$work/built" {{}} +
 else
+    [ -e PKG-INFO ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$version
     uv build --no-config --no-index --no-sources --no-build-isolation --wheel \\
-        --python "$VIRTUAL_ENV/bin/python" --out-dir "$work/built" "$target"
+        --python "$VIRTUAL_ENV/bin/python" --out-dir "$work/built" .
 fi
 """
 
@@ -132,10 +134,10 @@ def create(python: str, interpreter: str, tools: Sequence[Path]) -> Step:
     return Step(_CREATE, [python, interpreter, Path(uv.find_uv_bin()).resolve(), *tools])
 
 
-def install(wheels: Sequence[Path], *options: str) -> Step:
-    return Step(_INSTALL, [*options, *wheels] if wheels else [])
+def install(wheels: Sequence[Path]) -> Step:
+    return Step(_INSTALL, wheels)
 
 
-def build(work: Path, target: str, command: str, requirements: Sequence[Path]) -> Step:
-    """Leaves in `work/built` the wheel of `target` in `work/source`, or what `command` put in dist."""
-    return Step(_BUILD, [work, target, command, *requirements], writable=work)
+def build(work: Path, command: str, version: str, requirements: Sequence[Path]) -> Step:
+    """From `work/source` to `work/built`. `version` is for a project that would ask the absent .git."""
+    return Step(_BUILD, [work, command, version, *requirements], writable=work)

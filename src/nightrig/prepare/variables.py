@@ -42,7 +42,8 @@ CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUND
 
 _TOKEN_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|_KEY|APIKEY)$", re.IGNORECASE)
 _SHORTEST_TOKEN = 8  # So that a switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 does not mask every 1.
-_URL_PASSWORD = re.compile(r"^(?:\w+://)?[^:/@]*:(.+)@")
+_URL_PASSWORD = re.compile(r"\w+://[^:/@]*:([^/]+)@")
+_PROXY_PASSWORD = re.compile(r"(?:\w+://)?+[^:/@]*:(.+)@")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -79,7 +80,7 @@ def secret_values(host: Host) -> list[str]:
     for name, value in inherited(host).items():
         if _TOKEN_NAME.search(name) and len(value) >= _SHORTEST_TOKEN:
             values.add(value)
-        if (_is_proxy(name) or "://" in value) and (password := _URL_PASSWORD.match(value)):
+        if password := (_PROXY_PASSWORD if _is_proxy(name) else _URL_PASSWORD).match(value):
             values |= {password[1], unquote(password[1])}
     return sorted(filter(None, values), key=lambda value: (-len(value), value))
 

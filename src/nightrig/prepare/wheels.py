@@ -2,7 +2,6 @@
 
 import functools
 import re
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
-from nightrig.cache import Cache
+from nightrig.cache import Cache, archives
 from nightrig.errors import Cancelled, NightrigError, SetupError
 from nightrig.prepare import steps
 from nightrig.prepare.waiting import cancellable, exclusively
@@ -24,7 +23,7 @@ from nightrig.values.lock import Lock, Wheel
 Workshop = Callable[[steps.Step], steps.Outcome]
 """Runs a step in a throwaway copy of the job's environment."""
 
-_SOURCE = re.compile(r"(?:-e\s+|--editable[\s=]+)?(\.(?:/[^\[\s]*)?)\s*(?:\[.*\])?")
+_SOURCE = re.compile(r"(?:-e\s+|--editable[\s=]+)?\./?\s*(?:\[.*\])?")
 
 
 def published(lock: Lock, *layers: str) -> list[Wheel]:
@@ -37,11 +36,9 @@ def sdists(lock: Lock) -> list[Wheel]:
     return [w for w in lock.wheels if w.layer not in ("build", "tools") and not w.filename.endswith(".whl")]
 
 
-def source_targets(lock: Lock) -> list[str]:
-    """The folders of the source that the suite installs."""
+def installs_source(lock: Lock) -> bool:
     install = suite_for(lock.suite, lock.device.type, lock.settings).install
-    matches = [_SOURCE.fullmatch(entry.strip()) for entry in install]
-    return list(dict.fromkeys(match[1] for match in matches if match))
+    return any(_SOURCE.fullmatch(entry.strip()) for entry in install)
 
 
 def locked_backend(lock: Lock) -> Wheel | None:
@@ -138,20 +135,14 @@ class Supply:
 
     def _suite_orders(self) -> Iterable[tuple[object, "_Order"]]:
         for sdist in sdists(self.lock):
-
-            def copy(folder: Path, sdist: Wheel = sdist) -> None:
-                folder.mkdir()
-                shutil.copy(self.cache.wheel(sdist), folder / sdist.filename)
-
-            yield (
-                sdist.sha256,
-                _Order("install", f"{sdist.name} {sdist.version}", copy, f"./{sdist.filename}"),
-            )
-        if tree := self.lock.source:
+            unpack = functools.partial(self._unpack, sdist)
+            yield sdist.sha256, _Order("install", f"{sdist.name} {sdist.version}", unpack, sdist.version)
+        if (tree := self.lock.source) and installs_source(self.lock):
             checkout = functools.partial(self.cache.checkout, tree)
-            for target in source_targets(self.lock):
-                order = _Order("install", f"the suite's source ({target})", checkout, target)
-                yield (self.cache.tree_key(tree), target), order
+            yield self.cache.tree_key(tree), _Order("install", "the suite's source", checkout)
+
+    def _unpack(self, sdist: Wheel, folder: Path) -> None:
+        archives.unpack(self.cache.wheel(sdist), folder)
 
     def requirements(self) -> list[Wheel]:
         return [wheel for wheel in self.lock.wheels if wheel.layer == "build"]
@@ -199,7 +190,7 @@ class Supply:
         with self.cache.files.scratch() as work:
             (work / "built").mkdir()
             cancellable(lambda: order.unpack(work / "source"), self.cancel)
-            outcome = workshop(steps.build(work, order.target, order.command, requirements))
+            outcome = workshop(steps.build(work, order.command, order.version, requirements))
             if outcome.status == steps.UNFIT or (outcome.status and outcome.out_of_memory):
                 outcome.require(f"building {order.what}" + ", out of memory," * outcome.out_of_memory)
             if outcome.status:
@@ -213,7 +204,7 @@ class _Order:
     check: str
     what: str
     unpack: Callable[[Path], object]
-    target: str = "."
+    version: str = "0.0.0"
     command: str = ""
     package: str = ""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from nightrig.places import cache_folder
 from nightrig.prepare import dockerfile, steps
 from nightrig.prepare.container import ROOT, Container
-from nightrig.prepare.wheels import source_targets
+from nightrig.prepare.wheels import installs_source
 from nightrig.runtime import launch, settings
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Attempt, Order
@@ -69,7 +69,7 @@ def _layers(job: Job, lock: Lock) -> list[str]:
         "dependencies": ", ".join(["pytest", *job.device.install, *suite.install]),
         "torch": ", ".join(torch),
         "backend": built,
-        "suite": source and source + ", installed" * bool(source_targets(lock)),
+        "suite": source and source + ", installed" * installs_source(lock),
     }
     return [
         f"# Then a layer each, by `{steps.INSTALL}` from the cache:",

@@ -1,0 +1,125 @@
+"""Wheels that are built inside the job's own environment."""
+
+import secrets
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from nightrig.errors import Cancelled, SetupError
+from nightrig.values.device import Backend, Device
+from nightrig.values.lock import Wheel
+from nightrig.values.suite import Suite
+from support.runtimes import SETUPTOOLS, processes_with
+from support.services import wait_for
+
+# As torch_npu's does, this wheel requires a torch that no nightly satisfies.
+BACKEND = """
+import time, torch, setuptools
+open("vendor.py", "w").write(f"against = {torch.__version__!r}\\nmade = {time.time()}")
+setuptools.setup(name="the-vendor", version="1.0", py_modules=["vendor"], install_requires=["torch==9"])
+"""
+
+
+def project(name):
+    return {
+        "pyproject.toml": f'{SETUPTOOLS}[project]\nname = "{name}"\nversion = "2.0"',
+        f"src/{name}.py": "",
+    }
+
+
+def nightly(rig, day, *wheels, **fields):
+    version = f"3.0.dev{day}"
+    return rig.lock(rig.wheel("torch", version, "torch"), *wheels, torch=version, **fields)
+
+
+def vendor(rig, build="", setup=BACKEND):
+    backend = Backend(package="the_vendor", module="vendor", build=build)
+    return {"device": Device(type="x", backend=backend), "backend_source": rig.tree({"setup.py": setup})}
+
+
+def test_source_and_sdists_are_built_once_and_build_tools_stay_out(rig, setuptools):
+    folder = rig.new_folder()
+    rig.cache.checkout(rig.tree(project("old")), folder / "old-2.0")
+    archive = shutil.make_archive(folder / "old-2.0", "gztar", folder, "old-2.0")
+    sdist = Wheel("old", "2.0", "old-2.0.tar.gz", rig.cache.add(archive), "dependencies")
+    fields = {"source": rig.tree(project("own")), "suite": Suite(install=(".[test]",))}
+    rig.prepare(nightly(rig, 1, setuptools, sdist, **fields))
+    assert {"old 2.0", "the suite's source"} <= set(rig.built())
+
+    prepared = rig.prepare(nightly(rig, 2, setuptools, sdist, **fields))
+    assert set(rig.built()) <= {"the torch layer", "the suite layer"}
+    facts = rig.look(prepared, "import own, old; tell(listed=sh('pip list --format freeze').split())")
+    assert facts["listed"] == ["old==2.0", "own==2.0", "torch==3.0.dev2"]
+
+
+def test_a_source_that_does_not_install(rig, setuptools):
+    source = rig.tree({"setup.py": "raise SystemExit('no compiler for you')"})
+    with pytest.raises(SetupError) as caught:
+        rig.prepare(nightly(rig, 1, setuptools, source=source, suite=Suite(install=(".",))))
+    assert caught.value.check == "install"
+    assert "no compiler for you" in caught.value.log
+
+
+def test_the_backend_is_built_for_each_torch_and_its_lock_repeats_it(rig, setuptools):
+    look = "import vendor, torch; tell(against=vendor.against, torch=torch.__version__, made=vendor.made)"
+    fields = vendor(rig)
+    first = rig.prepare(nightly(rig, 1, setuptools, **fields))
+    (wheel,) = [wheel for wheel in first.lock.wheels if wheel.built]
+    assert (wheel.name, wheel.layer) == ("the-vendor", "torch")
+    assert rig.cache.wheel(wheel).name == wheel.filename
+    for lock in (first.lock, nightly(rig, 1, setuptools, **fields)):
+        assert rig.prepare(lock) == first
+        assert rig.said == []
+
+    second = rig.prepare(nightly(rig, 2, setuptools, **fields))
+    facts = rig.look(second, look)
+    assert facts["against"] == facts["torch"] == "3.0.dev2"
+
+    lost = replace(first.lock, wheels=(*first.lock.wheels[:-1], replace(wheel, sha256="0" * 64)))
+    again = rig.prepare(lost)
+    assert again.lock == first.lock
+    assert "built again" in again.notes[0]
+
+    elsewhere = replace(first.lock, wheels=(*first.lock.wheels[:-1], second.lock.wheels[-1]))
+    exact = rig.prepare(elsewhere)
+    assert (exact.lock, exact.notes) == (elsewhere, ())
+    assert rig.look(exact, look)["made"] == facts["made"]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"), [("echo no such op; false; true", "no such op"), ("mkdir dist", "left 0 wheels")]
+)
+def test_a_backend_that_does_not_build_is_tried_once(rig, build, message):
+    lock = nightly(rig, 1, **vendor(rig, build))
+    for tries in (1, 0):
+        with pytest.raises(SetupError, match=message) as caught:
+            rig.prepare(lock)
+        assert caught.value.check == "backend-build"
+        assert sum("the_vendor" in line for line in rig.built()) == tries
+
+
+def test_a_build_gets_no_secret(rig, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    monkeypatch.setenv("MINE", "not-for-builds")
+    monkeypatch.setenv("ftp_proxy", "http://me:pass-word@127.0.0.1:9")
+    with pytest.raises(SetupError) as caught:
+        rig.with_host(secrets=("MINE",)).prepare(nightly(rig, 1, **vendor(rig, "env; false")))
+    assert "ftp_proxy=http://me:***@127.0.0.1:9" in caught.value.log
+    assert "HF_TOKEN" not in caught.value.log
+    assert "MINE" not in caught.value.log
+
+
+def test_cancel_ends_a_build(rig):
+    mark = f"300.{secrets.randbelow(10**9)}"
+    lock = nightly(rig, 1, **vendor(rig, f"sleep {mark}; true"))
+    cancel = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        preparing = pool.submit(rig.prepare, lock, cancel)
+        wait_for(lambda: processes_with(f"sleep\0{mark}") or preparing.done())
+        cancel.set()
+        with pytest.raises(Cancelled):
+            preparing.result()
+    wait_for(lambda: not processes_with(mark))
