@@ -38,6 +38,17 @@ def test_an_encoder_takes_padded_batches():
     assert_close(found.cpu()[~padding], expected[~padding])
 
 
+def test_moving_a_module_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    values = weight.tolist()
+    for device in ("sim", "cpu"):
+        model.to(device)(torch.ones(2, device=device)).sum().backward()
+        assert model[0].weight is model[1].weight is weight
+        assert (weight.device.type, weight.grad.device.type, weight.tolist()) == (device, device, values)
+    assert model.sim().to("meta")[0].weight.is_meta
+
+
 def test_views_and_resizes_share_memory():
     x = torch.zeros(2, 3, device="sim")
     row = x[1]

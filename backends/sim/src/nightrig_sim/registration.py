@@ -47,6 +47,19 @@ def _pinned(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
     return tensor.clone()
 
 
+def _can_take_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """Without `tensor.data = source` across devices, `Module.to` makes new parameters, untying weights."""
+    if all(_is_plain(each) for each in (tensor, source)):
+        return True
+    return bool(torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, source))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    keys = _C._dispatch_keys(tensor)
+    dense = keys.has(_C.DispatchKey.CPU) or keys.has(_C.DispatchKey.PrivateUse1)
+    return bool(dense and not keys.has(_C.DispatchKey.Python))
+
+
 def _implement(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1") -> None:
     _aten.impl(name, key, kernel, False)
 
@@ -65,6 +78,7 @@ def register() -> None:
     _implement("_nested_tensor_from_mask_left_aligned", lambda *_: False)
     _implement("_pin_memory", _pinned, "CPU")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _implement("_has_compatible_shallow_copy_type", _can_take_data, key)
         _implement("_thnn_fused_lstm_cell", composites.lstm_cell, key)
         _implement("_thnn_fused_gru_cell", composites.gru_cell, key)
     _everything.fallback("AutocastPrivateUse1", torch.library.fallthrough_kernel, False)
