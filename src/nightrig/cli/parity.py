@@ -1,0 +1,5 @@
+"""`nightrig parity` is `python -m nightrig.parity`, which also runs where the orchestrator is not installed."""
+
+from nightrig.parity.cli import EXAMPLES, add_arguments, main
+
+__all__ = ["EXAMPLES", "add_arguments", "main"]

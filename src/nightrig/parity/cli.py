@@ -1,0 +1,266 @@
+"""The parity commands. Only `check`, `speed` and replay's workers import torch."""
+
+import argparse
+import importlib.util
+import math
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from nightrig.parity.exits import CommandError, ExitCode, InfrastructureError, UsageError, say
+
+EXAMPLES = """
+nightrig parity check --device npu --ops 'nn.functional.conv*'
+nightrig parity record --out step -- python train.py
+nightrig parity replay step --device npu --device-ids 0,1
+nightrig parity speed --device npu --mode compile --against eager
+"""
+
+MAX_CHIPS = 256
+SELECTIONS = {
+    "ops": "operators, as globs",
+    "dtypes": "such as float32,bfloat16",
+    "modes": "eager, compile or compile:BACKEND",
+}
+SPEED_SETTINGS = {
+    "against": ("WHAT", "cpu (default), last, or a mode"),
+    "mode": ("MODE", "eager (default), compile or compile:BACKEND"),
+    "dtype": ("DTYPE", "float32 (default), float16 or bfloat16"),
+    "only": ("GLOBS", "workloads to time"),
+    "file": ("FILE", "a Python file of your own workloads"),
+    "max-slowdown": ("PERCENT", "fail if a workload is this much slower, beyond noise"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    for summary, arguments, action in (
+        ("check operators and modules against the CPU", check_arguments, check),
+        ("note each distinct operator call of a program", record_arguments, record),
+        ("check a recording, or msprobe's dump.json, on a device", replay_arguments, replay),
+        ("time models and operators beside a reference", speed_arguments, speed),
+    ):
+        own = actions.add_parser(action.__name__, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(action=action)
+        if action is not record:
+            own.add_argument("--device", type=device_type, help="torch's device type (default: this host's)")
+        arguments(own)
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        return int(args.action(args))
+    except CommandError as error:
+        say(str(error))
+        return error.exit_code
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m nightrig.parity",
+        description="Checks that a torch device computes what the CPU does.",
+        epilog="examples:"
+        + EXAMPLES.replace("nightrig", "  python -m nightrig.parity").replace(" parity", ""),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_arguments(parser)
+    try:
+        return main(parser.parse_args(argv))
+    except KeyboardInterrupt:
+        say("cancelled")
+        return ExitCode.CANCELLED
+    except OSError as error:
+        say(str(error))
+    except Exception:  # Python's own exit code for this, 1, would read as a wrong operator.
+        traceback.print_exc()
+    return ExitCode.INFRASTRUCTURE
+
+
+def check_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, meaning in SELECTIONS.items():
+        parser.add_argument(f"--{name}", metavar="LIST", help=meaning)
+    parser.add_argument("--out", metavar="DIR", type=Path, help="for the support table and reproducers")
+    parser.add_argument("pytest", nargs="*", metavar="-- PYTEST_ARGS", help="passed to pytest")
+
+
+def check(args: argparse.Namespace) -> ExitCode:
+    require("torch", "numpy", "pytest", "expecttest", "hypothesis")
+    export({f"PARITY_{name.upper()}": getattr(args, name) for name in SELECTIONS} | {"ARTIFACTS": args.out})
+    use_device(args.device)
+    import pytest
+
+    code = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", "nightrig.parity.checks", *args.pytest])
+    return {
+        pytest.ExitCode.OK: ExitCode.PASS,
+        pytest.ExitCode.TESTS_FAILED: ExitCode.FAILED,
+        pytest.ExitCode.INTERRUPTED: ExitCode.CANCELLED,
+        pytest.ExitCode.INTERNAL_ERROR: ExitCode.INFRASTRUCTURE,
+    }.get(pytest.ExitCode(code), ExitCode.USAGE)
+
+
+def record_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--out DIR] [--tensors SIZE] -- COMMAND..."
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, default=Path("recording"), help="default: recording"
+    )
+    parser.add_argument(
+        "--tensors",
+        metavar="SIZE",
+        type=size,
+        default=0,
+        help="keep real tensors up to this total, such as 2G (default: statistics only)",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def record(args: argparse.Namespace) -> ExitCode:
+    from nightrig.parity.recording.record import record
+
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise UsageError("name the program to record, as in: parity record -- python train.py")
+    return record(command, args.out, args.tensors)
+
+
+def replay_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recording", type=Path, help="a folder from `record`, or msprobe's dump.json")
+    parser.add_argument(
+        "--device-ids", metavar="IDS", type=ids, default=[0], help="such as 0,1 or 0-7; default 0"
+    )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--out", metavar="DIR", type=Path, help="default: runs/replay-TIME")
+    place.add_argument("--resume", metavar="DIR", type=Path, help="continue the replay in this folder")
+    parser.add_argument(
+        "--timeout", type=duration, default=600.0, help="for one call, such as 30s; default 10m"
+    )
+    for name in ("--rtol", "--atol"):
+        parser.add_argument(name, type=tolerance, help="replace the comparison rule by a fixed tolerance")
+
+
+def replay(args: argparse.Namespace) -> ExitCode:
+    from nightrig.parity.recording.reader import read_recording
+    from nightrig.parity.recording.replay.chips import chips_of
+    from nightrig.parity.recording.replay.results import Settings
+    from nightrig.parity.recording.replay.run import replay
+
+    require("torch", "numpy")
+    recording = read_recording(args.recording)
+    fixed = args.rtol is not None or args.atol is not None
+    settings = Settings(
+        device=args.device or use_device(None),
+        out=args.resume or args.out or Path("runs", time.strftime("replay-%Y%m%d-%H%M%S", time.gmtime())),
+        timeout=args.timeout,
+        tolerance=(args.rtol or 0.0, args.atol or 0.0) if fixed else None,
+    )
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return replay(
+            recording, settings, chips_of(settings.device, args.device_ids), resume=bool(args.resume)
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def speed_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, (metavar, meaning) in SPEED_SETTINGS.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=meaning)
+    parser.add_argument("--out", metavar="DIR", type=Path, help="write speed.table.json here")
+    parser.add_argument(
+        "--previous", metavar="DIR", type=Path, help="an earlier --out; implies --against last"
+    )
+
+
+def speed(args: argparse.Namespace) -> ExitCode:
+    require("torch", "numpy")
+    if args.previous and args.against not in (None, "last"):
+        raise UsageError(
+            f"--previous compares with the last run, so it cannot go with --against {args.against}"
+        )
+    if args.previous and not any(args.previous.glob("*.table.json")):
+        raise UsageError(f"{args.previous} holds no table; name the --out folder of an earlier run")
+    if args.against == "last" and not (args.previous or os.environ.get("NIGHTRIG_PREVIOUS")):
+        raise UsageError("--against last needs --previous DIR")
+    args.against = "last" if args.previous else args.against
+    names = (name.replace("-", "_") for name in SPEED_SETTINGS)
+    export({f"SPEED_{name.upper()}": getattr(args, name) for name in names})
+    export({"ARTIFACTS": args.out, "PREVIOUS": args.previous})
+    use_device(args.device)
+    from nightrig.parity.speed.options import Options
+    from nightrig.parity.speed.run import run_speed
+
+    return run_speed(Options.from_environment())
+
+
+def export(variables: dict[str, object]) -> None:
+    """The checks take their settings from variables, as they do in a suite."""
+    os.environ.update(
+        {f"NIGHTRIG_{name}": str(value) for name, value in variables.items() if value is not None}
+    )
+
+
+def require(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise InfrastructureError(
+            f"{sys.executable} lacks {', '.join(missing)}. Install 'nightrig[parity]' in the environment "
+            "that has the torch and the backend to be checked, and run the command there."
+        )
+
+
+def use_device(name: str | None) -> str:
+    export({"DEVICE": name})
+    import torch
+
+    from nightrig.parity import settings
+
+    try:
+        device = settings.device()
+        torch.ones(1).to(device).cpu()
+    except Exception as error:
+        raise InfrastructureError(f"the device cannot be used: {error}") from None
+    return device
+
+
+def device_type(text: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z_]*", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a device type such as npu or cuda, without a number"
+        )
+    return text
+
+
+def ids(text: str) -> list[int]:
+    found: list[int] = []
+    for part in text.replace(",", " ").split() or [""]:
+        match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+        if not span or span[-1] >= MAX_CHIPS:
+            raise argparse.ArgumentTypeError(
+                f"write numbers below {MAX_CHIPS}, such as 0,1 or 0-7, not {text!r}"
+            )
+        found += span
+    return list(dict.fromkeys(found))
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"write a size with its unit, such as 500M or 2G, not {text!r}")
+    return int(float(match[1]) * (1 << 10 * (1 + "KMGT".index(match[2]))))
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,5}(?:\.[0-9]+)?) ?([smh]?)", text.strip())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"write a time such as 30s, 5m or 2h, not {text!r}")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
+
+
+def tolerance(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0")
+    return float(text)

@@ -1,0 +1,1 @@
+"""Checks a recording's calls in worker processes. Only the workers import torch."""

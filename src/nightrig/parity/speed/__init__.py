@@ -1,0 +1,1 @@
+"""Times models and operators beside a reference. See docs/speed.md."""
