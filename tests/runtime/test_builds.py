@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from nightrig.errors import Cancelled, SetupError
 from nightrig.values.device import Backend, Device
 from nightrig.values.lock import Wheel
-from nightrig.values.suite import Suite
 from support.runtimes import SETUPTOOLS, processes_with
 from support.services import wait_for
 
@@ -45,7 +44,7 @@ def test_source_and_sdists_are_built_once_and_build_tools_stay_out(rig, setuptoo
     rig.cache.checkout(rig.tree(project("old")), folder / "old-2.0")
     archive = shutil.make_archive(folder / "old-2.0", "gztar", folder, "old-2.0")
     sdist = Wheel("old", "2.0", "old-2.0.tar.gz", rig.cache.add(archive), "dependencies")
-    fields = {"source": rig.tree(project("own")), "suite": Suite(install=(".[test]",))}
+    fields = {"source": rig.tree(project("own")), "installs_source": True}
     rig.prepare(nightly(rig, 1, setuptools, sdist, **fields))
     assert {"old 2.0", "the suite's source"} <= set(rig.built())
 
@@ -58,7 +57,7 @@ def test_source_and_sdists_are_built_once_and_build_tools_stay_out(rig, setuptoo
 def test_a_source_that_does_not_install(rig, setuptools):
     source = rig.tree({"setup.py": "raise SystemExit('no compiler for you')"})
     with pytest.raises(SetupError) as caught:
-        rig.prepare(nightly(rig, 1, setuptools, source=source, suite=Suite(install=(".",))))
+        rig.prepare(nightly(rig, 1, setuptools, source=source, installs_source=True))
     assert caught.value.check == "install"
     assert "no compiler for you" in caught.value.log
 

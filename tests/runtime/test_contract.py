@@ -35,20 +35,21 @@ def test_a_job_gets_only_the_variables_it_is_given(rig, plain, monkeypatch):
     assert "WANTED" not in rig.look(plain, "tell(**os.environ)")
 
 
-def test_a_suite_changes_nothing_for_the_next(rig, plain):
-    extra = write_wheel(rig.new_folder(), "extra").read_bytes()
-    change = f"""
-        Path("extra-1.0-py3-none-any.whl").write_bytes({extra!r})
-        sh("pip install --no-index extra-1.0-py3-none-any.whl && uv pip uninstall alpha")
+def test_a_suite_changes_nothing_for_the_next(rig, plain, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    wheelhouse = rig.folder / "my wheels, all"
+    wheelhouse.mkdir()
+    write_wheel(wheelhouse, "extra")
+    change = """
+        sh("pip install extra && uv pip uninstall alpha")
         Path("data.txt").write_text("second")
         (Path.home() / "mark").touch()
         import extra
         tell(inside=extra.__file__.startswith(os.environ["VIRTUAL_ENV"]), listed=sh("pip3 freeze"))
     """
-    facts = rig.look(plain, change)
+    facts = rig.with_host(wheelhouses=(str(wheelhouse),)).look(plain, change)
     assert facts["inside"]
-    assert facts["listed"].startswith("extra")
-    assert "alpha" not in facts["listed"]
+    assert facts["listed"] == "extra==1.0"
     facts = rig.look(
         plain,
         """

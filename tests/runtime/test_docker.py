@@ -282,7 +282,7 @@ def test_jobs_side_by_side_build_a_shared_layer_once(own):
     assert (said.count("building the tools layer"), said.count("building the dependencies layer")) == (1, 2)
 
 
-def test_a_fleet_builds_each_layer_once(own, registry, tmp_path, monkeypatch):
+def test_a_fleet_builds_each_layer_once(own, engine, registry, tmp_path, monkeypatch):
     def host(name):
         """Another host, which starts with none of the fleet's images."""
         for rig in fleet:
@@ -313,6 +313,15 @@ def test_a_fleet_builds_each_layer_once(own, registry, tmp_path, monkeypatch):
     gone = third.prepare(replace(lock(third, "1"), image=f"{registry}/fleet@sha256:{'0' * 64}"))
     assert "built again from the lock" in gone.notes[0]
     assert gone.lock.image == ""
+
+    # The registry's image as a base: it is pinned without a pull, and then pulled by that digest.
+    name = shared.place.replace("nightrig", f"{registry}/fleet")
+    third.runtime.prune(0, print)
+    pinned = third.runtime.pin(third.lock(base_image=name))
+    assert (pinned.base_digest, engine.api.images(name)) == (shared.lock.image, [])
+    third.runtime.images.bases.image(pinned, print, threading.Event())
+    assert third.with_host().runtime.pin(third.lock(base_image=name)) == pinned
+    engine.images.remove(name)
 
     monkeypatch.setenv("NIGHTRIG_RETRY_SECONDS", "0.1")
     alone = third.with_host(registry=f"127.0.0.1:{free_port()}/fleet").prepare(lock(third, "3"))

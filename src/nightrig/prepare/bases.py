@@ -42,6 +42,9 @@ class Bases:
         """The pinned image, never one that has since taken its name."""
         if "@" in lock.base_digest and not self._engine.image(lock.base_digest):
             self._pull(lock, lock.base_digest, say, cancel)
+            current = lock.base_digest.endswith(f"@{self._remote.get(lock.base_image)}")
+            if current and "@" not in lock.base_image:  # So that the next run can pin it with no registry.
+                self._engine.tag(lock.base_digest, lock.base_image)
         image = self._engine.image(lock.base_digest)
         if not image:
             now = "is another image now" if self._engine.image(lock.base_image) else "is gone"

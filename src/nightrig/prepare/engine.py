@@ -78,7 +78,7 @@ class Engine:
         with _asking("connect"):
             self._client = docker.from_env(timeout=20, max_pool_size=64)
         self._api: Any = self._client.api
-        self._api.timeout = 3600  # A commit answers only when it has copied gigabytes.
+        self._api.timeout = 180  # Builds, transfers and waits for a container have no limit.
 
     @functools.cached_property
     def user(self) -> str:
@@ -101,7 +101,7 @@ class Engine:
 
     def tag(self, image: str, name: str) -> None:
         with _asking(f"tag {name}"):
-            self._api.tag(image, repository(name), name.rpartition(":")[2])
+            self._api.tag(image, repository(name), tag_of(name))
 
     def untag(self, name: str) -> None:
         with _asking(f"remove {name}"):
@@ -192,9 +192,12 @@ class Engine:
             raise
 
     def commit(self, container: str, name: str, labels: Mapping[str, str]) -> None:
+        import docker
+
         settings = {"Cmd": ["bash"], "Labels": {**labels, OWNER_LABEL: ""}}
-        with _asking(f"save {name}"):
-            self._api.commit(container, repository(name), name.rpartition(":")[2], conf=settings)
+        patient = docker.from_env(version=self._api.api_version, timeout=3600)  # It copies gigabytes.
+        with contextlib.closing(patient), _asking(f"save {name}"):
+            patient.api.commit(container, repository(name), tag_of(name), conf=settings)
 
     def owners(self) -> dict[str, str]:
         """nightrig's containers, running or not: id to owner."""
@@ -258,6 +261,10 @@ class Engine:
 def repository(name: str) -> str:
     """A name without its tag and digest."""
     return re.sub(r":[^:/]*$", "", name.partition("@")[0])
+
+
+def tag_of(name: str) -> str:
+    return name[len(repository(name)) + 1 :] or "latest"
 
 
 def _frames(attached: Any, tty: bool) -> Iterator[tuple[int, bytes]]:

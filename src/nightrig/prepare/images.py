@@ -15,7 +15,7 @@ from nightrig.cache import Cache
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import dockerfile
 from nightrig.prepare.bases import Bases
-from nightrig.prepare.engine import Engine, Image, Refused
+from nightrig.prepare.engine import Engine, Image, Refused, tag_of
 from nightrig.prepare.layers import BACKEND_LABEL, REPOSITORY, Layer, Layers, from_dockerfile, image_name
 from nightrig.prepare.registry import Registry
 from nightrig.prepare.waiting import cancellable, exclusively
@@ -65,7 +65,7 @@ class Images:
 
     def folder(self, name: str) -> Path:
         """Holds the image's bytecode. Its time says when the image was last used, and this call sets it."""
-        folder = self.cache.folder / "images" / name.rpartition(":")[2]
+        folder = self.cache.folder / "images" / tag_of(name)
         folder.mkdir(parents=True, exist_ok=True)
         os.utime(folder)
         return folder

@@ -12,7 +12,7 @@ from nightrig.prepare import dockerfile, steps, variables
 from nightrig.prepare.bases import Bases
 from nightrig.prepare.container import CA_BUNDLE, ROOT, Container, Mount
 from nightrig.prepare.engine import Engine
-from nightrig.prepare.wheels import Supply, Workshop, hashes, installs_source, published, sdists
+from nightrig.prepare.wheels import Supply, Workshop, hashes, published, sdists
 from nightrig.values.base import digest
 from nightrig.values.host import Host
 
@@ -81,7 +81,7 @@ class Layers:
         if backend := self.supply.backend_recipe():
             add("backend", self._backend, backend, backend_hash)
         source = self.supply.cache.tree_key(lock.source) if lock.source else ""
-        wheels, installed = published(lock, "suite") + sdists(lock), installs_source(lock)
+        wheels, installed = published(lock, "suite") + sdists(lock), lock.installs_source
         if source or wheels:
             requirements = self.supply.requirements() if installed or sdists(lock) else []
             add("suite", self._suite, source, installed, hashes(wheels), hashes(requirements))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nightrig.errors import ConfigError
-from nightrig.prepare.engine import Engine, Image, Refused, repository
+from nightrig.prepare.engine import Engine, Image, Refused, repository, tag_of
 from nightrig.prepare.waiting import cancellable
 from nightrig.values.base import Say
 
@@ -67,7 +67,7 @@ class Registry:
         return bool(cancellable(lambda: self.engine.remote_digest(reference), self.cancel))
 
     def _remote(self, name: str) -> str:
-        return f"{self.address}:{name.rpartition(':')[2]}"
+        return f"{self.address}:{tag_of(name)}"
 
     def _give_up(self, error: Refused) -> None:
         self.notes.append(f"the image was not shared through {self.address}: {error}")

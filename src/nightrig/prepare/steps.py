@@ -50,7 +50,13 @@ python=$1 interpreter=$2 uv=$3
 shift 3
 mkdir -p "$NIGHTRIG_ROOT/bin"
 ln "$uv" "$NIGHTRIG_ROOT/bin/uv" 2>/dev/null || cp "$uv" "$NIGHTRIG_ROOT/bin/uv"
-printf '#!/bin/sh\\nexec uv pip "$@"\\n' >"$NIGHTRIG_ROOT/bin/pip"
+cat >"$NIGHTRIG_ROOT/bin/pip" <<'END'
+#!/bin/sh
+if [ "$1" = install ] && [ -n "$PIP_NO_INDEX" ]; then
+    case " $* " in *" --no-index "*) ;; *) set -- "$@" --no-index ;; esac
+fi
+exec uv pip "$@"
+END
 chmod +x "$NIGHTRIG_ROOT/bin/pip"
 for name in pip3 "pip$python"; do ln -s pip "$NIGHTRIG_ROOT/bin/$name"; done
 if ! uv venv -q --no-config --no-project --no-python-downloads --python "$interpreter" "$VIRTUAL_ENV"; then

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.templates import suite_for
 from nightrig.values.lock import Lock
 
 
@@ -40,8 +41,6 @@ def packages(names: Sequence[str], manager: str) -> list[str]:
 
 
 def wanted(lock: Lock) -> tuple[str, ...]:
-    from nightrig.templates import suite_for
-
     return lock.device.system + suite_for(lock.suite, lock.device.type, lock.settings).system
 
 

@@ -1,7 +1,6 @@
 """Gets the wheels of a lock: fetched, or built inside the job's own environment and cached."""
 
 import functools
-import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +15,11 @@ from nightrig.cache import Cache, archives
 from nightrig.errors import Cancelled, NightrigError, SetupError
 from nightrig.prepare import steps
 from nightrig.prepare.waiting import cancellable, exclusively
-from nightrig.templates import suite_for
 from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.lock import Lock, Wheel
 
 Workshop = Callable[[steps.Step], steps.Outcome]
 """Runs a step in a throwaway copy of the job's environment."""
-
-_SOURCE = re.compile(r"(?:-e\s+|--editable[\s=]+)?\./?\s*(?:\[.*\])?")
 
 
 def published(lock: Lock, *layers: str) -> list[Wheel]:
@@ -34,11 +30,6 @@ def published(lock: Lock, *layers: str) -> list[Wheel]:
 
 def sdists(lock: Lock) -> list[Wheel]:
     return [w for w in lock.wheels if w.layer not in ("build", "tools") and not w.filename.endswith(".whl")]
-
-
-def installs_source(lock: Lock) -> bool:
-    install = suite_for(lock.suite, lock.device.type, lock.settings).install
-    return any(_SOURCE.fullmatch(entry.strip()) for entry in install)
 
 
 def locked_backend(lock: Lock) -> Wheel | None:
@@ -129,7 +120,9 @@ class Supply:
         built: list[Wheel] = []
         for identity, order in self._suite_orders():
             recipe = self._recipe(identity, hashes(self.requirements()))
-            linked = digest([recipe, self._torch(), self.backend_recipe()])
+            linked = digest(
+                [recipe, hashes(published(self.lock, "dependencies", "torch")), self.backend_recipe()]
+            )
             built.append(self._cached(order, workshop, linked, if_pure=recipe, earlier=built))
         return built
 
@@ -137,7 +130,7 @@ class Supply:
         for sdist in sdists(self.lock):
             unpack = functools.partial(self._unpack, sdist)
             yield sdist.sha256, _Order("install", f"{sdist.name} {sdist.version}", unpack, sdist.version)
-        if (tree := self.lock.source) and installs_source(self.lock):
+        if (tree := self.lock.source) and self.lock.installs_source:
             checkout = functools.partial(self.cache.checkout, tree)
             yield self.cache.tree_key(tree), _Order("install", "the suite's source", checkout)
 

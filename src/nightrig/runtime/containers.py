@@ -53,6 +53,7 @@ class DockerRuntime:
                 inbox=inbox.absolute(),
                 outbox=outbox.absolute(),
                 models=models,
+                wheelhouses=self.cache.wheels.wheelhouses(),
                 bytecode=self.images.folder(prepared.place),
             )
             return launch.ending(attempt, self.engine.run(container, cancel), self.host)

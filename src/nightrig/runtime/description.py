@@ -7,7 +7,6 @@ from pathlib import Path
 from nightrig.places import cache_folder
 from nightrig.prepare import dockerfile, steps
 from nightrig.prepare.container import ROOT, Container
-from nightrig.prepare.wheels import installs_source
 from nightrig.runtime import launch, settings
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Attempt, Order
@@ -44,7 +43,7 @@ def description(job: Job, host: Host) -> str:
             f"# The image of {job.id}",
             dockerfile.for_system(lock, base).strip(),
             "",
-            *_layers(job, lock),
+            *_layers(job),
             "",
             f"# Its container{leased}",
             _command(container, set(settings.inherited(host))),
@@ -53,7 +52,7 @@ def description(job: Job, host: Host) -> str:
     )
 
 
-def _layers(job: Job, lock: Lock) -> list[str]:
+def _layers(job: Job) -> list[str]:
     suite = suite_for(job.suite, job.device.type, job.settings)
     backend = job.device.backend
     torch = [] if job.axes["torch"] == "none" else [f"torch {job.axes['torch']}"]
@@ -69,7 +68,7 @@ def _layers(job: Job, lock: Lock) -> list[str]:
         "dependencies": ", ".join(["pytest", *job.device.install, *suite.install]),
         "torch": ", ".join(torch),
         "backend": built,
-        "suite": source and source + ", installed" * installs_source(lock),
+        "suite": source,
     }
     return [
         f"# Then a layer each, by `{steps.INSTALL}` from the cache:",

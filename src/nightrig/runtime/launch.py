@@ -43,6 +43,8 @@ class Places:
     models: str
     ca_bundle: str
     """Empty where the host has none."""
+    wheelhouses: tuple[str, ...] = ()
+    """For the suite's own installs."""
 
 
 def command(attempt: Attempt, places: Places, *, lifeline: bool, in_container: bool = False) -> list[str]:
@@ -56,13 +58,17 @@ def command(attempt: Attempt, places: Places, *, lifeline: bool, in_container: b
 def environment(attempt: Attempt, places: Places, host: Host, inherited: dict[str, str]) -> dict[str, str]:
     """All of a job's variables but its chips and `order.env`. `inherited` is what it gets of the host's."""
     terminal = {"TERM": os.environ.get("TERM", "xterm")} if attempt.order.interactive else {}
+    network = variables.network(host, places.ca_bundle)
+    if links := [Path(folder).as_uri() for folder in places.wheelhouses]:
+        links += network.get("PIP_FIND_LINKS", "").split()
+        network |= {"PIP_FIND_LINKS": " ".join(links), "UV_FIND_LINKS": ",".join(links)}
     return {
         "LANG": "C.UTF-8",
         "USER": user_name(),
         "HF_HOME": f"{places.models}/huggingface",
         "TORCH_HOME": f"{places.models}/torch",
         **terminal,
-        **variables.network(host, places.ca_bundle),
+        **network,
         **inherited,
         "HOME": f"{places.work}/home",
         "NIGHTRIG_ROOT": places.root,

@@ -83,6 +83,7 @@ class LocalRuntime:
                 outbox=str(outbox),
                 models=str(launch.model_cache(self.host, self.cache.folder)),
                 ca_bundle=variables.ca_bundle(self.host),
+                wheelhouses=tuple(str(folder.absolute()) for folder in self.cache.wheels.wheelhouses()),
             )
             settings = {
                 **variables.of_this_machine(),

@@ -5,6 +5,8 @@ import grp
 import os
 import re
 import secrets
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from nightrig.errors import ConfigError
@@ -38,8 +40,11 @@ def container(
     outbox: Path,
     models: Path,
     bytecode: Path,
+    wheelhouses: Sequence[Path] = (),
 ) -> Container:
-    inside, access, chips = places(host), attempt.access, attempt.chips
+    links = [Mount(str(path.absolute()), f"{ROOT}/wheelhouses/{n}") for n, path in enumerate(wheelhouses)]
+    inside = replace(places(host), wheelhouses=tuple(mount.target for mount in links))
+    access, chips = attempt.access, attempt.chips
     terminal = bool(attempt.order.interactive)
     mounts = [
         Mount(str(inbox), inside.inbox),
@@ -49,6 +54,7 @@ def container(
         *([Mount(variables.ca_bundle(host), inside.ca_bundle)] if inside.ca_bundle else []),
         # With no chip, as in a rerun on the CPU, a backend may still want its driver's libraries.
         *(Mount(path, path) for path in access.mounts if chips or os.path.exists(path)),
+        *links,
         *host_mounts(host),
     ]
     name = re.sub(r"[^\w.-]", "_", attempt.lock.job, flags=re.ASCII)[:100]
