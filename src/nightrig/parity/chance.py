@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nightrig.parity.findings import Comparison
-from nightrig.parity.rule import ROUNDINGS, dtype_name, is_inexact
+from nightrig.parity.rule import ROUNDINGS, dtype_name, is_inexact, rounding_unit
 from nightrig.parity.runs import Tensors
 
 _ROUNDS = ((8, 3.0), (64, 6.0))
@@ -47,7 +47,7 @@ def _thinned(tensors: Tensors) -> Tensors:
 def _compare(right: Comparison, actual: Tensor, cpu: Tensor, limit: float) -> Comparison:
     if not cpu.numel():
         return right
-    rounding = ROUNDINGS * torch.finfo(cpu.dtype).eps if is_inexact(cpu) else 0.0
+    rounding = ROUNDINGS * rounding_unit(cpu.dtype) if is_inexact(cpu) else 0.0
     actual, cpu = actual.double(), cpu.double()
     if cpu.isfinite().all() and (broken := int(actual.isnan().any(1).sum())):
         problem = f"NaN in {broken} of {len(actual)} random draws, and in none on the CPU"

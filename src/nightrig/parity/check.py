@@ -1,7 +1,8 @@
 """Checks one call on a device against the CPU."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,17 +12,14 @@ from torch import Tensor
 from nightrig.parity import backend, chance, forms, modes
 from nightrig.parity.calls import Call, Side
 from nightrig.parity.findings import Comparison, Finding, Status
-from nightrig.parity.rule import compare, is_inexact, layout_problem, widest
+from nightrig.parity.nudges import Nudges, movement
+from nightrig.parity.rule import compare, is_inexact, layout_problem, rounding_unit, widest
 from nightrig.parity.runs import Run, Tensors, run
 from nightrig.parity.undefined import why_undefined
 
 REJECTED = "the CPU rejects the call"
 NO_GRADIENT = "the call has no gradient"
-_NUDGE = 2.0**-32
-"""Far below any tested rounding, so that it crosses no step of `floor`; far above float64's own."""
-_STEP = 2.0**-10
-"""A nudged result that moves by this share of the largest value has jumped, which excuses no error."""
-_NUDGES = 4
+_NUDGED_RUNS = 9
 
 
 def check_call(call: Call, device: str, *, backward: bool = False, mode: str = modes.EAGER) -> Finding:
@@ -140,6 +138,7 @@ class _Cpu:
         self.call, self.backward = call, backward
         self.function = call.reference or call.function
         self._outputs = not backward or forms.form_of(call) is not None
+        self._nudged: list[Run | None] = []
         state = torch.get_rng_state()
         self.first = self.again()
         self.is_random = not torch.equal(state, torch.get_rng_state())
@@ -177,7 +176,7 @@ class _Cpu:
                 ours[name],
                 theirs[name],
                 partial(self._reference, view, name),
-                partial(self._sensitivity, view, name),
+                self._movements(view, name),
                 self.call.tolerance,
             )
             for name in theirs
@@ -186,30 +185,27 @@ class _Cpu:
     def _reference(self, view: Callable[[Run], Tensors], name: str) -> Tensor | None:
         return view(self._wide).get(name) if self._wide else None
 
-    def _sensitivity(self, view: Callable[[Run], Tensors], name: str) -> list[Tensor]:
+    def _movements(self, view: Callable[[Run], Tensors], name: str) -> Iterator[Tensor]:
         precise = self._reference(view, name)
-        if precise is None:
-            return []
-        step = _STEP * precise.abs().nan_to_num(0, 0, 0).max().clamp(min=2.0**-14)
-        nudged = (view(done).get(name) for done in self._nudged)
-        moves = (
-            (each - precise).abs() for each in nudged if each is not None and each.shape == precise.shape
-        )
-        return [torch.where(each < step, each / _NUDGE, 0) for each in moves]
+        for index in range(_NUDGED_RUNS if precise is not None else 0):
+            if index == len(self._nudged):
+                nudges = Nudges(index)
+                # Nudging every step breaks a backward that finds the maximum by equality, so take turns.
+                with nudges if index % 3 else contextlib.nullcontext():
+                    self._nudged.append(self._try(Side(wide=True, nudge=nudges)))
+            nudged = view(done).get(name) if (done := self._nudged[index]) else None
+            if nudged is not None and precise is not None and nudged.shape == precise.shape:
+                yield movement(nudged, precise) * self._coarseness(view(self.first)[name])
+
+    def _coarseness(self, result: Tensor) -> float:
+        """A float32 gradient that passes through half-precision inputs is no better than they are."""
+        sources = [*self.call.tensors().values(), *self.first.upstream] if self.backward else []
+        units = [rounding_unit(each.dtype) for each in (result, *sources) if is_inexact(each)]
+        return max(units) / units[0]
 
     @cached_property
     def _wide(self) -> Run | None:
         return self._try(Side(wide=True))
-
-    @cached_property
-    def _nudged(self) -> list[Run]:
-        generator = torch.Generator().manual_seed(0)
-
-        def nudge(values: Tensor) -> Tensor:
-            return values * (1 + _NUDGE * torch.randn(values.shape, dtype=values.dtype, generator=generator))
-
-        runs = (self._try(Side(wide=True, nudge=nudge)) for _ in range(_NUDGES))
-        return [each for each in runs if each]
 
     def _try(self, side: Side) -> Run | None:
         try:

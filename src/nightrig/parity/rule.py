@@ -1,6 +1,7 @@
 """The one rule by which a device's tensor is right or wrong. docs/parity.md gives the reasons."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +15,10 @@ Array = np.ndarray[Any, Any]
 
 CPU_ERRORS = 4.0
 """The device may be this many times as far from the reference as the CPU is..."""
-ROUNDINGS = 8.0
-"""...plus this many roundings of the largest value..."""
-SENSITIVITIES = 8.0
-"""...plus this many times what one rounding of the inputs does to the result."""
+ROUNDINGS = 2.0
+"""...plus this many roundings of the largest value, plus what rounding each step does to the result."""
+FULL_PRECISION_SLACK = 6.0
+"""A factor on the last two. Half precision has none: its kernels compute in float32 and round once."""
 SMALL_SLACK = 32.0
 """The same sum, taken over a tensor's smaller elements alone, holds for them with this factor."""
 BLIND_SLACK = 4.0
@@ -41,18 +42,18 @@ def compare(
     actual: Tensor,
     cpu: Tensor,
     reference: Callable[[], Tensor | None],
-    sensitivity: Callable[[], Sequence[Tensor]] = tuple,
+    movements: Iterable[Tensor] = (),
     tolerance: Tolerance | None = None,
 ) -> Comparison:
     """Judge `actual`, the device's result copied to the CPU, beside the CPU's result at the same dtype.
 
-    `reference` gives the result at higher precision. `sensitivity` gives tensors of how far each element
-    moves per unit of random relative change in the inputs. Each is called only if the verdict needs it.
+    `reference` gives the result at higher precision. `movements` are trials of how far each element moves
+    per unit of random relative error in the computation. Each is asked for only if the verdict needs it.
     """
     right = Comparison(name, dtype_name(actual.dtype), tuple(actual.shape))
     if problem := layout_problem(actual, cpu):
         return replace(right, problem=problem, ratio=np.inf, expected=cpu)
-    if torch.equal(actual, cpu):
+    if is_equal(actual, cpu):
         return right
     precise = reference()
     if precise is None or precise.shape != cpu.shape or precise.is_complex() != cpu.is_complex():
@@ -61,7 +62,7 @@ def compare(
         return _compare_exactly(right, actual, cpu, precise)
     with np.errstate(all="ignore"):
         errors = _Errors(actual, cpu, precise)
-        allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(sensitivity)
+        allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(movements)
         return errors.verdict(right, allowed)
 
 
@@ -71,6 +72,17 @@ def layout_problem(actual: Tensor, cpu: Tensor) -> str:
     if actual.dtype != cpu.dtype:
         return f"the dtype is {dtype_name(actual.dtype)}, and {dtype_name(cpu.dtype)} on the CPU"
     return ""
+
+
+def is_equal(left: Tensor, right: Tensor) -> bool:
+    if left.dtype == torch.complex32:  # which torch.equal does not take
+        return torch.equal(left.cfloat(), right.cfloat())
+    return torch.equal(left, right)
+
+
+def rounding_unit(dtype: torch.dtype) -> float:
+    info = torch.finfo(dtype)
+    return info.eps * (FULL_PRECISION_SLACK if info.eps < 1e-6 else 1.0)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -108,6 +120,7 @@ class _Errors:
 
     def __init__(self, actual: Tensor, cpu: Tensor, precise: Tensor) -> None:
         self.info = torch.finfo(cpu.dtype)
+        self.unit = rounding_unit(cpu.dtype)
         self.slack = BLIND_SLACK if precise.dtype == cpu.dtype else 1.0
         self.actual, self.cpu, self.precise = _flat(actual), _flat(cpu), _flat(precise)
         self.size = np.abs(self.precise)
@@ -120,7 +133,7 @@ class _Errors:
         agreed = ~np.isfinite(self.actual) & (_same(self.actual, self.cpu) | _same(self.actual, rounded))
         self.precise = np.where(np.isfinite(rounded), self.precise, self.cpu)
         # Overflow is one more rounding: next to the largest number, infinity is no further off than that.
-        brink = np.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.info.eps)
+        brink = np.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.unit)
         agreed |= brink & (self.actual == self.precise * np.inf)
         self.size = _finite(np.abs(self.precise), 0.0)
         self.cpu_error = _finite(np.abs(self.cpu - self.precise), 0.0)
@@ -130,25 +143,31 @@ class _Errors:
         allowed: Array = tolerance.atol + tolerance.rtol * self.size
         return np.where(np.abs(self.actual - self.cpu) <= allowed, np.maximum(allowed, self.error), allowed)
 
-    def allowed(self, sensitivity: Callable[[], Sequence[Tensor]]) -> Array:
-        eps = self.info.eps
+    def allowed(self, movements: Iterable[Tensor]) -> Array:
+        """Each further measure can only raise the allowance, so the first that suffices is returned."""
         # The last term lets a device flush subnormal numbers to zero.
-        own: Array = CPU_ERRORS * self.cpu_error + ROUNDINGS * eps * self.size + self.info.tiny
-        if (self.error <= own).all():
-            return own
-        moves = [np.abs(_flat(each)) for each in sensitivity() if each.numel() == own.size]
-        moved = _finite(np.max(moves, axis=0), 0.0) if moves else np.zeros_like(own)
+        allowed: Array = CPU_ERRORS * self.cpu_error + ROUNDINGS * self.unit * self.size + self.info.tiny
+        if (self.error <= allowed).all():
+            return allowed
         order = np.argsort(self.size)
-        up_to_size = np.empty_like(own)
-        up_to_size[order] = self.info.tiny + self.slack * (
+        base = (
             CPU_ERRORS * np.maximum.accumulate(self.cpu_error[order])
-            + ROUNDINGS * eps * self.size[order]
-            + SENSITIVITIES * eps * np.maximum.accumulate(moved[order])
+            + ROUNDINGS * self.unit * self.size[order]
         )
-        whole = up_to_size[order[-1]]
-        # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
-        small = np.where(self.size == 0, whole, SMALL_SLACK * up_to_size + eps * whole)
-        return np.minimum(small, whole)  # type: ignore[no-any-return]
+        if self.size.max() < self.info.eps * self.cpu_error.max():
+            base *= SMALL_SLACK  # the CPU's result is all rounding error, and one sample of it says little
+        moved = np.zeros_like(base)
+        for each in itertools.chain([None], movements):
+            if each is not None:
+                moved = np.maximum(moved, np.maximum.accumulate(_flat(each)[order]))
+            allowed[order] = self.info.tiny + self.slack * (base + self.unit * moved)
+            whole = allowed[order[-1]]
+            # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
+            small = np.where(self.size == 0, whole, SMALL_SLACK * allowed + self.info.eps * whole)
+            allowed = np.minimum(small, whole)
+            if (self.error <= allowed).all():
+                break
+        return allowed
 
     def verdict(self, right: Comparison, allowed: Array) -> Comparison:
         ratios = np.where(self.error == 0, 0.0, self.error / allowed)

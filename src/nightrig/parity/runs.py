@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nightrig.parity.calls import Call, Side, leaves, named_tensors
-from nightrig.parity.rule import widest
+from nightrig.parity.rule import is_equal, widest
 
 Tensors = dict[str, Tensor]
 
@@ -100,7 +100,7 @@ def _changed(before: Tensors, after: Tensors) -> list[str]:
     return [
         name
         for name, tensor in after.items()
-        if tensor.layout == torch.strided and not torch.equal(tensor, before[name].to(tensor.dtype))
+        if tensor.layout == torch.strided and not is_equal(tensor, before[name].to(tensor.dtype))
     ]
 
 
