@@ -64,7 +64,9 @@ def cli(session):
 @nox.session
 def tests(session):
     """The project's own tests."""
-    develop(session, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+    develop(
+        session, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup", *session.posargs
+    )
 
 
 @nox.session

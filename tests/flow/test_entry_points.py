@@ -1,0 +1,71 @@
+"""The ways in: nox from a checkout, and a wheel installed elsewhere."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.project import Folder
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_nox_returns_each_exit_code_unchanged(project):
+    project.suite("good", "def test_a(): pass")
+    project.suite("bad", "def test_a(): assert False")
+    project.matrix("good")
+    nox = [sys.executable, ROOT / "scripts" / "nox", "-s"]
+    subprocess.run([*nox, "cli", "--", "--version"], check=True)
+
+    def code(*words):
+        env = project.environment() | {"NIGHTRIG_RETRY_SECONDS": "0.1"}
+        command = [*nox, "integration", "--", "--device", "cpu", "--runtime", "local", *words]
+        return subprocess.run(command, cwd=project.path, env=env).returncode
+
+    assert [code(), code("--suite", "bad"), code("--suite", "absent"), code("--torch", "nightly")] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+@pytest.fixture
+def installed(tmp_path, wheelhouse):
+    """nightrig from its sdist's wheel, in front of the checkout, with this environment's dependencies."""
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    offline = ["--no-index", "--find-links", wheelhouse]
+    subprocess.run(
+        [*uv, "build", *offline, "--python", sys.executable, "-o", tmp_path / "dist", ROOT], check=True
+    )
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    subprocess.run(
+        [
+            *uv,
+            "pip",
+            "install",
+            "--no-deps",
+            "--python",
+            sys.executable,
+            "--target",
+            tmp_path / "site",
+            wheel,
+        ],
+        check=True,
+    )
+    return tmp_path / "site"
+
+
+def test_init_then_run_from_a_wheel(installed, tmp_path, wheelhouse, torch_wheelhouse):
+    project = Folder(tmp_path / "elsewhere", wheelhouse, torch_wheelhouse)
+    project.env["PYTHONPATH"] = str(installed)
+    where = [sys.executable, "-c", "from nightrig import places; print(places.builtin_folder())"]
+    assert subprocess.check_output(where, env=os.environ | project.env, text=True).startswith(str(installed))
+    assert project.nightrig("init").code == 0
+    run = project.run("--device", "cpu,sim")
+    assert (run.code, run.json["counts"]) == (0, {"passed": 4}), run
+    mine = project.write("matrix.yaml", "mine")
+    assert "kept matrix.yaml" in project.nightrig("init").err
+    assert mine.read_text() == "mine"

@@ -1,0 +1,86 @@
+"""The rules of docs/architecture.md, checked on the import statements."""
+
+import ast
+import graphlib
+import sys
+
+import pytest
+
+from nightrig.places import PACKAGE
+
+SHARED = {"nightrig", "values", "errors", "places", "retry", "templates", "cache", "devices", "agent"}
+ALSO = {
+    "runtime": {"prepare"},
+    # Baselines and triage rules are YAML files too.
+    "judge": {"config"},
+}
+JOINERS = {"flow", "doctor", "cli", "__main__"}
+
+
+def module_name(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {module_name(file): file for file in PACKAGE.rglob("*.py")}
+
+
+def imports(module):
+    """Late imports count too; those only for type checking do not."""
+    package = module if FILES[module].name == "__init__.py" else module.rpartition(".")[0]
+    nodes = [ast.parse(FILES[module].read_bytes())]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            base = ".".join(filter(None, [above, node.module]))
+            yield from (name if (name := f"{base}.{alias.name}") in FILES else base for alias in node.names)
+        elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+            nodes += ast.iter_child_nodes(node)
+
+
+GRAPH = {module: set(imports(module)) - {module} for module in FILES}
+
+
+def part(module):
+    return [*module.split(".")[1:], "nightrig"][0]
+
+
+def own(module):
+    return {name for name in GRAPH[module] if name in FILES}
+
+
+def test_there_is_no_import_cycle():
+    order = graphlib.TopologicalSorter({module: own(module) for module in GRAPH}).static_order()
+    assert set(order) == set(FILES)
+
+
+def test_stages_do_not_import_each_other():
+    crossings = [
+        (module, name)
+        for module in GRAPH
+        for name in own(module)
+        if part(module) not in JOINERS
+        and part(name) not in {part(module), *SHARED, *ALSO.get(part(module), ())}
+    ]
+    assert crossings == []
+
+
+@pytest.mark.parametrize("inside", ["agent", "parity"])
+def test_what_runs_in_the_job_imports_nothing_of_the_orchestrator(inside):
+    used = {part(name) for module in GRAPH if part(module) == inside for name in own(module)}
+    assert used <= {"nightrig", "agent", inside}
+
+
+def test_the_agent_installs_nothing():
+    used = {name.split(".")[0] for module in GRAPH if part(module) == "agent" for name in GRAPH[module]}
+    its_subjects = {"pytest", "_pytest", "pluggy", "torch", "nightrig", "nightrig_startup"}
+    assert used - sys.stdlib_module_names <= its_subjects
+
+
+@pytest.mark.parametrize("library", ["docker", "boto3", "kubernetes"])
+def test_one_module_imports_each_heavy_client(library):
+    assert (
+        len([module for module, names in GRAPH.items() if library in {n.split(".")[0] for n in names}]) == 1
+    )
