@@ -85,14 +85,16 @@ def sdist(name, version, files=None, requires=()):
 class Server:
     """HTTP on loopback. `requests` lists each path asked for; `fail` injects errors."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.requests = []
         self.login = ""
         """`user:password`, once set, is demanded of every request."""
         self._failures = []
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def fail(self, times, status=503, matching=""):
@@ -150,9 +152,9 @@ class Index(Server):
     As on the real one, links are sorted as text and root-relative, and those of nightlies carry no hash.
     """
 
-    def __init__(self, metadata=True):
-        """`metadata` says whether PEP 658 files are served."""
-        super().__init__()
+    def __init__(self, metadata=True, tls=None):
+        """`metadata` says whether PEP 658 files are served; `tls` is an SSLContext."""
+        super().__init__(tls)
         self.metadata = metadata
         self._files = {}
 

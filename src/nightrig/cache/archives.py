@@ -127,12 +127,13 @@ def walk(folder: Path) -> list[str]:
     ]
 
 
-def drop_outward_links(folder: Path) -> None:
-    """Removes each link that leads out of `folder`, so that nothing that reads the tree leaves it."""
+def outward_links(folder: Path, names: Iterable[str]) -> set[str]:
+    """The links that lead out of `folder`, or would once it is moved."""
     root = os.path.realpath(folder)
-    links = [path for name in walk(folder) if (path := folder / name).is_symlink()]
-    outward = [
-        p for p in links if p.readlink().is_absolute() or not Path(os.path.realpath(p)).is_relative_to(root)
-    ]
-    for path in outward:
-        path.unlink()
+    targets = {name: os.readlink(folder / name) for name in names if (folder / name).is_symlink()}
+    return {
+        name
+        for name, target in targets.items()
+        if os.path.normpath(os.path.join(os.path.dirname(name), target)).split("/")[0] in ("", "..")
+        or not Path(os.path.realpath(folder / name)).is_relative_to(root)
+    }

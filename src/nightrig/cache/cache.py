@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,18 +59,21 @@ class Cache:
         """A file with the wheel's own name and the locked hash. It must not be changed."""
         return self.wheels.get(wheel)
 
-    def add_tree(self, folder: Path, only: Sequence[str] = ()) -> Tree:
+    def add_tree(self, folder: Path, only: Sequence[str] = (), notes: list[str] | None = None) -> Tree:
         """Archive a local folder as a blob."""
         if not folder.is_dir():
             raise ConfigError(f"the source folder {folder} does not exist")
         with self.files.scratch() as scratch:
             try:
                 names = archives.select(folders.source_files(folder.resolve(), scratch, self.folder), only)
-                return Tree(kind="path", sha256=self.add_files(folder, names))
+                outward = archives.outward_links(folder, names)
+                if outward and notes is not None:
+                    notes.append(f"Links that lead out of the source are left out: {sorted(outward)[:10]}.")
+                return Tree(kind="path", sha256=self.add_files(folder, set(names) - outward))
             except PermissionError as error:
                 raise ConfigError(f"{error.filename} cannot be read: fix its mode, or ignore it") from None
 
-    def add_files(self, folder: Path, names: Sequence[str]) -> str:
+    def add_files(self, folder: Path, names: Iterable[str]) -> str:
         """Archive these files as a blob. They are read again only when one has changed."""
         found = {name: os.lstat(folder / name) for name in sorted(names)}
         states = [
@@ -128,13 +131,22 @@ class Cache:
         for position, patch in enumerate(tree.patches):
             try:
                 outside = {"GIT_CEILING_DIRECTORIES": str(folder.resolve().parent)}
-                git.run("apply", "--ignore-whitespace", self.blob(patch), cwd=folder, env=outside)
+                git.run("apply", "-", cwd=folder, env=outside, stdin=_patch_text(self.blob(patch)))
             except git.GitError as error:
                 raise PatchError(position, str(error)) from None
-        archives.drop_outward_links(folder)
+        for name in archives.outward_links(folder, archives.walk(folder)):
+            (folder / name).unlink()
 
     def _archive(self, tree: Tree) -> Path:
         if not tree.url or used(self.files.shelf("blobs") / checked_hash(tree.sha256)):
             return self.blob(tree.sha256)
         filename = tree.url.partition("?")[0].rpartition("/")[2].replace("%2B", "+")
         return self.wheel(Wheel(tree.ref, tree.version, filename, tree.sha256, "suite", tree.url))
+
+
+def _patch_text(path: Path) -> str:
+    """A patch of CRLF files has CR in its hunks alone. If it has one everywhere, an editor put it there."""
+    text = os.fsdecode(path.read_bytes()).removeprefix("\ufeff")
+    if text.count("\r\n") == text.count("\n"):
+        text = text.replace("\r\n", "\n")
+    return text if text.endswith("\n") else text + "\n"

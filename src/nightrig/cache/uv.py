@@ -119,7 +119,7 @@ class Uv:
             output = scratch / "pylock.toml"
             if prefer:
                 output.write_text(_preferences(prefer), encoding="utf-8")
-            args = ["pip", "compile", "in.txt", "-o", output.name, "-q", "--no-sources", *options]
+            args = ["pip", "compile", "in.txt", "-o", output.name, "--no-sources", *options]
             args += ["--python", sys.executable, "--no-python-downloads"]
             for option, lines in (lists or {}).items():
                 if lines:
@@ -172,7 +172,7 @@ def _preferences(versions: Mapping[str, str]) -> str:
 
 
 def _failure(stderr: str) -> OutOfReach | Unsolvable:
-    text = urls.scrub(stderr.strip().removeprefix("error: "))[-4000:]
+    text = urls.scrub(re.split(r"(?m)^error: ", stderr, maxsplit=1)[-1].strip())[-4000:]
     if _REFUSED.search(text):
         return OutOfReach(f"the package index refused the request: {text}", transient=False)
     if _NETWORK_FAILURE.search(text):

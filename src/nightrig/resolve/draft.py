@@ -9,11 +9,11 @@ from packaging.utils import canonicalize_name
 from nightrig.cache import urls
 from nightrig.cache.uv import Link, Unsolvable
 from nightrig.errors import ConfigError
-from nightrig.resolve import projects
 from nightrig.resolve.builds import git_version, locked
 from nightrig.resolve.family import NAMES, SIBLINGS, Family, is_triton
 from nightrig.resolve.lookups import Lookups
 from nightrig.resolve.packages import Packages
+from nightrig.resolve.projects import Project, sdist_build_requires
 from nightrig.resolve.requirements import parse
 from nightrig.resolve.solver import ARCHIVE, WANTED, Problem, Solver
 from nightrig.resolve.sources import Trees
@@ -117,13 +117,13 @@ class Draft:
         cache, backend = self._lookups.cache, self.job.device.backend
         lines: list[str] = []
         if self._source and self._packages.installs_source:
-            lines += projects.build_requires(cache.unpacked(self._source), "the source")
+            lines += Project(cache.unpacked(self._source), "the source").build_requires()
         if self._backend and backend:
             named = [str(parse(line, "backend.build_requires")) for line in backend.build_requires]
-            lines += named or projects.build_requires(cache.unpacked(self._backend), "the backend")
+            lines += named or Project(cache.unpacked(self._backend), "the backend").build_requires()
         for wheel in wheels:
             if not wheel.filename.endswith(".whl"):
-                lines += projects.sdist_build_requires(self._lookups, wheel)
+                lines += sdist_build_requires(self._lookups, wheel)
         if not lines:
             return []
         prefer = {wheel.name: wheel.version for wheel in wheels if wheel.layer == "dependencies"}

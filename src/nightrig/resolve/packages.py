@@ -10,11 +10,11 @@ from packaging.utils import canonicalize_name
 
 from nightrig.cache import urls
 from nightrig.cache.uv import Link, Unsolvable
-from nightrig.errors import ConfigError
-from nightrig.resolve import projects
+from nightrig.errors import ConfigError, SetupError
 from nightrig.resolve.builds import Build, read_build
 from nightrig.resolve.family import NAMES, SIBLINGS, Family, accepts
 from nightrig.resolve.lookups import Lookups
+from nightrig.resolve.projects import Project
 from nightrig.resolve.requirements import GitLine, Line, Requirements, parse
 from nightrig.resolve.solver import Problem, Solver
 from nightrig.resolve.sources import Trees
@@ -23,7 +23,7 @@ from nightrig.values.job import Job
 from nightrig.values.lock import Tree
 from nightrig.values.suite import Suite
 
-_CAP = re.compile(rf"(?:depends on|requires?) ({'|'.join(NAMES)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]")
+_CAP = re.compile(rf"(?:depends? on|requires?) ({'|'.join(NAMES)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]")
 
 
 def pip_constraints(lookups: Lookups) -> list[Line]:
@@ -59,7 +59,9 @@ class Packages:
         self._overrides = [Line(parse(text, "override"), "override") for text in suite.override]
         names = {line.name for line in self._overrides}
         self._freed = tuple(name for name in NAMES if name in names or "torch" in names)
-        self._source = source
+        self._unread_source: Tree | None = None
+        self._provided: list[str] = []
+        self._of_host = pip_constraints(lookups)
         self._wanted = self._read(suite, source, backend)
         self.installs_source = self._wanted.source_extras is not None
         self.commits: dict[str, str] = {}
@@ -71,7 +73,8 @@ class Packages:
         }
 
     def specifier(self, name: str) -> str:
-        lines = (line for line in self._binding_lines() if line.name == name)
+        """What the job would like of a sibling."""
+        lines = (line for line in (*self._binding_lines(), *self._of_host) if line.name == name)
         return ",".join(
             str(clause) for line in lines for clause in sorted(line.requirement.specifier, key=str)
         )
@@ -87,12 +90,17 @@ class Packages:
         self.commits = {tree.sha256: tree.commit for tree, _ in git}
         problem = replace(
             self._problem(self._wanted),
-            source=self._source if self.installs_source else None,
+            provided=tuple(self._provided),
+            source=self._unread_source,
             archives=tuple((tree.sha256, _extras(line.requirement.extras)) for tree, line in git),
         )
         try:
             return self._solver.solve(problem, f"the packages of {self._job.id}", self.notes)
         except Unsolvable as error:
+            if re.match(r"Failed to (download and )?build|The build backend", str(error)):
+                raise SetupError(
+                    "install", f"a package cannot be built to read its requirements: {error}", str(error)
+                ) from None
             if cap := _CAP.search(str(error)):
                 raise self._conflict(cap[1], f"a dependency rules that out:\n{error}") from None
             raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
@@ -100,24 +108,36 @@ class Packages:
     def _read(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
         folder = self._lookups.cache.unpacked(source) if source else None
         wanted = Requirements((folder, self._job.root) if folder else (self._job.root,), notes=self.notes)
-        wanted.constraints += pip_constraints(self._lookups)
+        wanted.constraints += [line for line in self._of_host if line.name not in NAMES]
         for text in suite.install:
             wanted.add(text, "install")
         for text in self._job.device.install:
             wanted.add(text, "the device's install")
         wanted.add("pytest", "nightrig")
         if backend:
-            for text in projects.dependencies(self._lookups.cache.unpacked(backend), "the backend"):
-                if canonicalize_name(Requirement(text).name) != "torch":
-                    wanted.add(text, "the backend")
+            project = Project(self._lookups.cache.unpacked(backend), "the backend")
+            for text in project.dependencies():
+                if not re.match(r"torch(?![\w.-])", text):
+                    wanted.add(text, project.origin)
+        if backend and self._job.device.backend:
+            self._provided.append(canonicalize_name(self._job.device.backend.package))
         if wanted.source_extras is not None:
-            if not folder:
-                raise ConfigError("install has `.`, which is the suite's source, and it has no `source`")
-            if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
-                raise ConfigError(
-                    "install has `.`, and the source has no pyproject.toml or setup.py at its top"
-                )
+            self._read_source(wanted, source)
         return wanted
+
+    def _read_source(self, wanted: Requirements, source: Tree | None) -> None:
+        if not source:
+            raise ConfigError("install has `.`, which is the suite's source, and it has no `source`")
+        folder = self._lookups.cache.unpacked(source)
+        if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
+            raise ConfigError("install has `.`, and the source has no pyproject.toml or setup.py at its top")
+        project = Project(folder, "the source")
+        if not project.is_static:
+            self._unread_source = source
+            return
+        self._provided.append(project.name)
+        for text in project.dependencies(wanted.source_extras or ()):
+            wanted.add(text, project.origin)
 
     def _binding_lines(self) -> list[Line]:
         """What the job itself says of torch and its siblings, and has not overridden."""
@@ -132,6 +152,11 @@ class Packages:
                 raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
             if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
                 raise self._conflict(line.name, f"{line.origin} requires {line.requirement}")
+        for line in self._of_host:
+            if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
+                self.notes.append(
+                    f"The matrix's torch takes precedence over {line.requirement} in {line.origin}."
+                )
 
     def _problem(self, wanted: Requirements) -> Problem:
         def texts(lines: Sequence[Line]) -> tuple[str, ...]:

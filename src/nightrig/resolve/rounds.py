@@ -4,6 +4,7 @@ Which siblings a job needs is known only once it is solved, and that decides whi
 have. So torch is chosen and the jobs are solved in rounds, until no job needs more.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -15,7 +16,8 @@ from nightrig.resolve.family import Family
 from nightrig.resolve.lookups import Lookups, side_by_side
 from nightrig.resolve.pinned import PinnedTorch
 from nightrig.resolve.places import Place
-from nightrig.resolve.tools import find_tools
+from nightrig.resolve.target import Target
+from nightrig.resolve.tools import Tools, find_tools
 from nightrig.values.base import Say
 from nightrig.values.job import Job
 from nightrig.values.lock import Lock
@@ -30,6 +32,9 @@ def resolve(
 ) -> dict[str, Lock | NightrigError]:
     """A job that cannot be resolved gets its error, and stops no other. `refresh` ignores earlier answers."""
     lookups = Lookups(cache, say, refresh)
+    # The tools depend on no requirement, so they are looked up meanwhile.
+    tools = threading.Thread(target=side_by_side, args=(lambda job: _tools(lookups, job), jobs), daemon=True)
+    tools.start()
     outcomes: dict[str, Lock | NightrigError] = {}
     drafts: dict[str, Draft] = {}
     for job in jobs:
@@ -51,7 +56,10 @@ def resolve(
             {j: _nights(lookups, d) for j, d in drafts.items() if _torch(d) == "nightly"}
         )
         solved = for_each(lambda draft: draft.solve(_family(lookups, draft, nightlies)))  # noqa: B023
-        if all(solved.values()):
+        # A job that has just failed may have held the others back to an older nightly.
+        if all(solved.values()) and (
+            nightlies.keys() <= solved.keys() or not nightlies.keys() & solved.keys()
+        ):
             break
     for job in [job for job, settled in solved.items() if not settled]:
         outcomes[job] = ConfigError(
@@ -59,6 +67,7 @@ def resolve(
         )
         del drafts[job]
     outcomes |= for_each(lambda draft: _finish(lookups, draft))
+    tools.join()
     return {job.id: outcomes[job.id] for job in jobs}
 
 
@@ -84,7 +93,11 @@ def _family(lookups: Lookups, draft: Draft, nightlies: dict[str, Family | Nightr
     )
 
 
+def _tools(lookups: Lookups, job: Job) -> Tools:
+    return find_tools(lookups, Target.of(job.settings), job.indexes.default)
+
+
 def _finish(lookups: Lookups, draft: Draft) -> Lock:
-    tools = find_tools(lookups, draft.target, draft.job.indexes.default)
+    tools = _tools(lookups, draft.job)
     draft.notes += tools.notes
     return draft.finish(tools.links)

@@ -4,6 +4,7 @@ uv sees each chosen wheel as a local one that holds only its metadata. It can th
 nor take another from a different index, and it downloads none of them.
 """
 
+import contextlib
 import re
 import shutil
 import zipfile
@@ -39,7 +40,10 @@ class Problem(Value, frozen=True):
     """If it is not None, torch and its siblings come from here alone."""
     freed: tuple[str, ...] = ()
     """Chosen packages on which every requirement is void."""
+    provided: tuple[str, ...] = ()
+    """Packages that are installed some other way, and so are left out."""
     source: Tree | None = None
+    """A project whose requirements only its build backend can tell."""
     extras: str = ""
     """Of `source`, as `[a,b]`."""
     archives: tuple[tuple[str, str], ...] = ()
@@ -70,17 +74,26 @@ class Solver:
         return self._lookups.remembered(inputs, tuple[Link, ...], ask, notes)
 
     def afresh(self, problem: Problem, fail_fast: bool) -> tuple[Link, ...]:
-        wheelhouses = tuple(folder.as_uri() for folder in self._cache.wheels.wheelhouses())
-        lacking = ""
-        if wheelhouses:
-            try:
-                return self._compile(problem, Sources(links=wheelhouses, no_index=True))
-            except (Unsolvable, OutOfReach) as error:
-                lacking = f"\nThe wheelhouses do not suffice: {error}"
+        if self._cache.wheels.wheelhouses():
+            with contextlib.suppress(Unsolvable, OutOfReach):
+                return self.offline(problem)
         try:
             return self.on_index(problem, fail_fast=fail_fast)
         except OutOfReach as error:
-            raise OutOfReach(f"{error}{lacking}") from None
+            try:
+                return self.offline(problem, indexes=True)
+            except (Unsolvable, OutOfReach) as lack:
+                detail = (
+                    f"\nThe wheelhouses do not suffice: {lack}" if self._cache.wheels.wheelhouses() else ""
+                )
+                raise OutOfReach(f"{error}{detail}") from None
+
+    def offline(self, problem: Problem, indexes: bool = False) -> tuple[Link, ...]:
+        """From the wheelhouses alone, or with the indexes that are folders too."""
+        host = self._cache.solver.sources(self._default)
+        local = [url for url in (host.index, *host.extra) if indexes and url and not urls.is_web(url)]
+        wheelhouses = tuple(folder.as_uri() for folder in self._cache.wheels.wheelhouses())
+        return self._compile(problem, Sources("".join(local[:1]), tuple(local[1:]), wheelhouses, not local))
 
     def on_index(
         self, problem: Problem, wheelhouses: bool = True, fail_fast: bool = False
@@ -120,6 +133,7 @@ class Solver:
             requirements = [*problem.requirements, *self._local_requirements(problem, scratch)]
             chosen = {build.link.name: build for build in problem.chosen or ()}
             absent = [] if problem.chosen is None else [name for name in NAMES if name not in chosen]
+            absent += problem.provided
             chosen |= {name: Build(Link(name, "0", "", WANTED)) for name in absent}
             stubs = {name: f"{name} @ {_stub(build, scratch).as_uri()}" for name, build in chosen.items()}
             free = [name for name in stubs if name in absent or name in problem.freed]
@@ -135,10 +149,11 @@ class Solver:
                 packages = self._cache.solver.compile(requirements, options, sources, lists, problem.prefer)
             except Unsolvable as error:
                 raise Unsolvable(re.sub(rf"(file://)?{re.escape(str(scratch))}/", "", str(error))) from None
-            source = scratch / "source"
-            others = (p for p in packages if not p.get("directory", {}).get("path", "").endswith(source.name))
             return tuple(
-                chosen[p["name"]].link if p["name"] in chosen else self._file(p, scratch) for p in others
+                chosen[package["name"]].link if package["name"] in chosen else self._file(package, scratch)
+                for package in packages
+                if package["name"] not in problem.provided
+                and Path(package.get("directory", {}).get("path", "")).name != "source"
             )
 
     def _local_requirements(self, problem: Problem, scratch: Path) -> list[str]:

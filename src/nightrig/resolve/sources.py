@@ -120,7 +120,13 @@ class Trees:
         return Tree("git", url, ref, commit, only=only)
 
     def _folder(self, folder: Path, only: Sequence[str]) -> Tree:
-        return self._lookups.once(("folder", folder, only), lambda: self._cache.add_tree(folder, only))
+        def archive() -> tuple[Tree, list[str]]:
+            notes: list[str] = []
+            return self._cache.add_tree(folder, only, notes), notes
+
+        tree, notes = self._lookups.once(("folder", folder, only), archive)
+        self._notes += notes
+        return tree
 
     def _sdist(self, text: str, solver: Solver) -> Tree:
         requirement = parse(text, "source.pypi")

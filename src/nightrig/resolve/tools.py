@@ -1,5 +1,8 @@
 """The programs that take a crashed or hung job's stacks. A job can do without them."""
 
+import contextlib
+from collections.abc import Callable
+
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Link, Unsolvable
 from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
@@ -25,17 +28,29 @@ class Tools(Value, frozen=True):
 def find_tools(lookups: Lookups, target: Target, default_index: str) -> Tools:
     solver = Solver(lookups, target, default_index)
 
-    def solve(*names: str) -> tuple[Link, ...]:
-        try:
-            return solver.afresh(Problem(names, ("--only-binary=:all:",)), fail_fast=True) if names else ()
-        except (Unsolvable, OutOfReach):
-            return ()
+    def one_by_one(solve: Callable[[Problem], tuple[Link, ...]]) -> tuple[Link, ...]:
+        links: tuple[Link, ...] = ()
+        names: list[str] = []
+        for name in TOOLS:
+            with contextlib.suppress(Unsolvable, OutOfReach):
+                links = solve(_problem(*names, name))
+                names.append(name)
+        return links
 
     def ask(has_old_answer: bool) -> Answer[Tools]:
-        links = solve(*TOOLS) or solve(*(name for name in TOOLS if solve(name)))
+        try:
+            links = solver.afresh(_problem(*TOOLS), fail_fast=True)
+        except Unsolvable:
+            links = one_by_one(lambda problem: solver.afresh(problem, fail_fast=True))
+        except OutOfReach:
+            if has_old_answer:
+                raise
+            links = one_by_one(solver.offline)
         missing = tuple(name for name in TOOLS if all(link.name != name for link in links))
-        if has_old_answer and not links:
-            raise OutOfReach("the tools that were found before will do")
         return Answer(Tools(links, missing), HOUR if missing else LIFE, local_files(links))
 
     return lookups.remembered(["tools", target, lookups.surroundings(default_index)], Tools, ask)
+
+
+def _problem(*names: str) -> Problem:
+    return Problem(names, ("--only-binary=:all:",))
