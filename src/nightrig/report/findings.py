@@ -1,7 +1,6 @@
 """What a reader needs from a run, picked out and ordered once for every kind of report."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nightrig.report.text import counted, headline, label, tally
@@ -48,21 +47,19 @@ class JobView:
     def stray_crashes(self) -> list[Crash]:
         """Those that no failing test accounts for: at exit, of a child, or of a try that was repeated."""
         names = {test.crash for finding in (*self.new, *self.known) for test in finding.tests}
-        return [crash for crash in self.job.crashes if crash.name not in names]
+        known = {test.id for finding in self.known for test in finding.tests}
+        return [crash for crash in self.job.crashes if crash.name not in names and crash.test not in known]
 
     @property
     def changes(self) -> Sequence[Change]:
         return self.job.comparison.changes if self.job.comparison else ()
-
-    def statuses(self) -> Counter[str]:
-        return Counter(new=size(self.new), known=size(self.known), fixed=len(self.fixed))
 
 
 def view(job: JobResult) -> JobView:
     notable = [
         test for test in job.tests if test.status or test.outcome in FAILING or test.outcome == "flaky"
     ]
-    failing = {test.id: test for test in notable if test.outcome in FAILING}
+    failing = {test.id: test for test in notable if test.outcome in FAILING and not _excused(test, job)}
     members = [(group, [failing.pop(id) for id in group.tests if id in failing]) for group in job.groups]
     members.append((Group("unknown", tuple(failing)), list(failing.values())))
 
@@ -73,6 +70,11 @@ def view(job: JobResult) -> JobView:
     fixed = [test for test in notable if test.status == "fixed"]
     flaky = [test for test in notable if test.outcome == "flaky" or test.status == "flaky"]
     return JobView(job, findings(known=False), findings(known=True), fixed, flaky)
+
+
+def _excused(test: TestResult, job: JobResult) -> bool:
+    """A test that an interruption kept from running is no finding: the job's reasons tell of it."""
+    return job.interrupted and test.outcome == "not_run" and not test.status
 
 
 def views(run: RunResult) -> list[JobView]:
@@ -95,20 +97,53 @@ def verdict_word(run: RunResult) -> str:
 
 
 def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
-    statuses = sum((job.statuses() for job in jobs), Counter[str]())
     green = sum(job.verdict == "pass" for job in run.jobs)
     parts = [f"{green:,} of {counted(len(run.jobs), 'job')} passed", tally(run.counts)]
-    if statuses:
-        parts.append(status_tally(statuses))
+    if against_baseline := status_tally(statuses(jobs)):
+        parts.append(against_baseline)
     simulated = sum(job.simulated for job in run.jobs)
     return "; ".join(parts) + (f" ({counted(simulated, 'job')} simulated)" if simulated else "")
 
 
-def status_tally(statuses: Counter[str]) -> str:
-    return ", ".join(f"{number:,} {status}" for status, number in statuses.items() if number)
+def statuses(jobs: Sequence[JobView]) -> dict[str, int]:
+    return {
+        "new": sum(size(job.new) for job in jobs),
+        "known": sum(size(job.known) for job in jobs),
+        "fixed": sum(len(job.fixed) for job in jobs),
+    }
 
 
-def first_failure(test: TestResult) -> str:
+def status_tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {status}" for status, number in counts.items() if number)
+
+
+def notes(run: RunResult) -> list[str]:
+    """Each once. One that holds for only some jobs says for which."""
+    holders: dict[str, list[str]] = {}
+    for job in run.jobs:
+        for note in job.notes:
+            holders.setdefault(note, []).append(job.id)
+
+    def addressed(note: str, ids: list[str]) -> str:
+        if len(ids) == len(run.jobs):
+            return note
+        return f"{ids[0]}{f' and {len(ids) - 1:,} more' if len(ids) > 1 else ''}: {note}"
+
+    return list(dict.fromkeys([*run.notes, *(addressed(note, ids) for note, ids in holders.items())]))
+
+
+def lists(jobs: Sequence[JobView]) -> dict[str, list[tuple[JobResult, str, str]]]:
+    """What else is worth a look, by title: each test's job, id and a remark."""
+    compared = [(view.job, view.job.comparison) for view in jobs if view.job.comparison]
+    return {
+        "Fixed": [(view.job, t.id, t.reason and f"was: {t.reason}") for view in jobs for t in view.fixed],
+        "Flaky": [(view.job, t.id, _first_failure(t)) for view in jobs for t in view.flaky],
+        "Vanished since the last run": [(job, id, "") for job, each in compared for id in each.vanished],
+        "Skipped since the last run": [(job, id, "") for job, each in compared for id in each.newly_skipped],
+    }
+
+
+def _first_failure(test: TestResult) -> str:
     """What a flaky test said when it failed."""
     return headline(test.earlier[0].message if test.earlier else test.message)
 

@@ -54,7 +54,7 @@ def announce(run: RunResult) -> None:
     _annotate("error", list(_errors(run, jobs)))
     _annotate("warning", list(_warnings(jobs)))
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        _append_summary(run, Path(path))
+        _append_summary(run, jobs, Path(path))
 
 
 def _errors(run: RunResult, jobs: list[findings.JobView]) -> Iterator[tuple[str, str]]:
@@ -98,8 +98,8 @@ def _data(text: str) -> str:
     return clip(disarm(readable(text)), _ANNOTATION_LENGTH).replace("%", "%25").replace("\n", "%0A")
 
 
-def _append_summary(run: RunResult, path: Path) -> None:
+def _append_summary(run: RunResult, jobs: list[findings.JobView], path: Path) -> None:
     from nightrig.report import markdown
 
     with path.open("ab") as file:
-        file.write(markdown.summary(run, markdown.LIMIT - file.tell()).encode())
+        file.write(markdown.summary(run, jobs, markdown.LIMIT - file.tell()).encode())

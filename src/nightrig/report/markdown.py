@@ -21,9 +21,8 @@ _LISTED = 50
 _ROWS = 200
 
 
-def summary(run: RunResult, limit: int = LIMIT) -> str:
+def summary(run: RunResult, jobs: Sequence[JobView], limit: int = LIMIT) -> str:
     """At most `limit` bytes. Each section has a share, and hands on what it leaves."""
-    jobs = findings.views(run)
     sections = [
         (1, _verdict(run, jobs)),
         (2, _grid(jobs)),
@@ -69,7 +68,7 @@ def _name(job: JobResult) -> str:
 def _verdict(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
     yield f"# {_MARKS[run.verdict]} {findings.verdict_word(run)}: nightrig run {code(run.id)}"
     yield findings.verdict_sentence(run, jobs) + "."
-    if notes := dict.fromkeys([*run.notes, *(note for job in run.jobs for note in job.notes)]):
+    if notes := findings.notes(run):
         yield _bullets([escape(note, 600) for note in notes])
 
 
@@ -80,13 +79,13 @@ def _grid(jobs: Sequence[JobView]) -> Iterator[str]:
             escape(findings.job_name(view.job)),
             escape(view.job.torch),
             tally(view.job.counts),
-            findings.status_tally(view.statuses()),
+            findings.status_tally(findings.statuses([view])),
             elapsed(view.job.duration),
         ]
         for view in jobs[:_JOBS]
     ]
     if rows:
-        yield table(["Verdict", "Job", "torch", "Tests", "Against the baseline", "Time"], rows, len(jobs))
+        yield table(["Verdict", "Job", "torch", "Tests", "Failures", "Time"], rows, len(jobs))
 
 
 def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
@@ -135,14 +134,7 @@ def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[str]:
 
 
 def _lists(jobs: Sequence[JobView]) -> Iterator[str]:
-    compared = [(view.job, view.job.comparison) for view in jobs if view.job.comparison]
-    lists = {
-        "Fixed": [(view.job, test.id, test.reason) for view in jobs for test in view.fixed],
-        "Flaky": [(view.job, test.id, findings.first_failure(test)) for view in jobs for test in view.flaky],
-        "Vanished since the last run": [(job, id, "") for job, each in compared for id in each.vanished],
-        "Skipped since the last run": [(job, id, "") for job, each in compared for id in each.newly_skipped],
-    }
-    for title, entries in lists.items():
+    for title, entries in findings.lists(jobs).items():
         if entries:
             lines = [
                 f"{code(id)} in {_name(job)} {code(remark)}".rstrip() for job, id, remark in entries[:_LISTED]

@@ -81,7 +81,8 @@ class Progress:
                     self._failure(state, "PROBLEM", event.message)
 
     def finish(self, result: JobResult, log: Path) -> None:
-        line = f"{result.verdict.upper()} {job_name(result)}: {tally(result.counts)} in {elapsed(result.duration)}"
+        outcome = f"{tally(result.counts)} in {elapsed(result.duration)}"
+        line = f"{result.verdict.upper()} {job_name(result)}: {outcome}"
         with self._lock:
             self._waiting.discard(result.id)
             self._running.pop(result.id, None)

@@ -12,20 +12,21 @@ _TORCHBENCH = re.compile(r"::test_(\w+?)_(?:train|eval|example|check_device)_[a-
 _TRANSFORMERS = re.compile(r"(?:^|/)models/(\w+)/test_\w+\.py::")
 _NOT_A_MODEL = re.compile(r"[\d.]*|True|False|None|cpu|cuda|npu|xpu|b?float\d+|[bf][fp]\d+|train|eval")
 _LEGEND = (
-    "Tests that pass, of those that ran. Known failures count as failures. ⚠️ marks a job that did not finish."
+    "Tests that pass, of those that ran. Known failures count as failures. "
+    "⚠️ marks a job that is incomplete or has a fault of its own."
 )
 
 
 def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> str:
     """Empty if the run has nothing to put in it."""
-    columns = _columns(run.jobs)
+    titles = columns(run.jobs)
     cells: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for job in run.jobs:
         for row, counts in _by_suite(job) if by == "suite" else _by_model(job):
-            cells[row][columns[job.id]].update(counts, unfinished=job.verdict != "pass" and bool(job.reasons))
+            cells[row][titles[job.id]].update(counts, unfinished=bool(job.reasons))
     if not cells:
         return ""
-    names = [name for name in dict.fromkeys(columns.values()) if any(name in row for row in cells.values())]
+    names = [name for name in dict.fromkeys(titles.values()) if any(name in row for row in cells.values())]
     rows = [
         [escape(row), *(_cell(cells[row].get(name)) for name in names)]
         for row in sorted(cells, key=str.casefold)
@@ -33,8 +34,8 @@ def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> st
     return f"{table([by.capitalize(), *map(escape, names)], rows)}\n\n{_LEGEND}\n"
 
 
-def _columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:
-    """A device, and the axes that vary on it."""
+def columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:
+    """Each job's column: its device, and the axes that vary on that device."""
     values: dict[tuple[str, str], set[str]] = defaultdict(set)
     for job in jobs:
         for axis, value in job.axes.items():

@@ -13,13 +13,14 @@ from nightrig.report import commands, findings
 from nightrig.report.findings import Finding, JobView
 from nightrig.report.text import counted, disarm, elapsed, headline, label, readable, tally
 from nightrig.values.events import Crash, Table
-from nightrig.values.result import JobResult, RunResult, TestResult
+from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult, TestResult
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold yellow"}
 _GROUPS = 30
 _TESTS = 40
 _LISTED = 10
 _STACK_LINES = 8
+_LOG_LINES = 12
 _ROWS = 25
 _JOBS = 50
 
@@ -39,14 +40,14 @@ def _lines(run: RunResult, folder: Path) -> Iterator[Text]:
     jobs = findings.views(run)
     yield from _failures(run, jobs)
     yield from _section("Known failures", "bold", _known(jobs))
-    yield from _section("Fixed", "bold green", _listed([_fixed(j.job, t) for j in jobs for t in j.fixed]))
-    yield from _section("Flaky", "bold yellow", _flaky(run, jobs))
-    yield from _absent(run)
+    for title, entries in findings.lists(jobs).items():
+        style = "bold green" if title == "Fixed" else "bold yellow"
+        yield from _section(title, style, _entries(run, entries, repro=title == "Flaky"))
     for job in run.jobs[:_JOBS]:
         for table in job.tables[:_LISTED]:
             yield from _section(f"{label(table.title)}: {findings.job_name(job)}", "bold", _table(table))
     yield from _section("Jobs", "bold", _jobs(jobs))
-    notes = dict.fromkeys([*run.notes, *(note for job in run.jobs for note in job.notes)])
+    notes = findings.notes(run)
     yield from _listed([Text(f"  note: {_indented(note)}", "dim") for note in notes], _JOBS)
     yield Text()
     verdict = findings.verdict_word(run), _STYLES[run.verdict]
@@ -117,12 +118,21 @@ def _finding(run: RunResult, finding: Finding, limit: int) -> Iterator[Text]:
         yield Text.assemble((f"    {name}: ", "dim"), _indented(remark))
     for test in finding.tests[:limit]:
         yield Text.assemble("    ", (test.outcome.upper(), "red"), " ", label(test.id))
-        if message := headline(test.message):
-            yield Text(f"      {message}")
+        yield from _message(test)
         yield from _command(commands.repro(run, finding.job, test.id))
     yield from _more(len(finding.tests) - limit, "    ")
     if crash := finding.crash:
         yield from _crash(run, finding.job, crash)
+
+
+def _message(test: TestResult) -> Iterator[Text]:
+    """A failed check is all there is to know of its job, so it shows its fix and the end of its log."""
+    if test.id.startswith(CHECK_PREFIX):
+        yield Text(f"      {_indented(test.message)}")
+        log = readable(test.detail[-8000:]).strip("\n").splitlines()[-_LOG_LINES:]
+        yield from (Text(f"      | {label(line, 200)}", "dim") for line in log)
+    elif message := headline(test.message):
+        yield Text(f"      {message}")
 
 
 def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[Text]:
@@ -133,7 +143,7 @@ def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[Text]:
             yield from _more(len(lines) - _STACK_LINES, "      ")
     if crash.note:
         yield Text(f"    {_indented(crash.note)}", "dim")
-    yield from _command(commands.debug(run, job, crash))
+    yield from _command(commands.debug(run, job, crash), "    ")
 
 
 def _known(jobs: Sequence[JobView]) -> Iterator[Text]:
@@ -147,28 +157,13 @@ def _known(jobs: Sequence[JobView]) -> Iterator[Text]:
     yield from _more(findings.size(known[_LISTED:]), "  ")
 
 
-def _test(job: JobResult, id: str, remark: str = "") -> Text:
-    return Text.assemble(f"  {label(id)}", (f"  in {findings.job_name(job)}  {remark}".rstrip(), "dim"))
-
-
-def _fixed(job: JobResult, test: TestResult) -> Text:
-    return _test(job, test.id, test.reason and f"was: {headline(test.reason, 120)}")
-
-
-def _flaky(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
-    flaky = [(view.job, test) for view in jobs for test in view.flaky]
-    for job, test in flaky[:_LISTED]:
-        yield _test(job, test.id, findings.first_failure(test))
-        yield from _command(commands.repro(run, job, test.id))
-    yield from _more(len(flaky) - _LISTED, "  ")
-
-
-def _absent(run: RunResult) -> Iterator[Text]:
-    compared = [(job, job.comparison) for job in run.jobs if job.comparison]
-    vanished = [_test(job, id) for job, comparison in compared for id in comparison.vanished]
-    skipped = [_test(job, id) for job, comparison in compared for id in comparison.newly_skipped]
-    yield from _section("Vanished since the last run", "bold yellow", _listed(vanished))
-    yield from _section("Skipped since the last run", "bold yellow", _listed(skipped))
+def _entries(run: RunResult, entries: Sequence[tuple[JobResult, str, str]], *, repro: bool) -> Iterator[Text]:
+    for job, id, remark in entries[:_LISTED]:
+        where = f"  in {findings.job_name(job)}  {headline(remark, 160)}".rstrip()
+        yield Text.assemble(f"  {label(id)}", (where, "dim"))
+        if repro:
+            yield from _command(commands.repro(run, job, id), "    ")
+    yield from _more(len(entries) - _LISTED, "  ")
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -198,7 +193,9 @@ def _jobs(jobs: Sequence[JobView]) -> Iterator[Text]:
             view.job.verdict.upper(),
             findings.job_name(view.job),
             elapsed(view.job.duration),
-            "; ".join(filter(None, [tally(view.job.counts), findings.status_tally(view.statuses())])),
+            "; ".join(
+                filter(None, [tally(view.job.counts), findings.status_tally(findings.statuses([view]))])
+            ),
         )
         for view in shown
     ]
