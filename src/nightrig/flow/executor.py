@@ -1,6 +1,7 @@
 """Runs one attempt at a lock. Shards, resume, the CPU control, repro and bisect all come here."""
 
 import contextlib
+import shutil
 import tempfile
 import threading
 import time
@@ -87,8 +88,12 @@ class Executor:
         *,
         control: bool = False,
         previous: Sequence[Table] = (),
+        inputs: Sequence[Path] = (),
     ) -> Ending:
-        """Lease, run and seal. What goes wrong is in the sealed events, and is not raised."""
+        """Lease, run and seal. What goes wrong is in the sealed events, and is not raised.
+
+        `inputs` are files that move into the attempt's input folder.
+        """
         lock = prepared.lock
         notes = (*self.runtime.notes, *prepared.notes)
         begin = Begin(attempt=order.attempt, shards=order.selection.shards, notes=notes)
@@ -102,7 +107,7 @@ class Executor:
             else:
                 begin = replace(begin, time=time.time(), facts=facts)
                 self.progress.event(lock.job, begin)
-                ending = self._run(attempt, prepared, folder.begin(begin), previous)
+                ending = self._run(attempt, prepared, folder.begin(begin), previous, inputs)
         folder.seal(
             order.attempt, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set())
         )
@@ -137,13 +142,22 @@ class Executor:
             facts["chips"] = ",".join(chips)
             yield replace(attempt, chips=chips), {name: fact for name, fact in facts.items() if fact}
 
-    def _run(self, attempt: Attempt, prepared: Prepared, outbox: Path, previous: Sequence[Table]) -> Ending:
+    def _run(
+        self,
+        attempt: Attempt,
+        prepared: Prepared,
+        outbox: Path,
+        previous: Sequence[Table],
+        inputs: Sequence[Path],
+    ) -> Ending:
         with (
             tempfile.TemporaryDirectory(prefix="nightrig-in-") as name,
             self._watching(attempt.lock.job, outbox),
         ):
             inbox = Path(name)
             fill_inbox(inbox, attempt.order)
+            for file in inputs:
+                shutil.move(file, inbox)
             (inbox / "previous").mkdir()
             for number, table in enumerate(previous):
                 (inbox / "previous" / f"{number}.table.json").write_bytes(msgspec.json.encode(table))
