@@ -91,7 +91,7 @@ class Uv:
             "UV_INSECURE_HOST": " ".join(network.pip.trusted_hosts),
             "UV_DEFAULT_INDEX": network.address(sources.index),
             "UV_INDEX": " ".join(map(network.address, sources.extra)),
-            "UV_INDEX_STRATEGY": "unsafe-best-match",
+            "UV_INDEX_STRATEGY": "unsafe-best-match" if sources.extra else "",
             "UV_FIND_LINKS": ",".join(network.address(link).replace(",", "%2C") for link in sources.links),
             "SSL_CERT_DIR" if os.path.isdir(network.ca_bundle) else "SSL_CERT_FILE": network.ca_bundle,
         }

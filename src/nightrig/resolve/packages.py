@@ -132,6 +132,10 @@ class Packages:
         if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
             raise ConfigError("install has `.`, and the source has no pyproject.toml or setup.py at its top")
         project = Project(folder, "the source")
+        if project.name == "torch":
+            raise ConfigError(
+                "install has `.`, and the source is torch itself, which the matrix chooses: remove it"
+            )
         if not project.is_static:
             self._unread_source = source
             return
