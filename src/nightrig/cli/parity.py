@@ -1,4 +1,4 @@
-"""`nightrig parity` is `python -m nightrig.parity`, which also runs where the orchestrator is not installed."""
+"""`nightrig parity` is `python -m nightrig.parity`, which also runs without the orchestrator."""
 
 from nightrig.parity.cli import EXAMPLES, add_arguments, main
 

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         own = actions.add_parser(action.__name__, help=summary, description=summary, allow_abbrev=False)
         own.set_defaults(action=action)
         if action is not record:
-            own.add_argument("--device", type=device_type, help="torch's device type (default: this host's)")
+            own.add_argument("--device", type=device_name, help="such as npu (default: this host's)")
         arguments(own)
 
 
@@ -129,9 +129,7 @@ def record(args: argparse.Namespace) -> ExitCode:
 
 def replay_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recording", type=Path, help="a folder from `record`, or msprobe's dump.json")
-    parser.add_argument(
-        "--device-ids", metavar="IDS", type=ids, default=[0], help="such as 0,1 or 0-7; default 0"
-    )
+    parser.add_argument("--device-ids", metavar="IDS", type=ids, help="such as 0,1 or 0-7; default 0")
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--out", metavar="DIR", type=Path, help="default: runs/replay-TIME")
     place.add_argument("--resume", metavar="DIR", type=Path, help="continue the replay in this folder")
@@ -150,18 +148,20 @@ def replay(args: argparse.Namespace) -> ExitCode:
 
     require("torch", "numpy")
     recording = read_recording(args.recording)
+    device, _, index = (args.device or use_device(None)).partition(":")
+    if index and args.device_ids:
+        raise UsageError(f"{device}:{index} names a chip already; write --device {device} with --device-ids")
+    chips = chips_of(device, args.device_ids or [int(index or 0)])
     fixed = args.rtol is not None or args.atol is not None
     settings = Settings(
-        device=args.device or use_device(None),
+        device=device,
         out=args.resume or args.out or Path("runs", time.strftime("replay-%Y%m%d-%H%M%S", time.gmtime())),
         timeout=args.timeout,
         tolerance=(args.rtol or 0.0, args.atol or 0.0) if fixed else None,
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return replay(
-            recording, settings, chips_of(settings.device, args.device_ids), resume=bool(args.resume)
-        )
+        return replay(recording, settings, chips, resume=bool(args.resume))
     finally:
         signal.signal(signal.SIGTERM, previous)
 
@@ -225,11 +225,9 @@ def use_device(name: str | None) -> str:
     return device
 
 
-def device_type(text: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z_]*", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a device type such as npu or cuda, without a number"
-        )
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z_]*(:[0-9]{1,3})?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device such as npu or cuda:1")
     return text
 
 

@@ -77,8 +77,10 @@ class Call:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
     def devices(self) -> set[str]:
+        """Their types, with "" for one that is not known."""
         named = {leaf.name for leaf in self.leaves() if isinstance(leaf, Named) and leaf.kind == "device"}
-        return (named | {tensor.device for tensor in self.tensors()}) - {"meta"}
+        unknown = {"" for leaf in self.leaves() if isinstance(leaf, Named) and leaf.kind == "opaque"}
+        return named | unknown | {tensor.device for tensor in self.tensors()}
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,9 @@ def check_nesting(depth: int) -> None:
 
 def file_in(folder: Path, name: Any) -> Path:
     """`folder` is a real path, so a link at any level that leads elsewhere is refused."""
-    if "\0" in expect(name, str, "a tensor's file name") or len(name) > 255:
+    if not expect(name, str, "a tensor's file name").isprintable() or len(name.encode()) > 255:
         raise Malformed(f"{name[:80]!r} is not a file name")
-    path = (folder / name).resolve()
+    path = Path(folder, name).resolve()
     if path.parent != folder:
         raise Malformed(f"the tensor file {name!r} is outside {folder}")
     if not path.is_file():

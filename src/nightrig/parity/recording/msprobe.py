@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
+from nightrig.parity.exits import UsageError
 from nightrig.parity.recording import calls
 from nightrig.parity.recording.calls import Call, Malformed, Named, Number, Recording, Tensor, expect, sizes
-from nightrig.parity.exits import UsageError
 
 NORMAL = [NormalDist().inv_cdf((step + 0.5) / 33) for step in range(33)]
 UNKNOWN = Named("opaque", "object that msprobe did not keep")

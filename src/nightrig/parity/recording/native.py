@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nightrig.parity.exits import UsageError
 from nightrig.parity.recording import calls
 from nightrig.parity.recording.calls import Call, Malformed, Named, Recording, Tensor, expect, numbers, sizes
-from nightrig.parity.exits import UsageError
 
 FORMAT = 1
 HEADER = "recording.json"

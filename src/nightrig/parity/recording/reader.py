@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from nightrig.parity.exits import UsageError
 from nightrig.parity.recording import calls, msprobe, native
 from nightrig.parity.recording.calls import Recording
-from nightrig.parity.exits import UsageError
 
 
 def read_recording(path: Path) -> Recording:

@@ -6,8 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
-from nightrig.parity.recording import native
 from nightrig.parity.exits import ExitCode, InfrastructureError, UsageError, ending, say
+from nightrig.parity.recording import native
 
 STARTUP = Path(__file__).parent / "capture" / "startup"
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def _call(name: str, options: Options) -> Call:
 def _work(call: Call, device: str, mode: str, backward: bool) -> Work:
     args, _ = Side(device).arguments(call, gradients=backward)
     function = modes.prepare(call.function, mode)
-    synchronize = torch.get_device_module(torch.device(device).type).synchronize
+    synchronize = partial(torch.get_device_module(torch.device(device).type).synchronize, device)
 
     def forward_batch(count: int) -> Callable[[], None]:
         def run() -> None:

@@ -20,7 +20,7 @@ class Row:
 
     @property
     def relative(self) -> Relative | None:
-        return self.reference and Relative.of(self.own, self.reference)
+        return Relative.of(self.own, self.reference) if self.reference else None
 
     def exceeds(self, slowdown: float | None) -> bool:
         return slowdown is not None and self.relative is not None and self.relative.exceeds(slowdown)
@@ -39,7 +39,7 @@ def title(device: str) -> str:
 
 def rows_in(folder: Path, device: str) -> dict[str, list[str]]:
     """The device's rows among a folder's tables, by name."""
-    rows = {}
+    rows: dict[str, list[str]] = {}
     for path in sorted(folder.glob("*.table.json")):
         try:
             table = json.loads(path.read_bytes())

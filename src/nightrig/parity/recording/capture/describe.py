@@ -86,10 +86,10 @@ def describe(value: Any, tensors: Described) -> Any:
 
 
 def describe_tensor(tensor: torch.Tensor, tensors: Described) -> dict[str, Any]:
-    plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     dtype = str(tensor.dtype).removeprefix("torch.")
     if not plain or dtype.startswith(("bits", "float4")) or tensor._is_zerotensor():
-        return {"opaque": "sparse, nested, packed or meta tensor"}
+        return {"opaque": "a sparse, nested or quantized tensor"}
     entry = {
         "dtype": dtype,
         "device": tensor.device.type,
@@ -124,11 +124,11 @@ def statistics(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def thin(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """At most `count` evenly spaced elements. The step shares no factor with the size, to reach every column."""
+    """At most `count` elements, at a step that is coprime with the size and so reaches every column."""
     if tensor.numel() <= count:
         return tensor
     step = -(-tensor.numel() // count)
     while math.gcd(step, tensor.numel()) != 1:
         step += 1
-    in_memory_order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    in_memory_order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return tensor.permute(in_memory_order).reshape(-1)[::step]

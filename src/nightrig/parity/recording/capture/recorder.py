@@ -46,7 +46,7 @@ class Recorder:
         key = (kind, *floats)
         if key in self.seen or self.variants[kind] >= FLOAT_VARIANTS or len(self.seen) > MAX_CALLS:
             return
-        if op.namespace in ("profiler", "higher_order"):
+        if op.namespace in ("profiler", "higher_order") or on_meta([*args, *kwargs.values()]):
             return
         with self.lock:
             self.seen.add(key)
@@ -65,7 +65,7 @@ class Recorder:
 
 def signature(values: Iterable[Any], floats: list[str]) -> Hashable:
     """What makes a call distinct. This runs on every call, so it reads no tensor's contents."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for value in values:
         kind = type(value)
         if kind in PLAIN:
@@ -83,6 +83,14 @@ def signature(values: Iterable[Any], floats: list[str]) -> Hashable:
 
 
 PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+def on_meta(value: Any) -> bool:
+    """Such a call computes nothing. Libraries make many while they build a model."""
+    if isinstance(value, (list, tuple)):
+        return any(map(on_meta, value))
+    device = value.device if isinstance(value, torch.Tensor) else value
+    return isinstance(device, torch.device) and device.type == "meta"
 
 
 def origin() -> dict[str, str]:

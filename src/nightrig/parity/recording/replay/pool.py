@@ -23,7 +23,7 @@ class Lane:
 
 
 class Pool:
-    """Call N goes to chip N modulo their number, so a resumed replay meets a faulty chip at the same calls."""
+    """Call N goes to chip N modulo their number, so a resumed replay gives each call the same chip."""
 
     def __init__(
         self, chips: list[Chip], settings: Settings, mixed: bool, warn: Callable[[str], None]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.torch_version import TorchVersion
 
 from nightrig.parity.recording.calls import Tensor, Unreplayable
 
@@ -53,7 +52,7 @@ def load_raw(path: Path, sizes: list[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def load_saved(path: Path, sizes: list[int], dtype: torch.dtype) -> torch.Tensor:
-    if TorchVersion(torch.__version__) < (2, 6):
+    if torch.__version__ < "2.6":  # It compares as a version.
         raise Unreplayable("before torch 2.6, loading a .pt file can run code from it")
     try:
         with warnings.catch_warnings():
@@ -72,13 +71,13 @@ def draw(spec: Tensor, count: int, dtype: torch.dtype, generator: torch.Generato
     quantiles = torch.tensor(spec.quantiles, dtype=torch.float64 if floating else torch.int64)
     between = _floats_between if floating else _integers_between
     values = torch.empty(count, dtype=dtype)
-    for chunk in values.split(_CHUNK):
+    for chunk in torch.split(values, _CHUNK):
         places = torch.rand(len(chunk), dtype=torch.float64, generator=generator) * (len(quantiles) - 1)
         bins = places.long()
         chunk.copy_(between(quantiles[:-1][bins], quantiles[1:][bins], places - bins))
     if count:
         values[0], values[-1] = torch.tensor(spec.extremes, dtype=quantiles.dtype)
-    return values.sort().values if spec.ascending else values
+    return values.to(quantiles.dtype).sort().values.to(dtype) if spec.ascending else values
 
 
 def _floats_between(low: torch.Tensor, high: torch.Tensor, share: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,223 @@
+"""Statistics must give inputs that the operator accepts, and for which it has one right answer."""
+
+import json
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from nightrig.parity.recording import native
+from nightrig.parity.recording.calls import Unreplayable
+from nightrig.parity.recording.capture.recorder import Mode, Recorder
+from nightrig.parity.recording.replay.operators import resolve
+from nightrig.parity.recording.replay.rebuild import rebuild
+from support.recordings import call, tensor, write_recording
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    def record(function, *args):
+        native.create(tmp_path, tensors=False)
+        with Mode(Recorder(tmp_path, 0)):
+            function(*args)
+        return native.read(tmp_path).calls
+
+    torch.manual_seed(0)
+    return record
+
+
+@pytest.fixture
+def redrawn(recorded):
+    return lambda original: rebuild(recorded(torch.clone, original)[0], mixed=False).args[0]
+
+
+def test_labels_keep_their_ignore_index_and_nothing_else_negative(redrawn):
+    labels = redrawn(torch.randint(50, (5000,)).masked_fill(torch.rand(5000) < 0.3, -100))
+    assert {-100, *range(5, 50)} <= set(labels.tolist()) <= {-100, *range(50)}
+    assert 0.2 < (labels == -100).float().mean() < 0.4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_probabilities_and_variances_stay_in_range(redrawn, dtype):
+    original = torch.randn(300, 300).softmax(-1).to(dtype)
+    drawn = redrawn(original)
+    assert drawn.dtype == dtype and original.min() <= drawn.min() and drawn.max() <= original.max()
+    assert drawn.median().item() == pytest.approx(original.median().item(), rel=0.2)
+
+
+@pytest.mark.parametrize("masked", [0.0, -math.inf, torch.finfo(torch.float32).min])
+def test_masks_and_relu_outputs_keep_their_share_in_every_column(redrawn, masked):
+    original = torch.rand(512, 512) + 1
+    original[:, ::2] = masked
+    drawn = redrawn(original)
+    assert 0.4 < (drawn == masked).float().mean() < 0.6
+    assert not drawn.isnan().any()
+
+
+def test_offsets_stay_in_order(redrawn):
+    offsets = redrawn(torch.arange(0, 1000, 5))
+    assert (offsets.diff() >= 0).all() and offsets[[0, -1]].tolist() == [0, 995]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int64, torch.complex64, torch.float8_e4m3fn]
+)
+@pytest.mark.parametrize("count", [0, 5, 500])
+def test_every_kind_of_dtype_comes_back(redrawn, dtype, count):
+    drawn = redrawn(torch.ones(count).to(dtype))
+    assert (drawn.dtype, drawn.shape) == (dtype, (count,))
+
+
+def test_the_widest_integers_do_not_overflow(redrawn):
+    drawn = redrawn(torch.tensor([0, 2**63 - 1]).repeat(100))
+    assert (drawn.min().item(), drawn.max().item()) == (0, 2**63 - 1)
+
+
+def test_layout_is_kept(redrawn):
+    original = torch.randn(4, 8, 9, 9).contiguous(memory_format=torch.channels_last)[:, 1:]
+    drawn = redrawn(original)
+    assert (drawn.shape, drawn.stride(), drawn.storage_offset()) == (original.shape, original.stride(), 1)
+
+
+def test_no_place_is_written_twice(recorded):
+    x, order = torch.zeros(100, 100), torch.randperm(100)
+    rows = torch.rand(100, 100).argsort()
+    scatter, copy, put = (
+        rebuild(each, mixed=False).args
+        for each in recorded(
+            lambda: (x.scatter(1, rows, x), x.index_copy(0, order, x), x.index_put((order, order), x[0]))
+        )
+        if "select" not in each.op
+    )
+    assert (scatter[2].sort().values == torch.arange(100)).all()
+    assert sorted(copy[2].tolist()) == list(range(100))
+    assert len(set(zip(*(index.tolist() for index in put[1]), strict=True))) == 100
+
+
+@pytest.mark.parametrize(
+    ("function", "public"),
+    [
+        (lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True), "scaled_dot_product"),
+        (lambda x: functional.max_pool2d(x, 2), "max_pool2d_with_indices"),
+        (lambda x: functional.adaptive_max_pool2d(x, (3, 2)), "adaptive_max_pool2d"),
+        (lambda x: functional.layer_norm(x, [8]), "layer_norm"),
+        (torch.nn.GroupNorm(2, 4), "group_norm"),
+        (torch.nn.BatchNorm2d(4), "batch_norm"),
+        (torch.nn.BatchNorm2d(4).eval(), "batch_norm"),
+        (functional.logsigmoid, "log_sigmoid"),
+    ],
+)
+def test_saved_state_is_computed_anew_through_the_public_operator(recorded, examine, function, public):
+    x = torch.randn(2, 4, 8, 8, requires_grad=True)
+    found = recorded(lambda: function(x).sum().backward())
+    results = [examine(each) for each in found if "empty" not in each.op]
+    assert {result.status for result in results} == {"passed"}
+    assert any(f"replayed as the gradient of aten.{public}" in result.message for result in results)
+
+
+def test_calls_recorded_on_cuda_replay_without_it(tmp_path, examine):
+    x, channel, query = tensor(2, 4, 8, 8), tensor(4, between=(0.5, 1)), tensor(2, 4, 8, 8)
+    seed = tensor(dtype="int64")
+    recording = write_recording(
+        tmp_path,
+        call("aten.cudnn_batch_norm.default", x, *[channel] * 4, True, 0.1, 1e-5),
+        call("aten.cudnn_batch_norm_backward.default", x, x, *[channel] * 5, 1e-5, tensor(0, dtype="uint8")),
+        call(
+            "aten._scaled_dot_product_efficient_attention.default", query, query, query, None, True, 0.0, True
+        ),
+        call(
+            "aten._scaled_dot_product_efficient_attention_backward.default",
+            *(query, query, query, query, x, query, tensor(2, 4, 32), seed, seed, 0.0, [True] * 4),
+        ),
+        call("aten._cudnn_rnn_flatten_weight.default", [x]),
+    )
+    statuses = [examine(each).status for each in native.read(recording).calls]
+    assert statuses == [*["passed"] * 4, "not comparable"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "aten.from_file.default",
+        "aten.save.default",
+        "aten._print.default",
+        "aten.warn.default",
+        "aten.manual_seed.default",
+        "aten.set_.source_Storage",
+        "aten.add.__class__",
+        "aten.add.Tensor.op",
+        "Aten.from_file",
+        "Aten.save",
+        "Torch.load",
+        "Torch.save",
+        "Torch.from_file",
+        "Torch.hub.load",
+        "Torch.os.system",
+        "Torch.compile",
+        "Torch.manual_seed",
+        "Torch.set_default_dtype",
+        "Torch.ops.load_library",
+        "VF.from_file",
+        "Functional.torch",
+        "Functional.warnings",
+        "Tensor.__class__",
+        "Tensor.__setattr__",
+        "Tensor.__reduce_ex__",
+        "Tensor.share_memory_",
+        "Tensor.apply_",
+        "Tensor.backward",
+        "Distributed.all_reduce",
+        "c10d.allreduce_.default",
+        "NPU.npu_fusion_attention",
+        "os.system",
+        "Torch.",
+        "aten.",
+    ],
+)
+def test_only_operators_that_compute_are_allowed(name):
+    with pytest.raises(Unreplayable, match="not among the operators"):
+        resolve(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "aten.gelu.default",
+        "aten.div.Tensor_mode",
+        "aten._foreach_add_.List",
+        "aten.ones.default",
+        "Aten.add",
+        "Aten.add.Tensor",
+        "Torch.linalg.norm",
+        "Torch.einsum",
+        "Functional.interpolate",
+        "Functional.conv2d",
+        "Functional.pad",
+        "Functional.gelu",
+        "VF.lstm",
+        "Tensor.__radd__",
+        "Tensor.__iadd__",
+        "Tensor.__and__",
+        "Tensor.__rsub__",
+        "Tensor.add_",
+        "Tensor.half",
+        "Tensor.to",
+    ],
+)
+def test_ordinary_operators_are_allowed(name):
+    assert callable(resolve(name))
+
+
+def test_a_tensor_file_of_the_wrong_size_is_not_compared(tmp_path, examine):
+    write_recording(tmp_path, call("aten.sin.default", tensor(100, file="short")))
+    (tmp_path / "tensors").mkdir()
+    (tmp_path / "tensors" / "short").write_bytes(bytes(8))
+    assert "does not have the size" in examine(native.read(tmp_path).calls[0]).message
+
+
+def test_a_process_says_when_it_reaches_the_limit(recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr("nightrig.parity.recording.capture.recorder.MAX_CALLS", 2)
+    assert len(recorded(lambda: [torch.ones(size) for size in range(9)])) == 2
+    assert json.loads(next(tmp_path.glob("calls-*")).read_text().splitlines()[-1]) == {"truncated": 2}
+    assert native.read(tmp_path).truncated
