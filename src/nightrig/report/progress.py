@@ -1,15 +1,15 @@
 """What a run is doing, on stderr: a live table on a terminal, sparse lines in a pipe."""
 
 import contextlib
+import os
 import sys
 import threading
-import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nightrig.report import github
 from nightrig.report.findings import job_name
+from nightrig.report.running import Running
 from nightrig.report.text import elapsed, headline, label, plain, tally
 from nightrig.values.events import Begin, Check, Collected, Event, Infrastructure, Problem, Result, Start
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult
@@ -21,27 +21,6 @@ _FAILURES = 20
 _STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
 
 
-@dataclass
-class Running:
-    id: str
-    started: float = field(default_factory=time.monotonic)
-    doing: str = ""
-    control: bool = False
-    tests: set[str] = field(default_factory=set)
-    done: set[str] = field(default_factory=set)
-    failing: set[str] = field(default_factory=set)
-    announced: int = 0
-
-    @property
-    def score(self) -> str:
-        done = f"{len(self.done):,}/{max(len(self.tests), len(self.done)):,}" if self.tests else ""
-        return done + (f", {len(self.failing):,} failing" if done and self.failing else "")
-
-    @property
-    def age(self) -> str:
-        return elapsed(time.monotonic() - self.started)
-
-
 class Progress:
     """Any thread may call it. An event costs a few set operations: drawing has its own thread."""
 
@@ -49,6 +28,7 @@ class Progress:
         self._waiting = set(job_ids)
         self._running: dict[str, Running] = {}
         self._lock = threading.RLock()
+        self._above_table: Callable[[str, str], None] | None = None
 
     def say(self, text: str) -> None:
         with self._lock:
@@ -112,7 +92,10 @@ class Progress:
             self._print(f"{state.id}: further failures are left for the summary", "dim")
 
     def _print(self, text: str, style: str = "") -> None:
-        self._write(plain(text) + "\n")
+        if self._above_table:
+            self._above_table(plain(text), style)
+        else:
+            self._write(plain(text) + "\n")
 
     def _write(self, text: str) -> None:
         # A reader that went away, as `| head` does, must not end the run.
@@ -128,7 +111,7 @@ class Progress:
                     self._print(f"{state.id}: {'; '.join(filter(None, parts))}")
 
     @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
+    def _with_heartbeat(self) -> Iterator[None]:
         stopped = threading.Event()
         heart = threading.Thread(target=self._beat, args=(stopped,), name="heartbeat", daemon=True)
         heart.start()
@@ -138,14 +121,20 @@ class Progress:
             stopped.set()
             heart.join()
 
+    @contextlib.contextmanager
+    def _with_table(self) -> Iterator[None]:
+        from nightrig.report.live import live_table
+
+        with live_table(self._running, self._waiting) as self._above_table:
+            yield
+
+    def shown(self) -> contextlib.AbstractContextManager[None]:
+        terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not github.active()
+        return self._with_table() if terminal else self._with_heartbeat()
+
 
 @contextlib.contextmanager
 def display(job_ids: Iterable[str]) -> Iterator[Progress]:
-    if sys.stderr.isatty() and not github.active():
-        from nightrig.report.live import LiveProgress
-
-        progress: Progress = LiveProgress(job_ids)
-    else:
-        progress = Progress(job_ids)
+    progress = Progress(job_ids)
     with progress.shown():
         yield progress

@@ -1,0 +1,53 @@
+"""Opens the page of a run with 200,000 tests in headless Chromium, and searches it.
+
+The peer is the target: two seconds to the first paint of the whole page. `judging.py` times the writers.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import medians, row
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+
+from nightrig.report import write_reports
+from nightrig.values.result import Group, TestResult
+from support.browser import chromium
+from support.example_runs import job_of, run_of
+
+TESTS = 200_000
+TRACEBACK = "    result = op(sample.input, *sample.args, **sample.kwargs)\n" * 17
+
+
+def write_run(folder: Path, every: int) -> None:
+    """One test in `every` fails, with 1 kB of text."""
+    tests = []
+    for number in range(TESTS):
+        id = f"test/test_ops.py::TestCommonNPU::test_reference_op{number}_npu_float32"
+        failed = TestResult(id, "failed", f"RuntimeError: no kernel for [{number}]", 0.012, "new", TRACEBACK)
+        tests.append(TestResult(id, "passed", "", 0.012) if number % every else failed)
+    failing = [test.id for test in tests if test.status]
+    groups = tuple(Group("device", tuple(failing[start::500])) for start in range(500))
+    write_reports(run_of(job_of("job", tests, groups=groups)), folder)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name, chromium("chromium") as page:
+        folder = Path(name)
+        for every in (50, 2):
+            write_run(folder, every)
+            (seconds,) = medians(lambda: page.open(folder / "report.html"), rounds=3)
+            page.press("/", "/")
+            page.call("Input.insertText", text="op199999_")
+            assert page.texts("#count") == ["1 of 200,000 tests"]
+            row(
+                f"open report.html: {TESTS:,} tests, {1 / every:.0%} failing (peer: the target)",
+                seconds,
+                2,
+                1,
+            )
+
+
+if __name__ == "__main__":
+    main()
