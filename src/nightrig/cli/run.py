@@ -49,6 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="time for each job to rerun new failures on the CPU; default: 5m; 0 is off",
     )
+    add(
+        "--bisect",
+        type=arguments.seconds,
+        nargs="?",
+        const=3600,
+        default=0,
+        metavar="TIME",
+        help="find the culprit of each group of new failures, within this time in all; alone, 1h",
+    )
     arguments.add_results(parser.add_argument_group("results"))
 
 
@@ -68,6 +77,7 @@ def main(args: argparse.Namespace) -> int:
         parallel=args.jobs or 0,
         device_ids=tuple(args.device_ids),
         control_seconds=args.cpu_control,
+        bisect_seconds=args.bisect,
         rerun_disabled=args.rerun_disabled,
         refresh=args.refresh,
     )

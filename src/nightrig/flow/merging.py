@@ -14,6 +14,7 @@ from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
 from nightrig.flow import planning
 from nightrig.flow.cancel import on_signals
+from nightrig.flow.culprits import read_culprits, save_culprit
 from nightrig.flow.opening import RUNS
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.runfolder import RunFolder, new_run, read_plan
@@ -123,6 +124,8 @@ def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, fold
         target.write_lock(lock)
         planning.copy_blobs(lock, source.store, folder)
     for source in having:
+        for signature, culprit in read_culprits(source.store, job.id).items():
+            save_culprit(folder.store, job.id, signature, culprit)
         for key in source.store.keys(prefix):
             name = key.removeprefix(f"{prefix}/")
             if name in _JOINED:

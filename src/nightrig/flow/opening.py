@@ -37,6 +37,7 @@ class Request:
     parallel: int = 0
     device_ids: tuple[str, ...] = ()
     control_seconds: float = 300
+    bisect_seconds: float = 0
     rerun_disabled: bool = False
     refresh: bool = False
 

@@ -12,6 +12,7 @@ from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow.cancel import unless_cancelled
+from nightrig.flow.culprits import with_culprits
 from nightrig.flow.orders import effective_suite
 from nightrig.flow.runfolder import REPORTS, RunFolder
 from nightrig.flow.stores import history_store
@@ -101,7 +102,7 @@ class Publisher:
         def reported(location: str, *notes: str) -> RunResult:
             run = judge_run(
                 self.plan.id,
-                jobs,
+                [with_culprits(job, self.folder.store) for job in jobs],
                 started=self.plan.started,
                 cancelled=cancel.is_set(),
                 location=location,

@@ -36,6 +36,8 @@ def run(request: Request) -> tuple[RunResult, Path, ExitCode]:
             with contextlib.suppress(Cancelled):
                 unless_cancelled(work.resolve, cancel, grace=0)
                 unless_cancelled(work.run_jobs, cancel, GRACE)
+                if request.bisect_seconds and not cancel.is_set():
+                    unless_cancelled(work.bisect, cancel, GRACE)
             result, code = publisher.finish(work.results(), cancel)
     return result, folder.path, code
 
@@ -95,6 +97,14 @@ class _Work:
     def run_jobs(self) -> None:
         jobs = self._publisher.plan.jobs
         side_by_side(self._run_job, jobs, self._request.parallel or self._parallel(jobs))
+
+    def bisect(self) -> None:
+        """After all jobs, so that it delays no test."""
+        from nightrig.flow.replaying.unattended import bisect_new
+
+        request, jobs = self._request, list(self._results.values())
+        plan = self._publisher.plan
+        bisect_new(self._executor, self._folder, plan, jobs, request.bisect_seconds, request.device_ids)
 
     def results(self) -> list[JobResult]:
         """Of every planned job. One that a cancel caught is judged by what it had written."""

@@ -1,0 +1,23 @@
+import argparse
+
+from nightrig.cli.repro import add_recorded, add_run
+
+EXAMPLES = """
+nightrig debug runs/20261225-020000-1a2b3c
+nightrig debug s3://ci/nightly/20261225-020000-1a2b3c 'tests/test_ops.py::test_gelu' --job npu-nightly-timm
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_run(parser)
+    add("crash", nargs="?", default="", metavar="CRASH", help="its name or its test; default: the only core")
+    add("--job", default="", metavar="JOB", help="default: the only one that has this crash")
+    add_recorded(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from nightrig.config.project import Project
+    from nightrig.flow.replaying.debug import debug
+
+    return debug(Project.find(args.matrix), args.run, args.crash, args.job, args.runtime, args.store)

@@ -1,0 +1,80 @@
+import argparse
+import sys
+from pathlib import Path
+
+from nightrig.cli import arguments
+from nightrig.errors import ConfigError
+
+EXAMPLES = """
+nightrig repro s3://ci/nightly/20261225-020000-1a2b3c --test 'tests/test_ops.py::test_gelu'
+nightrig repro artifact.zip npu-nightly-timm --device cpu
+nightrig repro runs/20261225-020000-1a2b3c --test 'tests/test_ops.py::test_gelu' --repeat 20
+nightrig repro runs/20261225-020000-1a2b3c --shell --source ~/src/timm
+"""
+
+
+def add_recorded(parser: argparse.ArgumentParser) -> None:
+    """What `repro`, `bisect` and `debug` share."""
+    group = parser.add_argument_group("this host")
+    group.add_argument("--runtime", choices=arguments.RUNTIMES, default="", help="default: the recorded one")
+    group.add_argument("--store", default="", metavar="URL", help="where history and kept wheels are")
+    group.add_argument("--matrix", type=Path, metavar="FILE", help="the project whose nightrig.yaml applies")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder, a zip of it, or its URL in the store")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_run(parser)
+    add(
+        "job", nargs="?", default="", metavar="JOB", help="default: the only failed one, or that has the test"
+    )
+    add("--test", action="append", default=[], metavar="ID", help="only this test; several run in this order")
+    add("--out", type=Path, metavar="DIR", help="the new run's folder; default: runs/<run id>-repro")
+    add("--json", action="store_true", help="print its run.json")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--repeat", type=arguments.positive, default=1, metavar="N", help="try N times, for a failure rate")
+    for mode, text in (
+        ("shell", "open a shell inside the job, with the tests' command at hand"),
+        ("pdb", "stop in pdb at a failure"),
+        ("gdb", "run the tests under gdb"),
+    ):
+        add(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    add = parser.add_argument_group("changes").add_argument
+    add("--device", default="", metavar="cpu", help="run on this host's processor, whatever its architecture")
+    add("--source", type=Path, metavar="DIR", help="a checkout in place of the suite's locked source")
+    add("--backend", type=Path, metavar="DIR", help="a checkout to build in place of the locked backend")
+    add_recorded(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from nightrig.config.project import Project
+    from nightrig.flow.replaying import outcome
+    from nightrig.flow.replaying.repro import Request, interact, repro
+    from nightrig.report.text import plain
+
+    project = Project.find(args.matrix)
+    request = Request(
+        run=args.run,
+        job=args.job,
+        tests=tuple(dict.fromkeys(args.test)),
+        repeat=args.repeat,
+        device=args.device,
+        source=args.source and args.source.expanduser(),
+        backend=args.backend and args.backend.expanduser(),
+        runtime=args.runtime,
+        store=args.store,
+        out=args.out,
+    )
+    if args.mode:
+        if args.json or args.out:
+            raise ConfigError(f"--{args.mode} judges nothing and writes no run: drop --json and --out")
+        return interact(project, request, args.mode)
+    result, folder, code = repro(project, request, arguments.say)
+    arguments.show_run(result, folder, args.json)
+    if not result.cancelled:
+        text = "\n".join(["", *outcome.lines(result.repro)])
+        print(plain(text), file=sys.stderr if args.json else sys.stdout)
+    return code
