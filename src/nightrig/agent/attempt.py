@@ -1,0 +1,141 @@
+"""An attempt from start to end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from nightrig.agent import packages, preflight, tree
+from nightrig.agent.commands import run_commands
+from nightrig.agent.events import Events
+from nightrig.agent.job import CheckFailed, DeviceLost, Job
+from nightrig.agent.output import Search
+from nightrig.agent.supervisor import run_suite
+from nightrig.agent.tables import write_tables
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_CANCELLED = 130
+_INFRASTRUCTURE = 3
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+def main(inbox: Path, outbox: Path) -> int:
+    tree.adopt_orphans()
+    outbox.mkdir(parents=True, exist_ok=True)
+    events = Events(outbox / "events.jsonl")
+    scratch = Path(tempfile.mkdtemp(prefix="nightrig-agent-"))
+    try:
+        _stop_when_asked()
+        _attempt(Job(inbox, outbox, scratch, events))
+        return 0
+    except _Cancelled:
+        return _CANCELLED
+    except OSError as error:
+        message = f"the agent cannot go on: {error}"
+        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):
+            events.write("infrastructure", message=message)
+        return _INFRASTRUCTURE
+    finally:
+        _ignore_stop_signals()
+        tree.kill()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _attempt(job: Job) -> None:
+    expected = Search(job.order.expect)
+    try:
+        _prepare(job)
+        if job.order.interactive:
+            from nightrig.agent.interactive import hand_over
+
+            hand_over(job)
+        else:
+            job.output.searches.append(expected)
+            _run_tests(job)
+            packages.require_torch(job, "after the tests")
+    except CheckFailed as failure:
+        job.events.write("check", **failure.fields)
+        _tell(job, failure)
+    except DeviceLost as failure:
+        job.events.write("infrastructure", message=str(failure))
+        _tell(job, failure)
+    tree.kill()
+    job.output.cut()
+    write_tables(job)
+    job.events.write("end", device_used=job.trail.device_used(), matched=expected.found)
+
+
+def _prepare(job: Job) -> None:
+    order = job.order
+    if order.interactive == "core":
+        return
+    facts = {"python": sys.version.split()[0]}
+    try:
+        if not job.cwd.is_dir():
+            raise CheckFailed("cwd", f"the source has no folder {order.cwd}: correct the suite's `cwd`")
+        packages.require_torch(job, "before the tests")
+        if order.setup:
+            preflight.run_setup(job)
+            packages.require_torch(job, "after set-up")
+            job.trail.forget_device()
+        facts["toolkit"] = preflight.toolkit_version(job)
+        if not order.interactive:
+            facts["device_name"] = preflight.require_device(job, children=True)
+    except CheckFailed as failure:
+        if order.interactive != "shell" or not job.cwd.is_dir():
+            raise
+        _tell(job, failure)  # the shell is the place to find out why
+    finally:
+        installed = packages.installed(job)
+        facts["torch"] = installed.get("torch", "")
+        job.events.write(
+            "facts", facts={name: fact for name, fact in facts.items() if fact}, packages=installed
+        )
+
+
+def _run_tests(job: Job) -> None:
+    order = job.order
+    if order.commands is not None:
+        run_commands(job, order.commands)
+    elif order.unittest is not None:
+        run_suite(job, "unittest", order.unittest)
+    else:
+        run_suite(job, "pytest", order.pytest or [])
+
+
+def _tell(job: Job, failure: Exception) -> None:
+    job.output.say(f"--- {failure}")
+    if job.order.interactive:
+        print(f"nightrig: {failure}", file=sys.stderr)
+
+
+def _stop_when_asked() -> None:
+    def cancel(*_: object) -> None:
+        _ignore_stop_signals()
+        raise _Cancelled
+
+    def watch(lifeline: int) -> None:
+        while os.read(lifeline, 1):
+            pass
+        signal.pthread_kill(main_thread, signal.SIGTERM)
+
+    main_thread = threading.get_ident()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, cancel)
+    if "NIGHTRIG_LIFELINE" in os.environ:
+        threading.Thread(target=watch, args=[int(os.environ["NIGHTRIG_LIFELINE"])], daemon=True).start()
+
+
+def _ignore_stop_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)

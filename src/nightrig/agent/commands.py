@@ -1,0 +1,93 @@
+"""Runs named shell commands, each as one test."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from nightrig.agent import preflight
+from nightrig.agent.events import FAILING, Result
+from nightrig.agent.job import Job
+from nightrig.agent.ledger import Ledger
+from nightrig.agent.order import Command
+from nightrig.agent.output import Search
+from nightrig.agent.parking import FATAL
+from nightrig.agent.process import Ending, Process
+from nightrig.agent.text import last_line
+
+_SHELL_DEATHS = {128 + number for number in (*FATAL, signal.SIGKILL)}
+
+
+def command_of(test: str, commands: dict[str, Command]) -> str:
+    """A case of a JUnit file can be run only by running its command."""
+    return (
+        test if test in commands else next((name for name in commands if test.startswith(f"{name}::")), test)
+    )
+
+
+def run_commands(job: Job, commands: dict[str, Command]) -> None:
+    ledger, selection = Ledger(job), job.order.selection.copy()
+    asked = selection["only"]
+    if asked is not None:
+        selection["only"] = [command_of(test, commands) for test in asked]
+    ledger.open(list(commands), selection)
+    ledger.abandon([name for name in ledger.pending if name not in commands], "the suite has no such command")
+    ours = set(ledger.pending)
+    for _ in ledger.rounds():
+        while ledger.pending and not ledger.reason_to_stop():
+            name = next(iter(ledger.pending))
+            _run(job, ledger, name, commands[name])
+        ledger.abandon(list(ledger.pending), ledger.reason_to_stop())
+    for test in asked or ():
+        if command_of(test, commands) in ours and test not in ledger.reported:
+            ledger.report(Result(test, "not_run", message="its command did not report it"))
+
+
+def _run(job: Job, ledger: Ledger, name: str, command: Command) -> None:
+    report = job.cwd / command["junit"]
+    if report.is_file():
+        report.unlink()
+    expected = Search(command["expect"])
+    job.events.write("process")
+    ledger.start(name)
+    job.output.searches.append(expected)
+    started = time.monotonic()
+    with job.shell(command["run"]) as process:
+        ending = process.wait(job.limit(job.order.timeout["test"]))
+        duration = time.monotonic() - started
+        result = _result(job, process, ending, name, expected)._replace(duration=duration)
+    job.output.searches.remove(expected)
+    ledger.count(crashed=result.outcome in ("crashed", "timeout"))
+    failed_case = False
+    if command["junit"]:
+        from nightrig.agent.junit import UnusableJUnit, read_cases
+
+        try:
+            for case in read_cases(report, name):
+                failed_case |= case.outcome in FAILING
+                ledger.report(case)
+        except UnusableJUnit as error:
+            if result.outcome == "passed":
+                result = result._replace(outcome="error", message=f"{command['junit']} {error}")
+    ledger.finish(result if result.outcome in FAILING else result._replace(output=""), retry=failed_case)
+    if ledger.crashed_out() or any(text in result.output for text in job.order.fatal):
+        preflight.require_device(job)
+
+
+def _result(job: Job, process: Process, ending: Ending, name: str, expected: Search) -> Result:
+    if ending.timed_out or ending.signal or ending.code in _SHELL_DEATHS:
+        overrun = job.overrun("test")
+        death = job.examine(process, ending, name)
+        outcome = "timeout" if ending.timed_out else "crashed"
+        message = overrun if ending.timed_out else f"the command ended with {death.cause}"
+        return Result(name, outcome, 0, message, death.python_stack, death.output, death.crash)
+    output = job.output.cut()
+    crash = job.child_crashes(process, name, output)
+    if ending.code:
+        cause = "out of memory" if job.ran_out_of_memory() else last_line(output)
+        message = f"exit {ending.code}{': ' * bool(cause)}{cause}"
+        return Result(name, "failed", message=message, output=output, crash=crash)
+    if expected.missing:
+        message = f"exit 0, but the output does not match `{next(iter(expected.missing))}`"
+        return Result(name, "failed", message=message, output=output, crash=crash)
+    return Result(name, "passed", output=output)

@@ -1,0 +1,52 @@
+"""Appends to `events.jsonl`. `nightrig.values.events` defines the lines."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped, valid
+
+FAILING = ("failed", "error", "crashed", "timeout")
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_SURROGATES = dict.fromkeys(range(0xD800, 0xE000), "\N{REPLACEMENT CHARACTER}")
+
+
+class Result(NamedTuple):
+    id: str
+    outcome: str
+    duration: float = 0
+    message: str = ""
+    detail: str = ""
+    output: str = ""
+    crash: str = ""
+
+
+class Events:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+        # Held for as long as the agent lives: a resumed run waits on it for an orphan to finish dying.
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._torn = False
+
+    def write(self, event: str, **fields: object) -> None:
+        """The line is with the kernel when this returns, so killing the agent cannot lose it."""
+        text = _encode({"event": event, **fields}) + "\n"
+        line = (text if text.isascii() else text.translate(_SURROGATES)).encode()
+        if self._torn:
+            raise OSError("events.jsonl ends in a line that could not be finished")
+        while line:
+            line = line[self._file.write(line) :]
+            self._torn = bool(line)
+
+    def result(self, result: Result) -> None:
+        result = result._replace(
+            duration=round(result.duration, 6),
+            message=valid(clipped(result.message, MESSAGE_LIMIT)),
+            detail=valid(clipped(result.detail, DETAIL_LIMIT)),
+        )
+        fields = {name: value for name, value in result._asdict().items() if value}
+        self.write("result", **{"id": result.id, **fields})

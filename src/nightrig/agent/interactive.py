@@ -1,0 +1,51 @@
+"""Hands the terminal to the user, inside the job: a shell, pdb or gdb."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+from nightrig.agent.commands import command_of
+from nightrig.agent.job import CheckFailed, Job
+
+
+def hand_over(job: Job) -> None:
+    mode = job.order.interactive
+    if mode in ("gdb", "core") and not shutil.which("gdb", path=job.env.get("PATH")):
+        raise CheckFailed("gdb", "gdb is not installed here: install it, or add gdb to the suite's `system`")
+    if mode == "core":
+        command = ["gdb", "-q", sys.executable, str(job.inbox / "core")]
+    elif mode == "shell":
+        command = _shell(job)
+    elif mode == "gdb":
+        follow = ["-ex", "set follow-fork-mode child"] if job.order.commands is not None else []
+        command = ["gdb", "-q", *follow, "-ex", "run", "--args", *_test_command(job)]
+    else:
+        command = _test_command(job)
+    # Ctrl-C is for the debugger. Unlike SIG_IGN, a handler is not inherited.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    subprocess.run(command, cwd=job.cwd, env=job.env)
+
+
+def _test_command(job: Job) -> list[str]:
+    order, only = job.order, job.order.selection["only"]
+    if order.commands is not None:
+        names = order.commands if only is None else dict.fromkeys(command_of(t, order.commands) for t in only)
+        scripts = [order.commands[name]["run"] for name in names if name in order.commands]
+        script = scripts[0] if len(scripts) == 1 else "\n".join(f"({script}\n)" for script in scripts)
+        return ["bash", "-e", "-o", "pipefail", "-c", script]
+    task, arguments = ("pytest", order.pytest) if order.pytest is not None else ("unittest", order.unittest)
+    files = None if only is None else [test.partition("::")[0] for test in only]
+    runner = job.runner_command(task, files=files, excluded=[], selection=order.selection)
+    return [*runner, *(["--pdb"] if order.interactive == "pdb" else []), *(arguments or ())]
+
+
+def _shell(job: Job) -> list[str]:
+    command = shlex.join(_test_command(job))
+    startup = job.scratch / "bashrc"
+    startup.write_text(f"PS1='nightrig:\\W\\$ '\nunset HISTFILE\nhistory -s {shlex.quote(command)}\n")
+    print(f"You are in the job. This runs its selected tests (press Up for it):\n\n  {command}\n", flush=True)
+    return ["bash", "--rcfile", str(startup), "-i"]

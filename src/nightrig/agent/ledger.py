@@ -1,0 +1,84 @@
+"""Keeps count of the attempt's tests: which are still owed a result, and which another try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nightrig.agent.events import FAILING, Result
+from nightrig.agent.job import Job
+from nightrig.agent.order import Selection
+from nightrig.agent.selection import choose
+
+
+class Ledger:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.opened = False
+        self.pending: dict[str, None] = {}
+        """In the order in which they run."""
+        self.reported: set[str] = set()
+        self._retry: dict[str, None] = {}
+        self._crashes = 0
+
+    def open(self, collected: Sequence[str], selection: Selection) -> None:
+        share = choose(collected, selection)
+        self._job.events.write("collected", tests=share.tests, total=share.total, digest=share.digest)
+        done = set(selection["done"])
+        self.opened = True
+        self.pending = dict.fromkeys(test for test in share.tests if test not in done)
+        for test, reason in share.skipped.items():
+            if test in self.pending:
+                self.report(Result(test, "skipped", message=reason))
+
+    def start(self, test: str) -> None:
+        self._job.mark()
+        self._job.events.write("start", id=test)
+        self._job.output.say(f"--- {test}")
+
+    def report(self, result: Result) -> None:
+        """A result that no retry can change."""
+        self._job.events.result(result)
+        self.reported.add(result.id)
+        self.pending.pop(result.id, None)
+        if result.outcome != "passed":
+            message = result.message.partition("\n")[0][:200]
+            self._job.output.say(f"--- {result.outcome.upper()} {result.id}{': ' * bool(message)}{message}")
+
+    def finish(self, result: Result, *, retry: bool = False) -> None:
+        """One try of a test has ended."""
+        self.report(result)
+        if retry or result.outcome in FAILING:
+            self._retry[result.id] = None
+        else:
+            self._retry.pop(result.id, None)
+
+    def count(self, *, crashed: bool) -> None:
+        self._crashes = self._crashes + 1 if crashed else 0
+
+    def crashed_out(self) -> bool:
+        return self._crashes >= self._job.order.max_crashes
+
+    def reason_to_stop(self) -> str:
+        if self._job.out_of_time():
+            return f"the job was {self._job.overrun('job')}"
+        if self.crashed_out():
+            return f"the job gave up after {self._crashes} crashes in a row (max_crashes)"
+        return ""
+
+    def abandon(self, tests: Sequence[str], reason: str) -> None:
+        """A test that was only waiting for a retry keeps the result that it has."""
+        for test in tests:
+            if test not in self.reported:
+                self._job.events.result(Result(test, "not_run", message=reason))
+                self.reported.add(test)
+            del self.pending[test]
+
+    def rounds(self) -> Iterator[None]:
+        """The first try of every test, then each round of retries."""
+        yield
+        for _ in range(self._job.order.retries):
+            if not self._retry or self._job.out_of_time() or self.crashed_out():
+                return
+            self.pending, self._retry, self._crashes = self._retry, {}, 0
+            self._job.output.say(f"--- trying {len(self.pending)} failed test(s) again")
+            yield

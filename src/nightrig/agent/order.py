@@ -1,0 +1,72 @@
+"""`order.json`, as `nightrig.values.attempt.Order` writes it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+
+class Command(TypedDict):
+    run: str
+    junit: str
+    expect: list[str]
+
+
+class Timeouts(TypedDict):
+    test: float
+    startup: float
+    job: float
+
+
+class Shard(TypedDict):
+    index: int
+    count: int
+
+
+class Skips(TypedDict):
+    patterns: dict[str, str]
+    disabled: dict[str, str]
+    inverted: bool
+
+
+class Selection(TypedDict):
+    only: list[str] | None
+    done: list[str]
+    shards: list[Shard]
+    durations: dict[str, float]
+    skips: Skips
+
+
+class CorePolicy(TypedDict):
+    keep: str
+    budget: int
+
+
+class Order:
+    attempt: str
+    pytest: list[str] | None
+    unittest: list[str] | None
+    commands: dict[str, Command] | None
+    setup: list[str]
+    cwd: str
+    env: dict[str, str | None]
+    expect: list[str]
+    timeout: Timeouts
+    retries: int
+    max_crashes: int
+    selection: Selection
+    seed: int
+    torch: str
+    constraints: list[str]
+    device: str
+    backend: str
+    toolkit: str
+    log_variable: str
+    fatal: list[str]
+    cores: CorePolicy
+    known_signatures: list[str]
+    interactive: str
+
+    def __init__(self, path: Path) -> None:
+        vars(self).update(json.loads(path.read_bytes()))

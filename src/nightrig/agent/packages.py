@@ -1,0 +1,55 @@
+"""What is installed in the job's environment, and whether its torch is the locked one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import sys
+from pathlib import Path
+
+from nightrig.agent.job import CheckFailed, Job
+
+
+def installed(job: Job) -> dict[str, str]:
+    """Only the first lines of each file are read: importlib.metadata would add 0.2 s to every job."""
+    found: dict[str, str] = {}
+    for entry in (*job.env["PYTHONPATH"].split(os.pathsep), *sys.path):
+        folder = job.cwd / entry
+        for path in (*folder.glob("*.dist-info/METADATA"), *folder.glob("*.egg-info/PKG-INFO")):
+            with contextlib.suppress(OSError, KeyError):
+                headers = _headers(path)
+                found.setdefault(re.sub(r"[-_.]+", "-", headers["Name"]).lower(), headers["Version"])
+    return dict(sorted(found.items()))
+
+
+def _headers(path: Path) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in itertools.takewhile(str.strip, file):
+            name, _, value = line.partition(":")
+            headers.setdefault(name, value.strip())
+            if "Name" in headers and "Version" in headers:
+                break
+    return headers
+
+
+def require_torch(job: Job, when: str) -> None:
+    wanted = job.order.torch
+    if not wanted:
+        return
+    version = installed(job).get("torch")
+    if version != wanted:
+        found = f"torch {version}" if version else "no torch"
+        raise CheckFailed("torch-version", f"{when}, {found} is installed; the lock has {wanted}")
+    job.trail.read()
+    for version, origin in job.trail.torches.items():
+        if not _same_build(version, wanted):
+            message = f"{when}, torch {version} had been imported; the lock has {wanted}"
+            raise CheckFailed("torch-version", message, f"It came from {origin}")
+
+
+def _same_build(imported: str, locked: str) -> bool:
+    """A wheel from PyPI has no local tag, such as +cu130, in its metadata, but has one in `__version__`."""
+    return imported == locked or ("+" not in locked and imported.partition("+")[0] == locked)

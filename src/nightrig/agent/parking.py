@@ -1,0 +1,57 @@
+"""A native stack without a core: a thread that gets a fatal signal waits in its handler to be looked at.
+
+The handler is libc's `pause`, so no code of ours runs in the broken process. Its signal mask is the message
+to the supervisor: every signal is blocked, except the fatal ones that did not arrive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+from pathlib import Path
+
+FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
+_SA_ONSTACK = 0x08000000
+_LAST_SIGNAL = 64
+
+
+class _Action(ctypes.Structure):
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+def _bit(number: int) -> int:
+    return 1 << (number - 1)
+
+
+def _handle(action: _Action) -> None:
+    for number in FATAL:
+        ctypes.CDLL(None).sigaction(number, ctypes.byref(action), None)
+
+
+def install() -> None:
+    action = _Action(handler=ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p), flags=_SA_ONSTACK)
+    action.mask[0] = (1 << _LAST_SIGNAL) - 1 - sum(map(_bit, FATAL))
+    _handle(action)
+    # Nobody watches a forked child, and its parent waits for it to die.
+    os.register_at_fork(after_in_child=lambda: _handle(_Action()))
+
+
+def parked(pid: int) -> tuple[int, int] | None:
+    """The waiting thread and its signal."""
+    for status in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(OSError):
+            found = re.search(rb"^SigBlk:\s*(\w+)", status.read_bytes(), re.MULTILINE)
+            mask = int(found[1], 16) if found else 0
+            blocked = [number for number in FATAL if mask & _bit(number)]
+            if mask & _bit(_LAST_SIGNAL) and len(blocked) == 1:
+                return int(status.parent.name), blocked[0]
+    return None

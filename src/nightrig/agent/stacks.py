@@ -1,0 +1,145 @@
+"""Reads the dumps of faulthandler, pystack and py-spy, and shows them with the faulting thread first."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import Counter
+from typing import NamedTuple
+
+_SIGNATURE_FRAMES = 3
+_LONGEST_STACK = 120
+_OTHER_FRAMES = 6
+_OTHER_THREADS = 8
+
+_THREAD = re.compile(r"(Current thread|Thread|Traceback for thread|Stack) (\w*)")
+_FAULTHANDLER = re.compile(r'  File "(?P<file>.*)", line (?P<line>\S+) in (?P<function>.*)')
+_PYSTACK = re.compile(
+    r' +\((?P<kind>C|Python)\) File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*?)'
+    r"(?: \(inlined\))?(?: \((?P<library>[^()]*)\))?"
+)
+_PY_SPY = re.compile(r"    (?P<function>\S.*) \((?P<file>[^()]*?)(?::(?P<line>\d+))?\)")
+_IDLE = re.compile(
+    r"(threading|selectors|queue|connection|thread|nightrig_startup)\.py$"
+    r"|futex|cond_(timed)?wait|nanosleep|poll|epoll_wait|gomp_.*wait"
+)
+_C_RUNTIME = re.compile(r"lib(c|pthread|gcc_s|stdc\+\+)[.-]|ld-|linux-vdso")
+_INTERPRETER = re.compile(r"(lib)?python|_ctypes|libffi")
+
+
+class Frame(NamedTuple):
+    function: str
+    place: str
+    line: str = ""
+    native: bool = False
+
+    def __str__(self) -> str:
+        if self.native:
+            return f"  {self.function} ({self.place}{', ' + self.line if self.line else ''})"
+        return f'  File "{self.place}", line {self.line} in {self.function}'
+
+
+class Thread(NamedTuple):
+    id: str
+    frames: list[Frame]
+    """Innermost first."""
+
+
+def python_threads(text: str) -> list[Thread]:
+    """From the last faulthandler dump in the text, with the thread that got the signal first."""
+    threads: list[Thread] = []
+    for line in text[max(0, text.rfind("Fatal Python error: ")) :].splitlines():
+        if (header := _THREAD.match(line)) and line.endswith("(most recent call first):"):
+            thread = Thread(header[2], [])
+            threads.insert(0 if header[1] == "Current thread" else len(threads), thread)
+        elif threads and (frame := _FAULTHANDLER.fullmatch(line)):
+            thread.frames.append(Frame(frame["function"], frame["file"], frame["line"]))
+    return threads
+
+
+def native_threads(text: str, first: int) -> list[Thread]:
+    """From pystack or py-spy, with Python frames among the native ones."""
+    threads: list[Thread] = []
+    from_pystack = "Traceback for thread" in text
+    for line in text.splitlines():
+        if header := _THREAD.match(line):
+            threads.append(Thread(header[2], []))
+        elif threads and (frame := _pystack_frame(line) if from_pystack else _py_spy_frame(line)):
+            threads[-1].frames.append(frame)
+    threads = [
+        Thread(id, _below_handlers(frames[::-1] if from_pystack else frames)) for id, frames in threads
+    ]
+    return sorted(threads, key=lambda thread: thread.id != str(first))
+
+
+def _pystack_frame(line: str) -> Frame | None:
+    found = _PYSTACK.fullmatch(line)
+    if not found:
+        return None
+    if found["kind"] == "Python":
+        return Frame(found["function"], found["file"], found["line"])
+    source = f"{os.path.basename(found['file'])}:{found['line']}" if found["line"] != "0" else ""
+    return Frame(found["function"], os.path.basename(found["library"] or ""), source, native=True)
+
+
+def _py_spy_frame(line: str) -> Frame | None:
+    found = _PY_SPY.fullmatch(line)
+    if not found:
+        return None
+    if found["line"] and found["file"].endswith((".py", ">")):
+        return Frame(found["function"], found["file"], found["line"])
+    function = "???" if found["function"].startswith("0x") else found["function"]
+    return Frame(function, os.path.basename(found["file"]), native=True)
+
+
+def _below_handlers(frames: list[Frame]) -> list[Frame]:
+    """Signal handlers ran after the fault, and would hide it."""
+    returns = [
+        index for index, frame in enumerate(frames[:20]) if re.search("restore_rt|sigreturn", frame[0])
+    ]
+    return frames[returns[-1] + 1 :] if returns else frames
+
+
+def python_only(threads: list[Thread]) -> list[Thread]:
+    kept = [Thread(id, [frame for frame in frames if not frame.native]) for id, frames in threads]
+    return [thread for thread in kept if thread.frames]
+
+
+def shown(threads: list[Thread]) -> str:
+    """The first thread in full; the others briefly, with idle and identical ones folded."""
+    if not threads:
+        return ""
+    first = threads[0].frames
+    lines = ["Most recent call first:", *map(str, first[:_LONGEST_STACK])]
+    if len(first) > _LONGEST_STACK:
+        lines.append(f"  ... and {len(first) - _LONGEST_STACK} more")
+    busy = [thread for thread in threads[1:] if not _idle(thread)]
+    alike = Counter(tuple(thread.frames[:_OTHER_FRAMES]) for thread in busy).most_common(_OTHER_THREADS)
+    for frames, count in alike:
+        lines += ["", f"{count} other thread{'s' * (count > 1)}:", *map(str, frames)]
+    folded = len(threads) - 1 - sum(count for _, count in alike)
+    if folded:
+        lines += ["", f"{folded} idle or further thread{'s' * (folded > 1)} not shown"]
+    return "\n".join(lines) + "\n"
+
+
+def _idle(thread: Thread) -> bool:
+    """Waiting, and not on behalf of a test: a test that waits for a crashed thread is part of the story."""
+    if any("nightrig/agent/runners" in frame.place for frame in thread.frames):
+        return False
+    return not thread.frames or bool(_IDLE.search(thread.frames[0][0 if thread.frames[0].native else 1]))
+
+
+def signature(cause: str, python: list[Thread], native: list[Thread]) -> str:
+    """Equal for one fault reached from different tests; free of addresses, lines and folders."""
+    inner = itertools.takewhile(lambda frame: frame.native, native[0].frames if native else [])
+    own = [
+        frame for frame in inner if not _C_RUNTIME.match(frame.place) and not _INTERPRETER.match(frame.place)
+    ]
+    names = [re.sub(r"\(.*", "", frame.function.replace("(anonymous namespace)::", ""))[:80] for frame in own]
+    places = [name for name in names if name != "???"][:_SIGNATURE_FRAMES]
+    if (not places or names[0] == "???") and python and python[0].frames:
+        frame = python[0].frames[0]
+        places.append(f"{frame.function} ({os.path.basename(frame.place)})")
+    return f"{cause} in {' < '.join(places)}" if places else cause

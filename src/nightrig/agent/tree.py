@@ -1,0 +1,69 @@
+"""The processes below the agent. As a subreaper it stays the ancestor even of daemons that detach."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
+_KILL_PATIENCE = 1.5
+"""A process that is stuck in a driver may never go."""
+
+_prctl = ctypes.CDLL(None).prctl
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def tie_to_agent() -> None:
+    """Runs in a new child: it dies with the agent, and before it if memory runs out."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    # Where Yama restricts ptrace, this lets the agent's stack tools attach.
+    _prctl(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def reap() -> dict[int, int]:
+    """The wait status of each child that has ended."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = child[1]
+    return ended
+
+
+def descendants(spared: Collection[int] = ()) -> list[int]:
+    """Parents first. A spared process is left out with all below it."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
+    children = defaultdict(list)
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            children[int(stat.read().rpartition(b")")[2].split()[1])].append(int(name))
+    found = [os.getpid()]
+    for pid in found:
+        found += [child for child in children.pop(pid, ()) if child not in spared]
+    return found[1:]
+
+
+def kill(spared: Collection[int] = ()) -> None:
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while (alive := descendants(spared)) and time.monotonic() < deadline:
+        for pid in alive:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+        reap()
