@@ -264,3 +264,11 @@ def test_pip_s_files_are_honoured(bench, index, tmp_path, monkeypatch):
     index.fail(100)
     wheel("pytest", "0.9").save(bench.wheelhouse)
     assert bench.lock(install=("private",)).packages == {"private": "1.0", "pytest": "0.9"}
+
+
+def test_a_wheelhouse_adds_to_the_index_and_a_misspelt_one_is_named(bench):
+    bench.stock(wheel("private", "1.0"))
+    assert bench.lock(install=("private",)).packages == {"private": "1.0", "pytest": "1.0"}
+    bench.host = Host(wheelhouses=(f"{bench.wheelhouse}s",))
+    with pytest.raises(ConfigError, match="wheelhouses is not a folder"):
+        bench.lock()

@@ -13,7 +13,7 @@ from nightrig.cache import Cache, urls
 from nightrig.cache.files import used
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Link
-from nightrig.errors import NightrigError
+from nightrig.errors import ConfigError, NightrigError
 from nightrig.values.base import Say, digest, write_atomically
 
 T = TypeVar("T")
@@ -90,6 +90,11 @@ class Lookups:
         """A hash of all on this host that a resolution depends on, the wheelhouses' listings included."""
 
         def survey() -> str:
+            for folder in self.cache.host.wheelhouses:
+                if not urls.is_web(folder) and not urls.local_path(folder).is_dir():
+                    raise ConfigError(
+                        f"the wheelhouse {folder} is not a folder: fix `wheelhouses` in nightrig.yaml"
+                    )
             listings = [
                 sorted(
                     (e.name, e.stat().st_size, e.stat().st_mtime_ns)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from msgspec.structs import replace
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from nightrig.cache import Cache, urls
@@ -43,10 +42,8 @@ def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
     if source and source.url and source.ref == "torch":
         source = Trees(lookups, Path(), notes).at_torch(source, torch)
     new = {wheel.name: wheel for wheel in changed}
-    backend = lock.device.backend if lock.backend_source else None
     # A backend that was built from source must be built again, against this torch.
-    stale = canonicalize_name(backend.package) if backend else ""
-    kept = [w for w in lock.wheels if not (w.built and (w.layer == "torch" or w.name == stale))]
+    kept = [wheel for wheel in lock.wheels if not wheel.built]
     wheels = [w if w.layer in ("tools", "build") else new.pop(w.name, w) for w in kept]
     return replace(
         lock,

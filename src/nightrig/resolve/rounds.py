@@ -4,6 +4,7 @@ Which siblings a job needs is known only once it is solved, and that decides whi
 have. So torch is chosen and the jobs are solved in rounds, until no job needs more.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -55,17 +56,14 @@ def resolve(
         nightlies = nightly.choose(
             {j: _nights(lookups, d) for j, d in drafts.items() if _torch(d) == "nightly"}
         )
-        solved = for_each(lambda draft: draft.solve(_family(lookups, draft, nightlies)))  # noqa: B023
+        solved = for_each(functools.partial(_solve, lookups, nightlies))
         # A job that has just failed may have held the others back to an older nightly.
-        if all(solved.values()) and (
-            nightlies.keys() <= solved.keys() or not nightlies.keys() & solved.keys()
-        ):
+        fewer = 0 < len(nightlies.keys() & solved.keys()) < len(nightlies)
+        if all(solved.values()) and not fewer:
             break
-    for job in [job for job, settled in solved.items() if not settled]:
-        outcomes[job] = ConfigError(
-            "each torch brings a source that asks for another: pin torch, or `source.ref`"
-        )
-        del drafts[job]
+    for unsettled in [name for name, settled in solved.items() if not settled]:
+        del drafts[unsettled]
+        outcomes[unsettled] = ConfigError("each torch brings a source that asks for another: pin torch")
     outcomes |= for_each(lambda draft: _finish(lookups, draft))
     tools.join()
     return {job.id: outcomes[job.id] for job in jobs}
@@ -79,18 +77,15 @@ def _nights(lookups: Lookups, draft: Draft) -> nightly.Nights:
     return nightly.Nights(Place(lookups, draft.target, draft.job.indexes.nightly), draft.siblings)
 
 
-def _family(lookups: Lookups, draft: Draft, nightlies: dict[str, Family | NightrigError]) -> Family:
+def _solve(lookups: Lookups, nightlies: dict[str, Family | NightrigError], draft: Draft) -> bool:
     job = draft.job
-    if job.id in nightlies:
-        family = nightlies[job.id]
-        if isinstance(family, NightrigError):
-            raise family
-        return family
-    if _torch(draft) == "none":
-        return Family()
-    return PinnedTorch(lookups, draft.target, job.device, job.indexes, _torch(draft)).find(
-        draft.siblings, draft.notes
-    )
+    family = Family() if _torch(draft) == "none" else nightlies.get(job.id)
+    if family is None:
+        pinned = PinnedTorch(lookups, draft.target, job.device, job.indexes, _torch(draft))
+        family = pinned.find(draft.siblings, draft.notes)
+    if isinstance(family, NightrigError):
+        raise family
+    return draft.solve(family)
 
 
 def _tools(lookups: Lookups, job: Job) -> Tools:
