@@ -7,7 +7,7 @@ from pathlib import Path
 from measure import HEADER
 
 FOLDER = Path(__file__).parent
-NAMES = sorted(file.stem for file in FOLDER.glob("[!_]*.py") if file.stem != "measure")
+NAMES = sorted(file.stem for file in FOLDER.glob("[!_]*.py") if file.stem not in ("measure", "scratch"))
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark {unknown.pop()!r}; choose from: {', '.join(NAMES)}")

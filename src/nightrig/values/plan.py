@@ -18,11 +18,13 @@ class Choice(Value, frozen=True):
     patches: tuple[str, ...] = ()
     """`[SUITE=]FILE`."""
     backend: str = ""
+    repeats: str = ""
+    """The run of which this one is a `repro`."""
 
     @property
     def is_experiment(self) -> bool:
         """The jobs keep their ids while testing other code, so history must not record them."""
-        return bool(self.sources or self.patches or self.backend)
+        return bool(self.sources or self.patches or self.backend or self.repeats)
 
 
 class Planned(Value, frozen=True):
