@@ -45,6 +45,19 @@ def test_check_runs_the_sweep_on_a_device(sim, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("source", "code"),
+    [("import absent", 2), ("import pytest\ndef test_it(): pytest.skip()", 3), ("def test_it(): pass", 0)],
+    ids=["not collected", "all skipped", "passed"],
+)
+def test_check_is_green_only_if_something_passed(tmp_path, source, code):
+    (tmp_path / "test_it.py").write_text(source)
+    script = "import nightrig.parity.standalone as s; s.CHECKS = 'test_it.py'; exit(s.run_checks([]))"
+    assert (
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True).returncode == code
+    )
+
+
+@pytest.mark.parametrize(
     ("parse", "text", "value"),
     [
         (cli.ids, "0, 2-4,2", [0, 2, 3, 4]),

@@ -116,7 +116,7 @@ def test_saved_state_is_computed_anew_through_the_public_operator(recorded, exam
     assert any(f"replayed as the gradient of aten.{public}" in result.message for result in results)
 
 
-def test_calls_recorded_on_cuda_replay_without_it(tmp_path, examine):
+def test_calls_recorded_on_other_devices_replay_without_them(tmp_path, examine):
     x, channel, query = tensor(2, 4, 8, 8), tensor(4, between=(0.5, 1)), tensor(2, 4, 8, 8)
     seed = tensor(dtype="int64")
     recording = write_recording(
@@ -130,10 +130,12 @@ def test_calls_recorded_on_cuda_replay_without_it(tmp_path, examine):
             "aten._scaled_dot_product_efficient_attention_backward.default",
             *(query, query, query, query, x, query, tensor(2, 4, 32), seed, seed, 0.0, [True] * 4),
         ),
+        call("aten.matmul_backward.default", x, x, x, [True, True]),
+        call("aten.linear_backward.default", x, x, tensor(8, 8), [True, True, False]),
         call("aten._cudnn_rnn_flatten_weight.default", [x]),
     )
     statuses = [examine(each).status for each in native.read(recording).calls]
-    assert statuses == [*["passed"] * 4, "not comparable"]
+    assert statuses == [*["passed"] * 6, "not comparable"]
 
 
 @pytest.mark.parametrize(
@@ -207,6 +209,12 @@ def test_only_operators_that_compute_are_allowed(name):
 )
 def test_ordinary_operators_are_allowed(name):
     assert callable(resolve(name))
+
+
+def test_copies_are_replayed_as_blocking(recorded):
+    x = torch.ones(3)
+    copy, cast = recorded(lambda: (x.copy_(x, non_blocking=True), x.to(torch.float64, non_blocking=True)))
+    assert rebuild(copy, mixed=False).args[2] is rebuild(cast, mixed=False).kwargs["non_blocking"] is False
 
 
 def test_a_tensor_file_of_the_wrong_size_is_not_compared(tmp_path, examine):

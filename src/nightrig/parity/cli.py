@@ -92,15 +92,9 @@ def check(args: argparse.Namespace) -> ExitCode:
     require("torch", "numpy", "pytest", "expecttest", "hypothesis")
     export({f"PARITY_{name.upper()}": getattr(args, name) for name in SELECTIONS} | {"ARTIFACTS": args.out})
     use_device(args.device)
-    import pytest
+    from nightrig.parity.standalone import run_checks
 
-    code = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", "nightrig.parity.checks", *args.pytest])
-    return {
-        pytest.ExitCode.OK: ExitCode.PASS,
-        pytest.ExitCode.TESTS_FAILED: ExitCode.FAILED,
-        pytest.ExitCode.INTERRUPTED: ExitCode.CANCELLED,
-        pytest.ExitCode.INTERNAL_ERROR: ExitCode.INFRASTRUCTURE,
-    }.get(pytest.ExitCode(code), ExitCode.USAGE)
+    return run_checks(args.pytest)
 
 
 def record_arguments(parser: argparse.ArgumentParser) -> None:

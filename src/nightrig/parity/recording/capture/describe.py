@@ -32,6 +32,16 @@ class Describer:
             "args": describe(args, tensors),
             "kwargs": {name: describe(value, tensors) for name, value in kwargs.items()},
         }
+        try:
+            self.add_contents(tensors)
+        except RuntimeError as error:  # Whatever is wrong with the device, the program meets it by itself.
+            return {
+                "args": [{"opaque": f"a tensor that could not be read: {str(error)[:200]}"}],
+                "kwargs": {},
+            }
+        return line
+
+    def add_contents(self, tensors: Described) -> None:
         large = []
         for tensor, entry in tensors:
             if tensor.numel() <= WHOLE:
@@ -41,7 +51,6 @@ class Describer:
         if not self.save(large):
             for tensor, entry in large:
                 entry.update(statistics(tensor))
-        return line
 
     def save(self, tensors: Described) -> bool:
         """Saves all of a call's tensors or none, because real and drawn values may not fit together."""
@@ -52,7 +61,7 @@ class Describer:
         names = [hashlib.sha256(content).hexdigest()[:32] for content in contents]
         folder = self.folder / "tensors"
         with (folder / "used").open("r+", encoding="ascii") as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)  # The budget is one for all the program's processes.
+            fcntl.lockf(ledger, fcntl.LOCK_EX)  # The budget is one for all the program's processes.
             new = {name: contents[at] for at, name in enumerate(names) if not (folder / name).exists()}
             used = int(ledger.read()) + sum(map(len, new.values()))
             if used > self.budget:

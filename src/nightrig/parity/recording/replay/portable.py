@@ -19,7 +19,7 @@ _PRIVATE = re.compile(
     r"_?(mkldnn|cudnn|miopen|thnn_fused)_.*|_embedding_bag_.*backward|_ctc_loss_backward"
     r"|_(flash|efficient)_attention_.*"
 )
-_DIFFERENTIATED = ("input", "self", "weight", "bias", "query", "key", "value")
+_DIFFERENTIATED = ("input", "self", "other", "weight", "bias", "query", "key", "value")
 
 
 def portable(call: Call) -> Call:
@@ -37,7 +37,16 @@ def portable(call: Call) -> Call:
             return _as_public(call, public, given | extra, backward=packet != forward)
     if _PRIVATE.fullmatch(packet):
         raise Unreplayable("it belongs to one vendor's library, or reads state that only its device can make")
-    return call
+    return _blocking(call)
+
+
+def _blocking(call: Call) -> Call:
+    """The program waited for such a copy later. A replay would read its result too soon."""
+    if not by_name(call).get("non_blocking"):
+        return call
+    given = by_name(call) | {"non_blocking": False}
+    args = tuple(given[name] for name in _parameters(call.op)[: len(call.args)])
+    return replace(call, args=args, kwargs={name: given[name] for name in call.kwargs})
 
 
 def by_name(call: Call) -> Arguments:
@@ -90,6 +99,8 @@ _REWRITES: dict[str, Callable[[str, Arguments], tuple[str, Arguments]]] = {
     r"(native|cudnn|miopen)_batch_norm(_backward)?": _batch_norm,
     r"native_group_norm(_backward)?": _group_norm,
     r"native_layer_norm(_backward)?": lambda *_: ("aten.layer_norm.default", {}),
+    r"matmul_backward": lambda *_: ("aten.matmul.default", {}),
+    r"linear_backward": lambda _, given: ("aten.linear.default", {"input": given["self"]}),
     r"log_sigmoid_(for|back)ward": lambda *_: ("aten.log_sigmoid.default", {}),
     r"max_pool[23]d_with_indices_backward": lambda forward, _: (f"aten.{forward}.default", {}),
     r"adaptive_max_pool[23]d_backward": _adaptive_pool,

@@ -18,6 +18,9 @@ from nightrig.parity.recording.replay.portable import by_name, portable
 def rebuild(recorded: Call, *, mixed: bool) -> checked.Call:
     """With `mixed`, what was on the CPU stays there. The same call always gets the same values."""
     resolve(recorded.op)
+    for leaf in recorded.leaves():
+        if isinstance(leaf, Named) and leaf.kind == "opaque":
+            raise Unreplayable(f"an argument was not recorded: {leaf.name}")
     call = portable(recorded)
     if sum(max(tensor.span, math.prod(tensor.shape)) for tensor in call.tensors()) > MAX_ELEMENTS:
         raise Unreplayable(f"its tensors have more than {MAX_ELEMENTS:,} elements")
@@ -47,8 +50,6 @@ def rebuild(recorded: Call, *, mixed: bool) -> checked.Call:
 
 
 def _constant(value: Named, mixed: bool) -> Any:
-    if value.kind == "opaque":
-        raise Unreplayable(f"an argument was not recorded: {value.name}")
     if value.kind != "device":
         return tensors.named(value.kind, value.name)
     return checked.OnCpu(torch.device("cpu")) if mixed and value.name == "cpu" else torch.device("cpu")
