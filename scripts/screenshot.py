@@ -1,14 +1,22 @@
 """Takes docs/report.png from a run folder: `python scripts/screenshot.py RUN`."""
 
 import sys
+import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+from msgspec.structs import replace
 
-from support.browser import chromium  # noqa: E402
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-with chromium("chromium") as page:
+from nightrig.report import write_reports
+from nightrig.values.base import decode
+from nightrig.values.result import RunResult
+from support.browser import chromium
+
+source = Path(sys.argv[1], "run.json")
+run = decode(source.read_bytes(), RunResult, source)
+with tempfile.TemporaryDirectory() as folder, chromium("chromium") as page:
+    write_reports(replace(run, location=f"runs/{run.id}"), Path(folder))
     page.call("Emulation.setScrollbarsHidden", hidden=True)
-    page.open(Path(sys.argv[1], "report.html").absolute(), width=1240, height=1000)
-    (ROOT / "docs" / "report.png").write_bytes(page.screenshot())
+    page.open(Path(folder, "report.html"), width=1240, height=1000)
+    (Path(__file__).parents[1] / "docs" / "report.png").write_bytes(page.screenshot())

@@ -1,12 +1,14 @@
 """Opens the page of a run with 200,000 tests in headless Chromium, and searches it.
 
-The peer is the target: two seconds to the first paint of the whole page. `judging.py` times the writers.
+The peer is the target: two seconds to the first paint of the whole page. Also checks that ten times the
+results take ten times as long; `judging.py` times a million of them beside junitparser.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+from judging import with_nightrig, write_inputs
 from measure import medians, row
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
@@ -32,7 +34,16 @@ def write_run(folder: Path, every: int) -> None:
     write_reports(run_of(job_of("job", tests, groups=groups)), folder)
 
 
-def main() -> None:
+def linearity() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        small, large = Path(name, "small"), Path(name, "large")
+        write_inputs(small, 35_000)
+        write_inputs(large, 350_000)
+        tenth, whole = medians(lambda: with_nightrig(small), lambda: with_nightrig(large), rounds=3)
+    row("judge and report 350,000 results, against ten times 35,000", whole, 10 * tenth, 1.25)
+
+
+def opening() -> None:
     with tempfile.TemporaryDirectory() as name, chromium("chromium") as page:
         folder = Path(name)
         for every in (50, 2):
@@ -50,4 +61,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    opening()
+    linearity()

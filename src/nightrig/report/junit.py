@@ -83,7 +83,7 @@ def _properties(job: JobResult) -> str:
         "verdict": job.verdict,
         **({"simulated": "true"} if job.simulated else {}),
     }
-    properties = junitparser.Properties()
+    properties = junitparser.Properties()  # type: ignore[no-untyped-call]
     for name, value in known.items():
         properties.add_property(junitparser.Property(label(name), label(value)))
     return _xml(properties)
@@ -120,10 +120,9 @@ def _dotted(scope: str) -> str:
 
 def _case(test: TestResult, name: str, classname: str) -> junitparser.TestCase:
     case = junitparser.TestCase(name, classname, round(min(_seconds(test.duration), 1e15), 3))
-    if test.outcome not in ("flaky", "xpassed"):
-        case.append(_result(test))
-    for earlier in test.earlier:
-        case.append(_earlier(earlier, flaky=test.outcome == "flaky"))
+    last = [] if test.outcome in ("flaky", "xpassed") else [_result(test)]
+    for element in (*last, *(_earlier(each, flaky=test.outcome == "flaky") for each in test.earlier)):
+        case.append(element)  # type: ignore[no-untyped-call]
     output = f"{XPASSED}\n{test.output}" if test.outcome == "xpassed" else test.output
     if output:
         case.system_out = readable(output)
