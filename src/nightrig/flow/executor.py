@@ -19,7 +19,7 @@ from nightrig.flow.jobfolder import JobFolder, untrusted
 from nightrig.flow.masking import Mask
 from nightrig.flow.orders import order_for
 from nightrig.report.progress import Progress
-from nightrig.runtime import Runtime, fill_inbox, secret_values
+from nightrig.runtime import Detached, Runtime, fill_inbox, secret_values
 from nightrig.templates import device_for
 from nightrig.values.attempt import Attempt, Ending, Order, Prepared, Selection
 from nightrig.values.device import Access, Device
@@ -108,10 +108,22 @@ class Executor:
                 begin = replace(begin, time=time.time(), facts=facts)
                 self.progress.event(lock.job, begin)
                 ending = self._run(attempt, prepared, folder.begin(begin), previous, inputs)
-        folder.seal(
-            order.attempt, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set())
-        )
+        self._seal(folder, order.attempt, ending)
         return ending
+
+    def rejoin(self, lock: Lock, name: str, outbox: Path, folder: JobFolder, run: str) -> bool:
+        """Follow to its end, and seal, an attempt that outlived its orchestrator. False if it did not."""
+        if not isinstance(self.runtime, Detached):
+            return False
+        attempt = Attempt(run, lock, Order(attempt=name))
+        with self._watching(lock.job, outbox):
+            ending = self.runtime.rejoin(attempt, outbox, lambda text: self.step(lock.job, text), self.cancel)
+        if ending:
+            self._seal(folder, name, ending)
+        return ending is not None
+
+    def _seal(self, folder: JobFolder, name: str, ending: Ending) -> None:
+        folder.seal(name, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set()))
 
     def _leases(self, settings: Axes) -> devices.Leases:
         return devices.Leases(settings["device"], self.profile(settings).host, self._device_ids)

@@ -36,18 +36,27 @@ class JobRun:
         self._root: ShardPath = (self._plan.shard,) if self._plan.shard else ()
 
     def run(self, control_seconds: float) -> JobResult:
-        self._folder.recover()
         lock = self._folder.lock()
-        prepared = self._run_tests(lock) if lock and not self._executor.cancel.is_set() else None
+        rejoined = lock is not None and self._rejoin(lock)
+        self._folder.recover()
+        prepared = self._run_tests(lock, rejoined) if lock and not self._executor.cancel.is_set() else None
         result = self._publisher.judge(self._job)
         if prepared and control_seconds and self._run_control(prepared, result, control_seconds):
             result = self._publisher.judge(self._job)
         return result
 
-    def _run_tests(self, lock: Lock) -> Prepared | None:
+    def _rejoin(self, lock: Lock) -> bool:
+        left = self._folder.abandoned()
+
+        def follow(name: str) -> bool:
+            return self._executor.rejoin(lock, name, left[name], self._folder, self._plan.id)
+
+        return any(side_by_side(follow, left, len(left)))
+
+    def _run_tests(self, lock: Lock, rejoined: bool) -> Prepared | None:
         try:
             paths = self._unfinished(lock)
-            if not paths:
+            if not paths and not rejoined:  # Else its failures still await the control.
                 return None
             self._executor.require(lock.settings)
             prepared = self._executor.prepare(lock)
@@ -99,10 +108,12 @@ class JobRun:
                 cores=replace(order.cores, budget=left // peers),
             )
             previous = records[-1].tables if records else ()
-            if not self._executor.run(
-                prepared, order, self._folder, self._plan.id, previous=previous
-            ).resumable:
+            ending = self._executor.run(prepared, order, self._folder, self._plan.id, previous=previous)
+            if not ending.resumable:
                 return
+            note = f"{ending.error}; its finished tests were kept"
+            self._executor.step(lock.job, note)
+            prepared = replace(prepared, notes=(*prepared.notes, note))
 
     def _skips(self, lock: Lock) -> Skips:
         baseline = self._publisher.baseline(lock)

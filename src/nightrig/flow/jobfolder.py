@@ -77,6 +77,11 @@ class JobFolder:
         )
         return [decode(file.read_bytes(), Begin, file) for file in files]
 
+    def abandoned(self) -> dict[str, Path]:
+        """The output folder of each attempt that was under way when its orchestrator was killed."""
+        folders = (self._attempts / begin.attempt for begin in self.unsealed())
+        return {folder.name: folder / "out" for folder in folders if not (folder / "seal.json").exists()}
+
     def record(self, begin: Begin, event: Event, log: str = "") -> None:
         """An attempt that never reached a runtime, such as a failed build."""
         out = self.begin(begin)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.prepare.variables import secret_values
-from nightrig.runtime.base import Runtime
+from nightrig.runtime.base import Detached, Runtime
 from nightrig.runtime.inbox import fill_inbox
 from nightrig.values.host import Host
 from nightrig.values.job import Job
@@ -12,18 +12,15 @@ from nightrig.values.job import Job
 if TYPE_CHECKING:
     from nightrig.cache import Cache
 
-__all__ = ["Runtime", "describe", "fill_inbox", "open_runtime", "secret_values"]
+__all__ = ["Detached", "Runtime", "describe", "fill_inbox", "open_runtime", "secret_values"]
 
 
 def open_runtime(name: str, host: Host, cache: "Cache") -> Runtime:
     """`auto` is docker if an engine answers, and else local."""
     if name == "kubernetes":
-        import importlib
+        from nightrig.runtime.kubernetes import KubernetesRuntime
 
-        runtime: Runtime = importlib.import_module("nightrig.runtime.kubernetes").KubernetesRuntime(
-            host, cache
-        )
-        return runtime
+        return KubernetesRuntime(host, cache)
     if name not in ("auto", "docker", "local"):
         raise ConfigError(f"there is no runtime {name!r}; choose auto, docker, local or kubernetes")
     why: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import threading
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from nightrig.values.attempt import Attempt, Ending, Prepared
 from nightrig.values.base import Say
@@ -34,3 +34,11 @@ class Runtime(Protocol):
 
     def prune(self, older_than_seconds: float, say: Say) -> None:
         """Removes the images or environments that no job has used for that long."""
+
+
+@runtime_checkable
+class Detached(Protocol):
+    """A runtime whose attempts go on when the orchestrator is killed."""
+
+    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> Ending | None:
+        """Goes on with the `run` that had this outbox. None if that had not begun."""

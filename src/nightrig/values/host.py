@@ -20,13 +20,18 @@ class Cores(Value, frozen=True):
 
 
 class Kubernetes(Value, frozen=True):
-    namespace: str = ""
-    context: str = ""
-    service_account: str = ""
-    image_pull_secrets: tuple[str, ...] = ()
-    node_selector: dict[str, str] = {}
-    tolerations: tuple[dict[str, str], ...] = ()
-    schedule_timeout: Annotated[Seconds, doc("How long a pod may wait for a node.")] = 3600
+    context: Annotated[str, doc("The kubeconfig's context; by default its current one.")] = ""
+    namespace: Annotated[str, doc("Where Jobs are created; by default the context's.")] = ""
+    service_account: Annotated[str, doc("The pods' account. Its token is never mounted.")] = ""
+    image_pull_secrets: Annotated[tuple[str, ...], doc("Secrets with the registry's login.")] = ()
+    node_selector: Annotated[dict[str, str], doc("Labels that a node must have.")] = {}
+    tolerations: Annotated[tuple[dict[str, str], ...], doc("As in a pod's spec.")] = ()
+    cpu: Annotated[str, doc("The CPU that a job requests, such as 8 or 500m.")] = "1"
+    model_claim: Annotated[str, doc("A PersistentVolumeClaim that keeps downloaded models.")] = ""
+    schedule_timeout: Annotated[
+        Seconds, doc("How long a pod may wait for a node, other than behind the run's own pods.")
+    ] = 3600
+    orphan_timeout: Annotated[Seconds, doc("How long a pod goes on without word from nightrig.")] = 3600
 
 
 class Host(Value, frozen=True):

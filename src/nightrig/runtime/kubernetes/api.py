@@ -1,0 +1,244 @@
+"""The API server. No other module imports kubernetes, and only nightrig's errors leave this one."""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from nightrig.errors import Cancelled, ConfigError, InfrastructureError
+from nightrig.retry import with_backoff
+from nightrig.values.host import Kubernetes
+
+Object = dict[str, Any]
+"""A Kubernetes object, as its JSON."""
+
+_CONNECTIONS = 16
+_TIMEOUT = 30
+_WATCH_SECONDS = 300
+_READ_SECONDS = 0.1
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_STDIN, _STDOUT = b"\0", b"\1"
+
+
+class Refused(InfrastructureError):
+    """A request failed. `status` is 0 if the server did not answer."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextlib.contextmanager
+def _asking(what: str) -> Iterator[None]:
+    import urllib3
+    import websocket
+    from kubernetes.client.exceptions import ApiException
+
+    try:
+        yield
+    except ApiException as error:
+        raise _refusal(what, error.status or 0, error.body or error.reason) from None
+    except websocket.WebSocketBadStatusException as error:
+        raise _refusal(what, error.status_code, error.resp_body or str(error)) from None
+    except (OSError, urllib3.exceptions.HTTPError, websocket.WebSocketException) as error:
+        raise Refused(f"could not {what}: no answer from the cluster ({error})") from None
+
+
+def _refusal(what: str, status: int, body: str | bytes) -> Refused:
+    text = body if isinstance(body, str) else body.decode(errors="replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        text = json.loads(text)["message"]
+    return Refused(f"could not {what}: {text}", status)
+
+
+def _transient(error: BaseException) -> bool:
+    return isinstance(error, Refused) and (error.status in (0, 429) or error.status >= 500)
+
+
+def _configuration(settings: Kubernetes) -> tuple[Any, str]:
+    """The client's settings and their namespace: from a kubeconfig, else from the pod that we are in."""
+    try:
+        from kubernetes import client, config
+    except ImportError:
+        raise ConfigError(
+            "--runtime kubernetes needs its client: pip install 'nightrig[kubernetes]'"
+        ) from None
+    import yaml
+
+    found = client.Configuration()
+    files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not any(map(os.path.exists, files.split(os.pathsep))):
+            config.load_incluster_config(found)
+            return found, _OWN_NAMESPACE.read_text().strip()
+        config.load_kube_config(files, settings.context or None, found, persist_config=False)
+        contexts, current = config.list_kube_config_contexts(files)
+    except (config.ConfigException, OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(
+            f"could not read the cluster's settings from {files}: {error}\n"
+            "Set KUBECONFIG, or correct kubernetes.context in nightrig.yaml"
+        ) from None
+    chosen = next((each for each in contexts if each["name"] == settings.context), current)
+    return found, chosen["context"].get("namespace") or "default"
+
+
+class Api:
+    """Of one namespace. Answers stay plain JSON: the client's models cost more than the requests do."""
+
+    def __init__(self, settings: Kubernetes) -> None:
+        self._configuration, namespace = _configuration(settings)
+        import websocket
+        from kubernetes import client
+
+        websocket.setdefaulttimeout(_TIMEOUT)  # The client has no setting of its own for the handshake.
+        self.namespace = settings.namespace or namespace
+        self.server: str = self._configuration.host
+        self._configuration.connection_pool_maxsize = 2 * _CONNECTIONS
+        self._configuration.retries = False
+        shared = client.ApiClient(self._configuration)
+        self._core, self._batch = client.CoreV1Api(shared), client.BatchV1Api(shared)
+        self._authorization = client.AuthorizationV1Api(shared)
+        self._turns = threading.Semaphore(_CONNECTIONS)
+
+    def allows(self, verb: str, group: str, resource: str) -> bool:
+        kind, _, part = resource.partition("/")
+        right = {"namespace": self.namespace, "verb": verb, "group": group, "resource": kind}
+        review = {"spec": {"resourceAttributes": {**right, "subresource": part}}}
+        ask = self._authorization.create_self_subject_access_review
+        return bool(self._call(f"log in to {self.server}", ask, review)["status"]["allowed"])
+
+    def create_job(self, job: Object, cancel: threading.Event) -> Object:
+        """Its name is random, so a conflict means that an earlier try got through."""
+        try:
+            return self._call(
+                "create the Job", self._batch.create_namespaced_job, self.namespace, job, unless=cancel
+            )
+        except Refused as error:
+            if error.status == 409 and (made := self.job(job["metadata"]["name"])):
+                return made
+            raise
+
+    def create_secret(self, secret: Object) -> None:
+        with _passing(409):
+            self._call("create the Job's Secret", self._core.create_namespaced_secret, self.namespace, secret)
+
+    def job(self, name: str) -> Object | None:
+        with _passing(404):
+            return self._call("read the Job", self._batch.read_namespaced_job, name, self.namespace)
+        return None
+
+    def delete_job(self, name: str) -> None:
+        """Its pod and its Secret follow it."""
+        delete = self._batch.delete_namespaced_job
+        with _passing(404):
+            self._call("delete the Job", delete, name, self.namespace, propagation_policy="Background")
+
+    def events(self, fields: str) -> list[Object]:
+        found = self._call(
+            "list events", self._core.list_namespaced_event, self.namespace, field_selector=fields
+        )
+        return list(found["items"] or ())
+
+    def pods(self, labels: str) -> tuple[list[Object], str]:
+        """The pods, and the version from which to watch them."""
+        found = self._call("list pods", self._core.list_namespaced_pod, self.namespace, label_selector=labels)
+        return found["items"] or [], found["metadata"]["resourceVersion"]
+
+    def watch_pods(self, labels: str, version: str) -> Iterator[tuple[str, Object]]:
+        """Each change's type and pod, for some minutes. The type ERROR means that `version` is too old."""
+        from kubernetes.watch.watch import iter_resp_lines
+
+        with _asking("watch pods"):
+            response = self._core.list_namespaced_pod(
+                self.namespace,
+                label_selector=labels,
+                resource_version=version,
+                watch=True,
+                timeout_seconds=_WATCH_SECONDS,
+                _preload_content=False,
+                _request_timeout=(_TIMEOUT, _WATCH_SECONDS + _TIMEOUT),
+            )
+            with contextlib.closing(response):
+                for line in filter(None, iter_resp_lines(response)):
+                    change = json.loads(line)
+                    yield change["type"], change["object"]
+
+    def execute(self, pod: str, container: str, command: Sequence[str]) -> "Channel":
+        from kubernetes.stream import ws_client
+
+        query = {"container": container, "command": command, "stdin": 1, "stdout": 1, "stderr": 1}
+        address = f"{self.server}/api/v1/namespaces/{self.namespace}/pods/{pod}/exec"
+        # The client's own stream class cannot bound what one read keeps in memory, and a core is gigabytes.
+        headers = {"sec-websocket-protocol": "v4.channel.k8s.io"}
+        with _asking(f"reach pod {pod}"):
+            headers |= {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
+            url = f"ws{address.removeprefix('http')}?{urlencode(query, doseq=True)}"
+            return Channel(ws_client.create_websocket(self._configuration, url, headers), pod)
+
+    def _call(
+        self,
+        what: str,
+        method: Callable[..., Any],
+        *arguments: object,
+        unless: threading.Event | None = None,
+        **options: object,
+    ) -> Object:
+        def once() -> Object:
+            with self._turns, _asking(what):
+                if unless and unless.is_set():
+                    raise Cancelled
+                response = method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
+                return dict(json.loads(response.data))
+
+        return with_backoff(once, _transient)
+
+
+@contextlib.contextmanager
+def _passing(status: int) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if error.status != status:
+            raise
+
+
+class Channel:
+    """The standard streams of a command in a container."""
+
+    def __init__(self, socket: Any, pod: str) -> None:
+        self._socket = socket
+        self._what = f"follow pod {pod}"
+        self.complaints = ""
+        """The end of its standard error, and how it exited."""
+
+    def send(self, data: bytes) -> None:
+        with _asking(self._what):
+            self._socket.settimeout(_TIMEOUT)
+            for start in range(0, len(data), 1 << 15):
+                self._socket.send_binary(_STDIN + data[start : start + (1 << 15)])
+
+    def receive(self) -> bytes | None:
+        """Some of its output; empty if none came within a moment, and None at its end."""
+        import websocket
+
+        with _asking(self._what):
+            self._socket.settimeout(_READ_SECONDS)
+            try:
+                kind, data = self._socket.recv_data(control_frame=True)
+            except websocket.WebSocketTimeoutException:
+                return b""
+            except websocket.WebSocketConnectionClosedException:
+                return None
+        if kind != websocket.ABNF.OPCODE_BINARY:
+            return None if kind == websocket.ABNF.OPCODE_CLOSE else b""
+        if data[:1] == _STDOUT:
+            return bytes(data[1:])
+        self.complaints = (self.complaints + data[1:].decode(errors="replace"))[-2000:]
+        return b""
+
+    def close(self) -> None:
+        self._socket.shutdown()

@@ -1,0 +1,180 @@
+"""The runtime: gets the image into the registry, creates the Job, and always deletes it again."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+from nightrig.cache import Cache
+from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
+from nightrig.prepare import variables
+from nightrig.prepare.engine import Engine
+from nightrig.prepare.images import Images
+from nightrig.prepare.waiting import in_background
+from nightrig.runtime import launch, settings
+from nightrig.runtime.kubernetes import manifests, transfer
+from nightrig.runtime.kubernetes.api import Api, Refused
+from nightrig.runtime.kubernetes.driver import required_driver
+from nightrig.runtime.kubernetes.following import Follower
+from nightrig.runtime.kubernetes.pods import Pod, Pods
+from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.base import Say, write_atomically
+from nightrig.values.events import Facts, event_line
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock
+
+RIGHTS = (
+    *((verb, "batch", "jobs") for verb in ("create", "get", "delete")),
+    *((verb, "", "pods") for verb in ("list", "watch")),
+    *((verb, "", "pods/exec") for verb in ("get", "create")),
+    ("create", "", "secrets"),
+    ("list", "", "events"),
+)
+"""As deploy/rbac.yaml grants them."""
+
+_NAME_FILE = "kubernetes-job"
+_BUILDS = 4
+_POLL_SECONDS = 0.2
+_CANCEL_SECONDS = 3.6
+
+
+class KubernetesRuntime:
+    name = "kubernetes"
+    schedules = True
+
+    def __init__(self, host: Host, cache: Cache) -> None:
+        """Raises ConfigError or InfrastructureError unless Jobs can be run."""
+        settings.host_mounts(host)
+        self._host, self._cache = host, cache
+        self._api = Api(host.kubernetes)
+        if not host.registry:
+            raise ConfigError("the cluster pulls images from a registry: set `registry` in nightrig.yaml")
+        if lacking := [
+            f"{verb} {kind}" for verb, group, kind in RIGHTS if not self._api.allows(verb, group, kind)
+        ]:
+            raise InfrastructureError(
+                f"this account may not {', '.join(lacking)} in namespace {self._api.namespace}: "
+                "bind it to the Role in deploy/rbac.yaml, or set kubernetes.namespace in nightrig.yaml"
+            )
+        self.notes = launch.notes(host)
+        self._builds = threading.Semaphore(_BUILDS)
+        self._opening = threading.Lock()
+        self._watches: dict[str, Pods] = {}
+        self._voices: dict[str, Say] = {}
+
+    @functools.cached_property
+    def _images(self) -> Images | None:
+        with contextlib.suppress(InfrastructureError):
+            return Images(Engine(), self._host, self._cache)
+        return None
+
+    def pin(self, lock: Lock) -> Lock:
+        return self._images.bases.pin(lock) if self._images else lock
+
+    def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
+        """`say` is kept, to tell what the job's pods are waiting for."""
+        self._voices[lock.job] = say
+        if lock.image:
+            return Prepared(lock, lock.image)
+        if not self._images:
+            raise InfrastructureError(
+                "the job's image is built here and pushed to the registry, and no container engine answers: "
+                "start one, or set DOCKER_HOST"
+            )
+        with self._builds:
+            if cancel.is_set():
+                raise Cancelled
+            built = self._images.prepare(lock, say, cancel)
+        if not built.lock.image:
+            raise InfrastructureError(f"the cluster cannot get the job's image: {'; '.join(built.notes)}")
+        return Prepared(built.lock, built.lock.image, built.notes)
+
+    def run(
+        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+    ) -> Ending:
+        if attempt.order.interactive:
+            return Ending(error="a terminal cannot be attached to a Job: use --runtime docker")
+        name = manifests.new_name(attempt.lock.job)
+        job = manifests.job(name, attempt, prepared.place, self._host)
+        say = self._voices.get(attempt.lock.job, lambda _: None)
+        write_atomically(outbox / _NAME_FILE, name.encode())
+        created = in_background(lambda: self._api.create_job(job, cancel))
+
+        def work() -> Ending:
+            if secret := manifests.secret(created.result(), self._host):
+                self._api.create_secret(secret)
+            follower = self._follower(attempt, name, outbox, say, cancel)
+            follower.wait_for_start()
+            return follower.ending(functools.partial(self._parcel, attempt, inbox))
+
+        return self._see_through(name, work, cancel, created)
+
+    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> Ending | None:
+        if not (outbox / _NAME_FILE).is_file():
+            return None
+        name = (outbox / _NAME_FILE).read_text()
+
+        def work() -> Ending:
+            follower = self._follower(attempt, name, outbox, say, cancel)
+            pod = follower.pods.of(name)
+            if not pod or not pod.started:
+                return Ending(error=f"Job {name} had no running pod when the run was resumed")
+            say(f"reattaching to Job {name}")
+            return follower.ending(None)
+
+        return self._see_through(name, work, cancel)
+
+    def sweep(self) -> None:
+        """A dead orchestrator's Jobs are left for `--resume`. They end by themselves."""
+
+    def prune(self, older_than_seconds: float, say: Say) -> None:
+        if self._images:
+            self._images.prune(older_than_seconds, say)
+
+    def _follower(
+        self, attempt: Attempt, name: str, outbox: Path, say: Say, cancel: threading.Event
+    ) -> Follower:
+        with self._opening:
+            if attempt.run not in self._watches:
+                self._watches[attempt.run] = Pods(self._api, attempt.run)
+        return Follower(self._api, self._watches[attempt.run], self._host, attempt, name, outbox, say, cancel)
+
+    def _parcel(self, attempt: Attempt, inbox: Path, pod: Pod) -> bytes:
+        """The pod's events start with what we know of its node."""
+        facts = {"node": pod.node, "driver": required_driver(self._api, pod, attempt)}
+        more = {"out/events.jsonl": event_line(Facts({name: fact for name, fact in facts.items() if fact}))}
+        if bundle := variables.ca_bundle(self._host):
+            more[f"in/{manifests.CA_FILE}"] = Path(bundle).read_bytes()
+        return transfer.pack(inbox, more)
+
+    def _see_through(
+        self,
+        name: str,
+        work: Callable[[], Ending],
+        cancel: threading.Event,
+        created: Future[Any] | None = None,
+    ) -> Ending:
+        """However `work` ends, the Job is deleted. A cancel waits for no request but that one."""
+        working = in_background(work)
+        while not wait([working], _POLL_SECONDS).done and not cancel.is_set():
+            pass
+
+        def delete() -> None:
+            with contextlib.suppress(Refused):  # It then ends as an orphan does.
+                if not created or not isinstance(created.exception(), Cancelled):
+                    self._api.delete_job(name)
+
+        deleting = in_background(delete)
+        while not cancel.is_set() and not wait([deleting], _POLL_SECONDS).done:
+            pass
+        if working not in wait([working, deleting], _CANCEL_SECONDS).done:
+            return Ending()
+        try:
+            return working.result()
+        except Cancelled:
+            return Ending()
+        except (NightrigError, OSError) as error:
+            return Ending(error=variables.masked(str(error), self._host))
