@@ -18,5 +18,5 @@ run = decode(source.read_bytes(), RunResult, source)
 with tempfile.TemporaryDirectory() as folder, chromium("chromium") as page:
     write_reports(replace(run, location=f"runs/{run.id}"), Path(folder))
     page.call("Emulation.setScrollbarsHidden", hidden=True)
-    page.open(Path(folder, "report.html"), width=1240, height=1000)
+    page.open(Path(folder, "report.html"), width=1240, height=915)
     (Path(__file__).parents[1] / "docs" / "report.png").write_bytes(page.screenshot())
