@@ -17,6 +17,7 @@ from nightrig.values.events import (
     Exit,
     Facts,
     Infrastructure,
+    Met,
     Problem,
     Process,
     Result,
@@ -194,9 +195,14 @@ def test_device_and_output_are_judged_over_all_shards():
     assert judged(attempt(GOOD, end=End()), lock_of("npu", uses_device=False)).verdict == "pass"
 
 
-def test_evidence_lost_to_an_interruption_is_neither_a_pass_nor_a_failure():
-    events = attempt(GOOD, end=None) + attempt({"a": None}, name="a2", end=End())
-    assert judged(events, lock_of("npu")).verdict == "error"
+def test_what_an_interrupted_attempt_met_still_counts():
+    lock, resumed = lock_of("npu", expect=("one",)), attempt({"a": None}, name="a2", end=End())
+    assert judged(attempt(GOOD, Met(True, ("one",)), end=None) + resumed, lock).verdict == "pass"
+    assert judged(attempt(GOOD, end=None) + resumed, lock).verdict == "fail"
+
+
+def test_a_lost_problem_is_not_a_pass():
+    assert judged(attempt(GOOD, end=End(faults=1))).verdict == "error"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from nightrig.agent import packages, preflight, tree
 from nightrig.agent.commands import run_commands
 from nightrig.agent.events import Events
 from nightrig.agent.job import CheckFailed, DeviceLost, Job
-from nightrig.agent.output import Search
 from nightrig.agent.supervisor import run_suite
 from nightrig.agent.tables import write_tables
 
@@ -52,7 +51,6 @@ def main(inbox: Path, outbox: Path) -> int:
 
 
 def _attempt(job: Job) -> None:
-    expected = Search(job.order.expect)
     try:
         _prepare(job)
         if job.order.interactive:
@@ -60,7 +58,7 @@ def _attempt(job: Job) -> None:
 
             hand_over(job)
         else:
-            job.output.searches.append(expected)
+            job.output.searches.append(job.expected)
             _run_tests(job)
             packages.require_torch(job, "after the tests")
     except CheckFailed as failure:
@@ -72,7 +70,7 @@ def _attempt(job: Job) -> None:
     tree.kill()
     job.output.cut()
     write_tables(job)
-    job.events.write("end", device_used=job.trail.device_used(), matched=expected.found)
+    job.events.write("end", faults=job.events.faults, **job.met())
 
 
 def _prepare(job: Job) -> None:

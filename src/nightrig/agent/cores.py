@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import itertools
 import os
 import re
 import resource
@@ -23,6 +24,7 @@ RESERVE = 1 << 30
 
 _SMALLEST_LIMIT = 256 << 20
 _CLOCK_SLACK = 1
+_SEARCHED_FOLDERS = 20_000
 _SET_PATTERN = "To get cores, run `sysctl kernel.core_pattern=core` on the host."
 
 
@@ -94,10 +96,10 @@ class CoreFinder:
         folders, self._visited = self._visited, set()
         return list(self._within([self._fixed_folder] if self._fixed_folder else folders, process))
 
-    def search(self, roots: Iterable[Path], process: Process) -> list[Core]:
+    def search(self, root: Path, process: Process) -> list[Core]:
         """For a core that must exist: native code or a shell changed the folder, which leaves no trail."""
-        folders = {folder for root in roots for folder, _, _ in os.walk(root)} if not self.obstacle else ()
-        return list(self._within(folders, process))
+        folders = (folder for folder, _, _ in os.walk(root))
+        return list(self._within(itertools.islice(folders, _SEARCHED_FOLDERS), process))
 
     def _changed(self, folder: str) -> bool:
         try:

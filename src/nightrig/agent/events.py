@@ -31,6 +31,7 @@ class Events:
         # Held for as long as the agent lives: a resumed run waits on it for an orphan to finish dying.
         fcntl.flock(self._file, fcntl.LOCK_EX)
         self._torn = False
+        self.faults = 0
 
     def write(self, event: str, **fields: object) -> None:
         """The line is with the kernel when this returns, so killing the agent cannot lose it."""
@@ -38,6 +39,7 @@ class Events:
         line = (text if text.isascii() else text.translate(_SURROGATES)).encode()
         if self._torn:
             raise OSError("events.jsonl ends in a line that could not be finished")
+        self.faults += event in ("check", "problem")
         while line:
             line = line[self._file.write(line) :]
             self._torn = bool(line)

@@ -21,7 +21,7 @@ from nightrig.agent.events import Events
 from nightrig.agent.evidence import Evidence, Scene
 from nightrig.agent.memory import OomCounter
 from nightrig.agent.order import Order
-from nightrig.agent.output import Output
+from nightrig.agent.output import Output, Search
 from nightrig.agent.parking import FATAL
 from nightrig.agent.process import Ending, Process, child_alarm, signal_name
 from nightrig.agent.text import decoded
@@ -62,6 +62,8 @@ class Job:
         self.env = suite_environment(order, self.cwd, inbox, self.artifacts, scratch)
         self.output = Output(outbox / "output.log")
         self.trail = Trail(Path(self.env["NIGHTRIG_TRAIL"]))
+        self.expected = Search(order.expect)
+        self._met: dict[str, object] = self.met()
         self.deadline = time.monotonic() + order.timeout["job"]
         self.services: list[int] = []
         """What set-up left running. It lives until the attempt ends."""
@@ -74,6 +76,15 @@ class Job:
         self._oom = OomCounter()
         self._oom_kills = 0
         self._dumps = (scratch / "dumps").open("a+b", buffering=0)
+
+    def met(self) -> dict[str, object]:
+        """Which of the suite's requirements its tests have met so far."""
+        return {"device_used": self.trail.device_used(), "matched": list(self.expected.found)}
+
+    def record_met(self) -> None:
+        if (met := self.met()) != self._met:
+            self._met = met
+            self.events.write("met", **met)
 
     def limit(self, seconds: float) -> float:
         return min(time.monotonic() + seconds, self.deadline)
@@ -164,8 +175,8 @@ class Job:
 
         return (
             pick(cores)
-            or pick(self._cores.search([self.source], process))
-            or pick(self._cores.search([Path(self.env.get("TMPDIR") or tempfile.gettempdir())], process))
+            or pick(self._cores.search(self.source, process))
+            or pick(self._cores.search(Path(self.env.get("TMPDIR") or tempfile.gettempdir()), process))
         )
 
     def _record_children(self, cores: list[Core], process: Process, test: str, output: str) -> str:

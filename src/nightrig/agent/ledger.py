@@ -37,6 +37,7 @@ class Ledger:
 
     def report(self, result: Result) -> None:
         """A result that no retry can change."""
+        self._job.record_met()
         self._job.events.result(result)
         self.reported.add(result.id)
         self.pending.pop(result.id, None)

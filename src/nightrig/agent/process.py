@@ -75,6 +75,7 @@ class Process:
         parks: bool,
     ) -> None:
         self._output, self._alarm, self._parks = output, alarm, parks
+        self._looked = 0.0
         self.talks = talks
         self.started = time.time()
         self._ending: Ending | None = None
@@ -107,7 +108,7 @@ class Process:
                 return self._ending
             left = deadline - time.monotonic()
             self._wait(max(0, min(left, _PARKING_POLL if self._parks else _LONGEST_POLL)))
-            if self._ending is None and self._parks and (found := parking.parked(self.pid)):
+            if self._ending is None and self._parks and (found := self._parked()):
                 return Ending(signal=found[1], parked_thread=found[0])
             if left <= 0 and self._ending is None and not self._messages:
                 return Ending(timed_out=True)
@@ -124,6 +125,14 @@ class Process:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _parked(self) -> tuple[int, int] | None:
+        """Other threads run on beside a parked one, so no result is believed without a look."""
+        reporting = any(message["kind"] != "start" for message in self._messages)
+        if not reporting and time.monotonic() - self._looked < _PARKING_POLL:
+            return None
+        self._looked = time.monotonic()
+        return parking.parked(self.pid)
 
     def _wait(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):

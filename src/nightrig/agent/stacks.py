@@ -128,7 +128,7 @@ def _idle(thread: Thread) -> bool:
     """Waiting, and not on behalf of a test: a test that waits for a crashed thread is part of the story."""
     if any("nightrig/agent/runners" in frame.place for frame in thread.frames):
         return False
-    return not thread.frames or bool(_IDLE.search(thread.frames[0][0 if thread.frames[0].native else 1]))
+    return all(_IDLE.search(top.function if top.native else top.place) for top in thread.frames[:1])
 
 
 def signature(cause: str, python: list[Thread], native: list[Thread]) -> str:

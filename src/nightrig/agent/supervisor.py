@@ -59,7 +59,7 @@ class _Runner:
         self._failures: list[Message] = []
         self._unprobed: Result | None = None
         self._status: int | None = None
-        self._progress = self._failed = self._poisoned = False
+        self._progress = self._failed = self._aborted = self._poisoned = False
         self._fatal_texts = {re.escape(text): text for text in job.order.fatal}
         self._fatal = Search(self._fatal_texts)
 
@@ -156,8 +156,9 @@ class _Runner:
             result = result._replace(output=output + clipped(message["log"], 8000), crash=crash)
             if job.ran_out_of_memory():
                 result = _remark(result, "A process was killed during this test: out of memory.")
+        self._aborted = message["aborts"]
         if outcome != "skipped":
-            self._ledger.count(crashed=message["aborts"])
+            self._ledger.count(crashed=self._aborted)
         self._fatal.feed(f"{result.message}\n{result.detail}\n".encode(errors="replace"))
         self._progress = True
         self._unprobed = result
@@ -212,7 +213,9 @@ class _Runner:
         """pytest's 1 is explained by a failure, and its 5, no tests, is for the judge."""
         if self._phase == "starting" and self._progress:
             return  # a node id among the arguments is in an unloadable file; the next runner leaves it out
-        if self._phase == "starting" or not (status in (0, 5) or self._failed):
+        if self._phase == "starting" or not (
+            status in (0, 5) or (status == 1 and self._failed) or self._aborted
+        ):
             output = clipped(self._job.output.cut().strip(), 2000)
             self._job.events.write("problem", message=f"the runner exited with status {status}:\n{output}")
 

@@ -7,7 +7,18 @@ from typing import TypeVar
 from msgspec.structs import force_setattr
 
 from nightrig.values.attempt import Shard
-from nightrig.values.events import Begin, Check, Collected, End, Event, Exit, Infrastructure, Result, Start
+from nightrig.values.events import (
+    Begin,
+    Check,
+    Collected,
+    End,
+    Event,
+    Exit,
+    Infrastructure,
+    Problem,
+    Result,
+    Start,
+)
 
 E = TypeVar("E", bound=Event)
 
@@ -40,6 +51,8 @@ class Transcript:
             found.append(self.exit.error)
         if self.headless:
             found.append("events.jsonl has events that belong to no attempt")
+        if self.end and len(self.all(Check)) + len(self.all(Problem)) < self.end.faults:
+            found.append("events.jsonl is damaged: it has lost a failed check or a fault of the job")
         if found:
             return found
         if self.exit is None:

@@ -17,7 +17,7 @@ from nightrig.judge.triage import group_failures
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Shard
 from nightrig.values.baseline import Baseline
-from nightrig.values.events import Check, Collected, Crash, Event, Problem, Table
+from nightrig.values.events import Check, Collected, Crash, End, Event, Met, Problem, Table
 from nightrig.values.history import Record
 from nightrig.values.job import Axes
 from nightrig.values.lock import Lock
@@ -69,9 +69,7 @@ def judge_job(
         if not partial and comparison and "not_run" not in counts:
             failures += sharp_drop(executed, comparison.expected)
         if not partial and lock and executed:
-            unmet, unknown = _requirements(attempts, suite, lock)
-            failures += unmet
-            errors += unknown
+            failures += _requirements(attempts, suite, lock)
 
     crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
     groups = group_failures(tests, crashes, rules)
@@ -172,24 +170,23 @@ def _too_few(executed: int, least: int) -> list[str]:
     return [f"only {executed} executed, and min_tests is {least}"]
 
 
-def _requirements(attempts: list[Transcript], suite: Suite, lock: Lock) -> tuple[list[str], list[str]]:
-    """Which of `uses_device` and `expect` were not met, and which can no longer be told.
-
-    Only `End` holds the evidence. An interrupted attempt that ran tests may have met what the others did not.
-    """
-    ends = [attempt.end for attempt in attempts if attempt.end]
-    matched = {pattern for end in ends for pattern in end.matched}
+def _requirements(attempts: list[Transcript], suite: Suite, lock: Lock) -> list[str]:
+    """Which of `uses_device` and `expect` no attempt met, whether or not it got to its end."""
+    reports: list[Met | End] = [met for attempt in attempts for met in attempt.all(Met)]
+    reports += [attempt.end for attempt in attempts if attempt.end]
+    matched = {pattern for report in reports for pattern in report.matched}
     unmet = [
         f"the output never matched `{pattern}` (expect)" for pattern in suite.expect if pattern not in matched
     ]
     watched = suite.uses_device and lock.device.type != "cpu" and lock.torch
-    if watched and not any(end.device_used for end in ends):
-        unmet.append(
-            f"the tests never touched the {lock.device.type} device: check the suite's device switch, "
-            "or set `uses_device: false`"
-        )
-    if unmet and any(attempt.results and not attempt.end for attempt in attempts):
-        return [], [
-            f"an interruption lost the evidence, so run the job afresh. After it, {each}" for each in unmet
-        ]
-    return unmet, []
+    if watched and not any(report.device_used for report in reports):
+        if any(attempt.all(Crash) for attempt in attempts):
+            unmet.append(
+                f"no test was seen to use the {lock.device.type} device, though one that crashed may have"
+            )
+        else:
+            unmet.append(
+                f"the tests never touched the {lock.device.type} device: check the suite's device switch, "
+                "or set `uses_device: false`"
+            )
+    return unmet

@@ -130,16 +130,38 @@ class Table(_Event, frozen=True, tag="table"):
     rows: tuple[tuple[str, ...], ...]
 
 
+class Met(_Event, frozen=True, tag="met"):
+    """What `End` will say, as soon as it is known, so that an interrupted attempt still counts."""
+
+    device_used: bool = False
+    matched: tuple[str, ...] = ()
+
+
 class End(_Event, frozen=True, tag="end"):
     """The agent got to its end. Whether the device and the output were as required is judged over all shards."""
 
     device_used: bool = False
     matched: tuple[str, ...] = ()
     """The suite's `expect` patterns that this attempt's output matched."""
+    faults: int = 0
+    """How many `Check` and `Problem` events the agent wrote. If fewer are there, the file is damaged."""
 
 
 Event = (
-    Begin | Exit | Facts | Process | Collected | Start | Result | Check | Problem | Infrastructure | Crash | Table | End
+    Begin
+    | Exit
+    | Facts
+    | Process
+    | Collected
+    | Start
+    | Result
+    | Check
+    | Problem
+    | Infrastructure
+    | Crash
+    | Table
+    | Met
+    | End
 )
 
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from nightrig_startup import device_use
+from nightrig_startup import device_use  # type: ignore[import-not-found]
 
 TYPE = os.environ.get("NIGHTRIG_DEVICE", "cpu")
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import traceback
 
-from nightrig_startup import device_use
+from nightrig_startup import device_use  # type: ignore[import-not-found]
 
 from nightrig.agent.runners import Settings, device
 from nightrig.agent.runners.channel import Channel, summary
@@ -46,11 +46,10 @@ def _load() -> str:
 
 
 def _load_in_child() -> str:
-    code = f"import os, sys, torch; os._exit({_BACKEND!r} not in sys.modules)"
+    code = "import os, sys; sys.path[:] = filter(None, sys.path); import torch; "
+    code += f"os._exit({_BACKEND!r} not in sys.modules)"
     env = {**os.environ, "NIGHTRIG_DEVICE": "cpu"}  # what it allocates as it loads is not the suite's use
-    status = subprocess.run(
-        [sys.executable, "-c", code], cwd=os.path.dirname(os.__file__), env=env
-    ).returncode
+    status = subprocess.run([sys.executable, "-c", code], env=env).returncode
     return f"`import torch` does not load it in a child process (status {status})" if status else ""
 
 

@@ -11,17 +11,12 @@ from nightrig.agent.text import last_line
 
 _TIMEOUT = re.compile(r"Failed: Timeout \(?>")
 """From pytest-timeout's signal method."""
-_FORKED_CRASH = "???"
-"""The phase that pytest-forked reports when the child died, even for a test that is marked xfail."""
 
 
 def fold(reports: Sequence[Any], raised: Sequence[str]) -> Outcome:
     """`raised` sums up each exception that the test raised, whatever a mark or a plugin made of it."""
     failures = [report for report in reports if report.outcome in ("failed", "rerun")]
-    crashes = [report for report in reports if report.when == _FORKED_CRASH]
-    detail = "\n\n".join(_label(report) + report.longreprtext for report in crashes or failures)
-    if crashes:
-        return Outcome("crashed", last_line(detail.partition("\n")[0]), detail)
+    detail = "\n\n".join(_label(report) + report.longreprtext for report in failures)
     log = _log(reports[-1]) if failures else ""
     timeout = next(filter(_TIMEOUT.match, raised), None)
     if timeout:
@@ -73,5 +68,5 @@ def _label(report: Any) -> str:
 
 
 def _log(report: Any) -> str:
-    """What `logging` and pytest-forked caught. All other output reaches the supervisor directly."""
+    """What pytest caught from `logging`. All other output reaches the supervisor directly."""
     return "".join(f"\n--- {title}\n{text}\n" for title, text in report.sections)

@@ -7,14 +7,14 @@ import os
 import sys
 import traceback
 import unittest
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from nightrig.agent.naming import Distinct, FileNames
-from nightrig.agent.runners import Settings, pytest_config, pytest_reports
+from nightrig.agent.runners import Settings, forking, pytest_config, pytest_reports
 from nightrig.agent.runners.channel import Channel, Outcome, summary
 
 _Wrapper = Generator[None, Any, None]
@@ -130,6 +130,7 @@ class _Loop:
         self._reports: list[pytest.TestReport] = []
         self._raised: list[str] = []
         self._set_up = False
+        self._report_try: Callable[[Outcome], None] = self._between_tries
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -140,27 +141,45 @@ class _Loop:
         self._channel.claim_faults()
         if session.config.option.collectonly:
             return True
+        forked = _take_over_forking(session)
         for test, following in zip(tests, [*session.items[1:], None]):
-            self._run(test, items[test], following)
+            self._test, self._item = test, items[test]
+            self._channel.start(test)
+            if self._item in forked:
+                self._run_forked(self._item)
+            else:
+                self._run(self._item, None if following in forked else following)
+            self._item = None
             if session.shouldstop or session.shouldfail:
                 break
         return True
 
-    def _run(self, test: str, item: pytest.Item, following: pytest.Item | None) -> None:
-        self._test, self._item = test, item
-        self._begin()
+    def _run(self, item: pytest.Item, following: pytest.Item | None) -> None:
         try:
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            outcome = self._last_try(item, following)
         except BaseException as error:
             message = "; ".join([*self._raised, f"pytest was stopped in this test by {summary(error)}"])
             self._channel.result(Outcome("error", message, traceback.format_exc(-10)), aborts=True)
             raise
-        finally:
-            self._item = None
-        self._channel.result(pytest_reports.fold(self._reports, self._raised))
+        self._channel.result(outcome)
 
-    def _begin(self) -> None:
+    def _run_forked(self, item: pytest.Item) -> None:
+        def in_child(report: Callable[[Outcome], None]) -> None:
+            self._report_try = report
+            report(self._last_try(item, None))
+
+        *earlier, last = forking.tries_in_child(in_child)
+        for outcome in earlier:
+            self._between_tries(outcome)
+        self._channel.result(last)
+
+    def _last_try(self, item: pytest.Item, following: pytest.Item | None) -> Outcome:
         self._reports, self._raised, self._set_up = [], [], False
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        return pytest_reports.fold(self._reports, self._raised)
+
+    def _between_tries(self, outcome: Outcome) -> None:
+        self._channel.result(outcome)
         self._channel.start(self._test)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -170,8 +189,8 @@ class _Loop:
             outcome = pytest_reports.fold(self._reports, self._raised)
             if self._raised and not outcome.detail and outcome.outcome == "error":
                 outcome = Outcome("failed", "\n".join(self._raised))
-            self._channel.result(outcome)
-            self._begin()
+            self._report_try(outcome)
+            self._reports, self._raised = [], []
         self._set_up = True
         yield
 
@@ -191,3 +210,14 @@ class _Loop:
         answer = yield
         if self._item and self._channel.supervised and not answer.excinfo and answer.get_result():
             answer.force_result((answer.get_result()[0], "", ""))
+
+
+def _take_over_forking(session: pytest.Session) -> set[pytest.Item]:
+    """The tests that pytest-forked would have forked for."""
+    plugins = session.config.pluginmanager
+    for plugin in plugins.get_plugins():
+        if getattr(plugin, "__name__", None) == "pytest_forked":
+            plugins.unregister(plugin)
+            every = session.config.option.forked
+            return {item for item in session.items if every or item.get_closest_marker("forked")}
+    return set()

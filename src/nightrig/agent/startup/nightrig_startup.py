@@ -91,12 +91,13 @@ class DeviceUse:
             if hasattr(module, name):
                 _around(module, name, self.ignored)
         _around(os, "_exit", self.ignored)
+        atexit.register(self.stop)
         atexit.register(self.sample)
         os.register_at_fork(after_in_child=self._start_polling)
         self._start_polling()
 
     def stop(self) -> None:
-        """For a process that is ours, not the suite's."""
+        """At exit, and in a process that is ours and not the suite's."""
         self._seen = True
 
     def sample(self) -> None:
@@ -135,7 +136,7 @@ class DeviceUse:
                 chips = range(module.device_count())
                 peak = sum(module.max_memory_allocated(chip) for chip in chips)
                 count = sum(module.memory_stats(chip).get("allocation.all.allocated", 0) for chip in chips)
-        return peak, count
+        return int(peak), int(count)
 
     def _start_polling(self) -> None:
         """For a process that crashes or is killed. `threading` does not list this thread."""

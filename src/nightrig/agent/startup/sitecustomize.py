@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 
-import nightrig_startup
+import nightrig_startup  # type: ignore[import-not-found]
 
 
 def _run_hidden_sitecustomize() -> None:

@@ -1,0 +1,157 @@
+import resource
+import subprocess
+import sys
+
+import pytest
+import zstandard
+
+from nightrig.agent import cores, stacks
+from nightrig.agent.elf import read_core
+from nightrig.values.events import Crash
+from nightrig.values.host import Cores
+from nightrig.values.suite import Command, Timeouts
+from support.faults import FAULT, FILE, between
+
+SEGFAULT = "import ctypes; ctypes.string_at(0)"
+needs_cores = pytest.mark.skipif(
+    bool(cores.obstacle(cores.host_pattern(), resource.getrlimit(resource.RLIMIT_CORE)[1], 1 << 40))
+    or "/" in cores.host_pattern(),
+    reason="this host does not write cores to the working directory",
+)
+
+
+@needs_cores
+def test_a_crash_gets_stacks_logs_and_one_core_for_each_signature(run, tools):
+    body = """
+    for _ in range(3):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    def test_fault(tmp_path):
+        pathlib.Path(os.environ["CHIP_LOGS"], "plog.txt").write_text("ECC")
+        print("last words")
+        os.chdir(tmp_path)
+        segfault()
+    def test_again():
+        os.mkdir("deep")
+        ctypes.CDLL(None).chdir(b"deep")
+        segfault()
+    """
+    done = run({FILE: between(body)}, tools=tools, log_variable="CHIP_LOGS")
+    first, second = done.all(Crash)
+    assert (first.cause, first.test, first.name) == ("SIGSEGV", FAULT, done.result(FAULT).crash)
+    assert "string_at" in first.python_stack.splitlines()[1]
+    assert "3 idle" in first.python_stack and "threading.py" not in first.python_stack
+    assert "ffi_call" in first.native_stack and "ffi_call" in second.native_stack
+    assert second.signature == first.signature and not second.core and "earlier crash" in second.note
+    folder = done.out / "crashes" / first.name
+    assert (folder / "device-logs/plog.txt").read_text() == "ECC"
+    assert "last words" in (folder / "output.txt").read_text()
+    assert zstandard.decompress((folder / first.core).read_bytes()).startswith(b"\x7fELF")
+    assert not [*done.source.rglob("core*"), *done.tmp.rglob("core*")]
+
+
+@needs_cores
+def test_cores_of_children_are_taken_and_a_strangers_is_not(attempt, tools):
+    body = f"""
+    def test_fault(tmp_path):
+        os.chdir("stranger")
+        os.utime(next(pathlib.Path().glob("core*")))
+        subprocess.run([sys.executable, "-c", {SEGFAULT!r}], cwd=tmp_path, start_new_session=True)
+    """
+    job = attempt({FILE: between(body), "stranger/core.py": ""}, tools=tools, cores=Cores(budget=1000))
+    folder = job.source / "stranger"
+    subprocess.run(["bash", "-c", 'ulimit -c hard; "$0" -c "$1"', sys.executable, SEGFAULT], cwd=folder)
+    before = sorted(folder.iterdir())
+    assert any(map(read_core, before))
+    crash = job.run().one(Crash)
+    assert (crash.child, crash.test, job.outcomes[FAULT]) == (True, FAULT, "passed")
+    assert "string_at" in crash.python_stack
+    assert not crash.core and "cores.budget" in crash.note
+    assert sorted(folder.iterdir()) == before
+    assert not [path for path in (job.out / "crashes").rglob("*") if path.is_file() and path.suffix != ".txt"]
+
+
+@needs_cores
+def test_a_command_that_crashes_elsewhere_has_its_core(run, tools):
+    command = Command(f"cd sub; python -c '{SEGFAULT}'; echo never")
+    done = run({"sub/x": ""}, tools=tools, commands={"boom": command})
+    crash = done.one(Crash)
+    assert (done.outcomes, crash.cause, crash.core) == ({"boom": "crashed"}, "SIGSEGV", "core.zst")
+
+
+def test_a_native_stack_where_cores_are_forbidden(attempt, tools):
+    body = """
+    def test_fault(): segfault()
+    def test_forked_child_still_dies():
+        child = os.fork()
+        if not child:
+            segfault()
+        assert os.waitpid(child, 0)[1] == signal.SIGSEGV
+    """
+    job = attempt({FILE: between(body)}, tools=tools)
+    crash = job.run(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0))).one(Crash)
+    assert (crash.cause, crash.core) == ("SIGSEGV", "")
+    assert "To get cores" in crash.note and "ffi_call" in crash.native_stack
+    assert list(job.outcomes.values()) == ["passed", "crashed", "passed", "passed"]
+
+
+def test_a_hang_has_both_stacks(run, tools):
+    files = {FILE: between("def test_fault(): ctypes.PyDLL(None).sleep(60)")}
+    crash = run(files, tools=tools, timeout=Timeouts(test=2)).one(Crash)
+    assert "test_fault" in crash.python_stack.splitlines()[1] and "sleep" in crash.native_stack
+    assert crash.signature == f"timeout in test_fault ({FILE})"
+
+
+def test_out_of_memory_is_named_and_a_plain_sigkill_is_not(attempt, engine, base_image):
+    commands = {
+        "greedy": Command("python3 -c 'x = bytearray(b\"x\") * (1 << 30)'"),
+        "killed": Command("kill -KILL $$"),
+        "fine": Command("true"),
+    }
+    job = attempt({}, commands=commands)
+    package = (job.inbox / "lib/nightrig").resolve()
+    engine.containers.run(
+        base_image,
+        ["python3", *map(str, job.command[1:])],
+        environment={"NIGHTRIG_SOURCE": str(job.source)},
+        volumes=[f"{job.out.parent}:{job.out.parent}", f"{package}:{package}:ro"],
+        user=job.out.stat().st_uid,
+        mem_limit="128m",
+        memswap_limit="128m",
+        network_mode="none",
+        init=True,
+        remove=True,
+    )
+    assert [crash.cause for crash in job.all(Crash)] == ["out of memory", "SIGKILL"]
+    assert job.outcomes == {"greedy": "crashed", "killed": "crashed", "fine": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "limit", "free", "word"),
+    [
+        ("|/usr/share/apport/apport %p", -1, 1 << 40, "core_pattern=core"),
+        ("/no/such/folder/core.%p", -1, 1 << 40, "no folder"),
+        ("core", 0, 1 << 40, "ulimit"),
+        ("core", -1, 1 << 30, "disk space"),
+    ],
+)
+def test_why_there_can_be_no_core(pattern, limit, free, word):
+    assert word in cores.obstacle(pattern, limit, free)
+    assert cores.obstacle("core.%e.%p", -1, 1 << 40) == ""
+
+
+def test_one_kernel_has_one_signature_from_any_test_and_either_tool():
+    pystack = """Traceback for thread 7 [] (most recent call last):
+    (Python) File "/a/test_one.py", line 3, in test_one
+    (C) File "???", line 0, in at::conv(at::Tensor const&) (libtorch_cpu.so)
+    (C) File "???", line 0, in __memcpy_evex (libc.so.6)
+    (C) File "???", line 0, in __restore_rt (libc.so.6)
+    (C) File "???", line 0, in vendor_handler (libvendor.so)
+"""
+    py_spy = """Thread 9 (idle)
+    __memcpy_avx (libc.so.6)
+    at::conv (/env/libtorch_cpu.so)
+    test_two (/b/test_two.py:8)
+"""
+    for text in (pystack, py_spy):
+        threads = stacks.native_threads(text, 0)
+        assert stacks.signature("SIGSEGV", stacks.python_only(threads), threads) == "SIGSEGV in at::conv"
