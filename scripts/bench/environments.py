@@ -135,11 +135,12 @@ def docker(work: Path) -> None:
     job = next_night()
     try:
         job.prepare()
+        job.runtime.engine.settle(threading.Event())
         job = next_night()
         for folder in ("wheels", "source"):
             shutil.copytree(work / folder, context / folder)
         (context / "Dockerfile").write_text(ONE_STAGE.format(base=base, requirements=" ".join(REQUIREMENTS)))
-        ours, peer = medians(job.prepare, one_stage, rounds=1)
+        peer, ours = medians(one_stage, job.prepare, rounds=1)
         row("the image for a new nightly, against a one-stage Dockerfile with pip", ours, peer, 0.3)
     finally:
         job.runtime.prune(0, lambda _: None)

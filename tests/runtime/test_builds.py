@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from nightrig.errors import Cancelled, SetupError
+from nightrig.errors import Cancelled, InfrastructureError, SetupError
 from nightrig.values.device import Backend, Device
 from nightrig.values.lock import Wheel
 from support.runtimes import SETUPTOOLS, processes_with
@@ -98,6 +98,12 @@ def test_a_backend_that_does_not_build_is_tried_once(rig, build, message):
             rig.prepare(lock)
         assert caught.value.check == "backend-build"
         assert sum("the_vendor" in line for line in rig.built()) == tries
+
+
+@pytest.mark.parametrize("build", ["kill -KILL $$", "echo hello >/dev/full"])
+def test_a_build_that_the_host_ended_is_no_test_failure(rig, build):
+    with pytest.raises(InfrastructureError, match="building the_vendor"):
+        rig.prepare(nightly(rig, 1, **vendor(rig, build)))
 
 
 def test_a_build_gets_no_secret(rig, monkeypatch):

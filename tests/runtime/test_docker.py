@@ -328,3 +328,4 @@ def test_a_fleet_builds_each_layer_once(own, engine, registry, tmp_path, monkeyp
     assert (alone.lock.image, len(alone.notes)) == ("", 1)
     assert "was not shared" in alone.notes[0]
     third.clear()
+    assert engine.api.images(f"{registry}/fleet") == []

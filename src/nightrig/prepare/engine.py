@@ -77,6 +77,7 @@ class Engine:
 
         with _asking("connect"):
             self._client = docker.from_env(timeout=20, max_pool_size=64)
+        self._removals: list[Future[None]] = []
         self._api: Any = self._client.api
         self._api.timeout = 180  # Builds, transfers and waits for a container have no limit.
 
@@ -210,6 +211,11 @@ class Engine:
         with contextlib.suppress(Refused), _asking("remove a container"):
             self._api.remove_container(container, v=True, force=True)
 
+    def settle(self, cancel: threading.Event) -> None:
+        """Waits until the containers that made layers are gone."""
+        with contextlib.suppress(Cancelled):
+            cancellable(lambda: wait(self._removals.copy()), cancel)
+
     def _stop(self, name: str, running: Future[Outcome]) -> None:
         with contextlib.suppress(Refused), _asking("stop a container"):
             self._api.kill(name, "SIGTERM")
@@ -240,8 +246,11 @@ class Engine:
                 then(name)
             return Outcome(status, log, bool(state.get("OOMKilled")))
         finally:
-            with contextlib.suppress(InfrastructureError):
-                self.remove(name)
+            removal = in_background(lambda: self.remove(name))
+            if then and not cancel.is_set():
+                self._removals.append(removal)  # Deleting a second copy of torch takes seconds.
+            else:
+                wait([removal])
 
     def _converse(self, name: str, attached: Any) -> str:
         from docker.utils.socket import STDERR

@@ -76,7 +76,8 @@ class Environments:
         with self._claim(Path(prepared.place)) as copy:
             self._restore(copy, supply)
             yield copy
-            if _edited(copy.expected(), _manifest(copy.root)):
+            # Most of torch's files are headers. They can wait for the check before the next use.
+            if _edited(copy.expected(), _manifest(copy.root, but=b"include")):
                 self._restore(copy, supply)
 
     def prune(self, older_than_seconds: float, say: Say) -> None:
@@ -164,8 +165,8 @@ class Environments:
         return steps.Outcome(outcome.status, variables.masked(outcome.log, self.host))
 
 
-def _manifest(root: Path) -> Manifest:
-    """All but the bytecode, which a copy is meant to gather."""
+def _manifest(root: Path, but: bytes = b"") -> Manifest:
+    """Without the folders named `but`, or the bytecode, which a copy is meant to gather."""
     manifest: Manifest = {}
     folders = [os.fsencode(root)] if root.is_dir() else []
     while folders:
@@ -174,7 +175,7 @@ def _manifest(root: Path) -> Manifest:
                 if not entry.is_dir(follow_symlinks=False):
                     facts = entry.stat(follow_symlinks=False)
                     manifest[entry.path] = facts.st_ino, facts.st_size, facts.st_mtime_ns
-                elif entry.name != b"__pycache__":
+                elif entry.name not in (b"__pycache__", but):
                     folders.append(entry.path)
     return manifest
 

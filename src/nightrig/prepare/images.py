@@ -72,18 +72,26 @@ class Images:
 
     def prune(self, older_than_seconds: float, say: Say) -> None:
         """Only images that this cache's jobs used. The engine keeps one that a container still needs."""
+        self.engine.settle(threading.Event())
         for folder in (self.cache.folder / "images").glob("*/"):
             if time.time() - folder.stat().st_mtime < older_than_seconds:
                 continue
             name = f"{REPOSITORY}:{folder.name}"
             image = self.engine.image(name)
             with contextlib.suppress(Refused):
-                copies = [tag for tag in image.tags if tag.endswith(f":{folder.name}")] if image else []
-                for tag in sorted(copies, key=name.__eq__):
-                    self.engine.untag(tag)
-                shutil.rmtree(folder, ignore_errors=True)
                 if image:
+                    self._remove(image, name)
                     say(f"removed image {name}")
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _remove(self, image: Image, name: str) -> None:
+        """With its tag in the registry's name, and the digests that would keep it once it has no tag."""
+        copies = [tag for tag in image.tags if tag_of(tag) == tag_of(name)]
+        for tag in sorted(copies, key=name.__eq__):
+            self.engine.untag(tag)
+        if (left := self.engine.image(image.id)) and not left.tags:
+            for reference in left.digests:
+                self.engine.untag(reference)
 
     def _recorded(self, reference: str, notes: list[str], say: Say, cancel: threading.Event) -> str:
         problem = "it is no longer in the registry"

@@ -43,24 +43,26 @@ class Registry:
         return self.engine.image(name)
 
     def publish(self, names: Sequence[str]) -> str:
-        """Pushes those that the registry lacks. Returns the last one's `repository@digest`."""
-        reference = ""
-        for name in names:
-            try:
-                reference = self._published(name) if self.address else ""
-            except Refused as error:
-                self._give_up(error)
-                return ""
-        return reference
-
-    def _published(self, name: str) -> str:
-        if not (image := self.engine.image(name)):
+        """Returns the last one's `repository@digest`. Unless the registry has that, it gets all it lacks."""
+        if not self.address:
             return ""
-        for reference in image.digests:
-            if repository(reference) == self.address.removeprefix("docker.io/") and self._has(reference):
-                return reference
+        try:
+            return self._reference(names[-1]) or [self._push(name) for name in names][-1]
+        except Refused as error:
+            self._give_up(error)
+            return ""
+
+    def _reference(self, name: str) -> str:
+        image = self.engine.image(name)
+        address = self.address.removeprefix("docker.io/")
+        known = (each for each in (image.digests if image else ()) if repository(each) == address)
+        return next(filter(self._has, known), "")
+
+    def _push(self, name: str) -> str:
+        if (reference := self._reference(name)) or not self.engine.image(name):
+            return reference
         self.say(f"pushing {name} to {self.address}")
-        self.engine.tag(image.id, self._remote(name))
+        self.engine.tag(name, self._remote(name))
         return self.engine.push(self._remote(name), self.cancel)
 
     def _has(self, reference: str) -> bool:

@@ -1,6 +1,7 @@
 """Gets the wheels of a lock: fetched, or built inside the job's own environment and cached."""
 
 import functools
+import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -184,7 +185,7 @@ class Supply:
             (work / "built").mkdir()
             cancellable(lambda: order.unpack(work / "source"), self.cancel)
             outcome = workshop(steps.build(work, order.command, order.version, requirements))
-            if outcome.status == steps.UNFIT or (outcome.status and outcome.out_of_memory):
+            if outcome.status and _is_the_hosts_fault(outcome):
                 outcome.require(f"building {order.what}" + ", out of memory," * outcome.out_of_memory)
             if outcome.status:
                 raise SetupError(order.check, f"{order.what} does not build:\n{outcome.tail()}", outcome.log)
@@ -200,6 +201,12 @@ class _Order:
     version: str = "0.0.0"
     command: str = ""
     package: str = ""
+
+
+def _is_the_hosts_fault(outcome: steps.Outcome) -> bool:
+    killed = outcome.status < 0 or outcome.status in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+    full = "No space left on device" in outcome.log
+    return killed or full or outcome.out_of_memory or outcome.status == steps.UNFIT
 
 
 def _product(folder: Path, order: _Order, log: str) -> tuple[Path, str, str]:

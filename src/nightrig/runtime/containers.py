@@ -61,6 +61,8 @@ class DockerRuntime:
             return Ending()
         except (InfrastructureError, OSError) as error:
             return Ending(error=str(error))
+        finally:
+            self.engine.settle(cancel)
 
     def sweep(self) -> None:
         for container, its_owner in self.engine.owners().items():
