@@ -58,7 +58,7 @@ def assert_gradients(
     By default all floating-point tensors take part.
     """
     __tracebackhide__ = True
-    given: dict[int | str, Any] = {**dict(enumerate(_listed(args))), **(kwargs or {})}
+    given: dict[int | str, Any] = dict([*enumerate(_listed(args)), *(kwargs or {}).items()])
     if unknown := set(inputs or ()) - given.keys():
         raise ValueError(f"inputs names {sorted(unknown, key=str)}, but the arguments are {list(given)}")
     for key, value in given.items():

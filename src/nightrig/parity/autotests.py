@@ -48,17 +48,18 @@ def autotest(
             label = f"{function.__module__.rpartition('.')[2]}.{name}-{dtype_name(dtype)}-{check}-{mode}"
             _Search(call, arguments, dtype, check == "backward", mode).conclude(count, label)
 
-        # Not functools.wraps: pytest would take the function's own parameters for fixtures.
-        for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
-            setattr(test, attribute, getattr(function, attribute))
-        test.__dict__.update(function.__dict__)
         cases = [
             pytest.param(dtype, check, mode, id=f"{dtype_name(dtype)}-{check}-{mode}")
             for dtype in dtypes
             for check in ("forward", "backward")
             for mode in modes.selected()
         ]
-        return pytest.mark.parametrize(("dtype", "check", "mode"), cases)(test)
+        test.__dict__.update(function.__dict__)
+        pytest.mark.parametrize(("dtype", "check", "mode"), cases)(test)
+        # Not functools.wraps: pytest would take the function's own parameters for fixtures.
+        for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(test, attribute, getattr(function, attribute))
+        return test
 
     return decorate
 

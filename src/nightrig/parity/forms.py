@@ -81,7 +81,8 @@ def _lstsq(call: Call, solution: Tensor, *by_driver: Tensor) -> Sequence[Tensor]
 
 def _along(call: Call, position: int, *outputs: Tensor) -> tuple[Tensor, ...]:
     """The input and the outputs, each with the operator's dimension last."""
-    source, dim = torch.atleast_1d(_input(call)), _argument(call, position, "dim", -1)
+    source, dim = _input(call), _argument(call, position, "dim", -1)
+    source = source.reshape(source.shape or (1,))
     kept = (each if each.ndim == source.ndim else each.unsqueeze(dim) for each in outputs)
     return tuple(each.movedim(dim, -1) for each in (source, *kept))
 

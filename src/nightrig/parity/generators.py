@@ -13,7 +13,7 @@ from torch import Tensor
 from nightrig.parity.rule import widest
 
 _ABSENT = object()
-_TICKETS = 720
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Rejected(Exception):
@@ -42,6 +42,10 @@ class Example:
 
     def seed(self) -> int:
         return int(self.draw(strategies.integers(0, 2**16)))
+
+    def share(self) -> float:
+        """Even over [0, 1), and shrinking to 0. Hypothesis favours small numbers, which this scatters."""
+        return float(self.seed() * _GOLDEN % 1)
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., "Generator"]:
@@ -103,27 +107,24 @@ def nothing() -> Generator:
 
 def integer(low: Any, high: Any) -> Generator:
     """From `low` to `high`, both included."""
-    return _between(strategies.integers, low, high)
+    return Generator(lambda example: example.draw(strategies.integers(*_bounds(example, low, high))))
 
 
 def real(low: Any, high: Any) -> Generator:
-    """A float from `low` to `high`."""
+    """A float from `low` to `high`. Hypothesis's own favour values like 1e-300, which float32 cannot hold."""
 
-    def evenly_spaced(low: float, high: float) -> strategies.SearchStrategy[float]:
-        # Hypothesis's own floats favour values like 1e-300, which say nothing about a float32 kernel.
-        return strategies.integers(0, 1000).map(lambda step: min(low + (high - low) * step / 1000, high))
-
-    return _between(evenly_spaced, low, high)
-
-
-def _between(strategy: Callable[[Any, Any], strategies.SearchStrategy[Any]], *bounds: Any) -> Generator:
-    def make(example: Example) -> Any:
-        low, high = example.value(bounds)
-        if low > high:
-            raise Rejected(f"there is no number from {low} to {high}")
-        return example.draw(strategy(low, high))
+    def make(example: Example) -> float:
+        least, most = _bounds(example, low, high)
+        return float(least + (most - least) * example.share())
 
     return Generator(make)
+
+
+def _bounds(example: Example, *bounds: Any) -> tuple[Any, Any]:
+    low, high = example.value(bounds)
+    if low > high:
+        raise Rejected(f"there is no number from {low} to {high}")
+    return low, high
 
 
 def oneof(*choices: Any, weights: Sequence[float] | None = None) -> Generator:
@@ -132,12 +133,9 @@ def oneof(*choices: Any, weights: Sequence[float] | None = None) -> Generator:
     if len(odds) != len(choices) or min(odds, default=0) < 0 or not sum(odds):
         raise ValueError("oneof needs at least one choice, and for each a weight of 0 or more, not all 0")
     limits = list(itertools.accumulate(odds))
-
-    def make(example: Example) -> Any:
-        ticket = example.draw(strategies.sampled_from(range(_TICKETS)))
-        return example.value(choices[bisect.bisect(limits, limits[-1] * (ticket + 0.5) / _TICKETS)])
-
-    return Generator(make)
+    return Generator(
+        lambda example: example.value(choices[bisect.bisect(limits, limits[-1] * example.share())])
+    )
 
 
 def tensor(
@@ -152,10 +150,11 @@ def tensor(
         sizes = example.value(shape)
         if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
             sizes = sizes[0]
-        least, most, kind = example.value((low, high, example.dtype if dtype is None else dtype))
+        least, most = _bounds(example, low, high)
+        kind = example.dtype if dtype is None else example.value(dtype)
         random = torch.Generator().manual_seed(example.seed())
-        if least > most or min(sizes, default=0) < 0:
-            raise Rejected(f"there is no tensor of shape {list(sizes)} with values from {least} to {most}")
+        if min(sizes, default=0) < 0:
+            raise Rejected(f"there is no tensor of shape {list(sizes)}")
         if kind == torch.bool:
             return torch.rand(sizes, generator=random) < 0.5
         if not (kind.is_floating_point or kind.is_complex):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_NUDGE = 2.0**-32
+_TINY = 2.0**-32
 """Far below any tested rounding, so that it seldom crosses a step of `floor`; far above float64's own."""
 _JUMP = 2.0**-10
 """A result that moves by this share of its largest value has crossed a step, which excuses no error."""
@@ -16,12 +16,15 @@ _JUMP = 2.0**-10
 class Nudges(TorchDispatchMode):
     """Nudges the tensors it is called on and, as a context, the result of every operator."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, size: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._size = size
         self._random = torch.Generator().manual_seed(seed)
 
     def __call__(self, values: Tensor) -> Tensor:
-        return values * (1 + _NUDGE * torch.randn(values.shape, dtype=values.dtype, generator=self._random))
+        # Either way, but never near zero: a result may hang on a single number, such as a mean.
+        draws = torch.rand(values.shape, dtype=torch.float64, generator=self._random) - 0.5
+        return values * (1 + self._size * (draws + 0.75 * draws.sign()))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -36,12 +39,20 @@ class Nudges(TorchDispatchMode):
         return result
 
 
-def movement(nudged: Tensor, precise: Tensor) -> Tensor:
+def nudge_size(precise: Tensor, rounding: float) -> float:
+    """A result that cancels to zero may move with the square of an error, which only a full one shows."""
+    return _TINY if _largest(precise) > _TINY else rounding
+
+
+def movement(nudged: Tensor, precise: Tensor, size: float) -> Tensor:
     """How far each element moved, per unit of relative error."""
-    largest = float(precise.abs().nan_to_num(0, 0, 0).max())
-    jump = _JUMP * largest if largest > _NUDGE else torch.inf  # all of a result may cancel
     moved = (nudged - precise).abs()
-    return torch.where(moved < jump, moved / _NUDGE, 0)
+    jump = _JUMP * _largest(precise) if size == _TINY else torch.inf
+    return torch.where(moved < jump, moved / size, 0)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max())
 
 
 def _is_wide(value: Any) -> bool:

@@ -76,7 +76,7 @@ def layout_problem(actual: Tensor, cpu: Tensor) -> str:
 
 def is_equal(left: Tensor, right: Tensor) -> bool:
     if left.dtype == torch.complex32:  # which torch.equal does not take
-        return torch.equal(left.cfloat(), right.cfloat())
+        return torch.equal(left.to(torch.complex64), right.to(torch.complex64))
     return torch.equal(left, right)
 
 
@@ -154,8 +154,6 @@ class _Errors:
             CPU_ERRORS * np.maximum.accumulate(self.cpu_error[order])
             + ROUNDINGS * self.unit * self.size[order]
         )
-        if self.size.max() < self.info.eps * self.cpu_error.max():
-            base *= SMALL_SLACK  # the CPU's result is all rounding error, and one sample of it says little
         moved = np.zeros_like(base)
         for each in itertools.chain([None], movements):
             if each is not None:
@@ -205,5 +203,5 @@ def _finite(values: Array, otherwise: float) -> Array:
 def _same(left: Array, right: Array) -> Array:
     """Of non-finite values. Libraries differ on which parts of a complex infinity are NaN."""
     if np.iscomplexobj(left):
-        return ~np.isfinite(right)  # type: ignore[no-any-return]
+        return ~np.isfinite(right)
     return (left == right) | (np.isnan(left) & np.isnan(right))  # type: ignore[no-any-return]

@@ -72,7 +72,7 @@ class Transcript(TorchFunctionMode):
 def _path(function: Callable[..., Any]) -> str:
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return f"torch.ops.{function}"
-    if public := resolve_name(function):  # type: ignore[no-untyped-call]
+    if public := resolve_name(function):
         return str(public)
     owner = function.__qualname__.partition(".")[0]
     if owner in ("Tensor", "TensorBase"):

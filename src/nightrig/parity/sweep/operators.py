@@ -38,15 +38,8 @@ def all_operators() -> dict[str, Operator]:
         Operator(f"large.{name}", floats, floats if case.has_gradient else (), case.calls)
         for name, case in large.CASES.items()
     ]
-    for info in op_db:
-        if not info.name.startswith("jiterator"):  # these compile CUDA source, and have no CPU side
-            gradient_dtypes = info.supported_backward_dtypes("cpu") if info.supports_autograd else ()
-            inexact = {dtype for dtype in gradient_dtypes if dtype.is_floating_point or dtype.is_complex}
-            operators.append(
-                Operator(
-                    info.full_name, info.supported_dtypes("cpu"), inexact, partial(_calls, info, inexact)
-                )
-            )
+    # The jiterator entries compile CUDA source, and have no CPU side.
+    operators += [_from_opinfo(info) for info in op_db if not info.name.startswith("jiterator")]
     return {operator.name: operator for operator in operators}
 
 
@@ -74,9 +67,16 @@ def _unseeded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _from_opinfo(info: Any) -> Operator:
+    backward = info.supported_backward_dtypes("cpu") if info.supports_autograd else ()
+    inexact = {dtype for dtype in backward if dtype.is_floating_point or dtype.is_complex}
+    return Operator(info.full_name, info.supported_dtypes("cpu"), inexact, partial(_calls, info, inexact))
+
+
 def _calls(info: Any, gradient_dtypes: Collection[torch.dtype], dtype: torch.dtype) -> Iterable[Call]:
     # Made on the CPU for every device, since OpInfo's samples differ from one device to another.
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=dtype in gradient_dtypes, set_seed=False):
+    # `sample_inputs` would set its own seed, and spend most of the sweep's time reading the call stack.
+    for sample in info.sample_inputs_func(info, "cpu", dtype, dtype in gradient_dtypes):
         args = (sample.input, *sample.args)
         if info.name == "tensor_split" and len(args) > 1:
             args = (args[0], OnCpu(args[1]), *args[2:])
