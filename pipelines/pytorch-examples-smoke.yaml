@@ -1,0 +1,2 @@
+extends: pytorch-examples
+shards: 1
