@@ -109,7 +109,10 @@ class Process:
             left = deadline - time.monotonic()
             self._wait(max(0, min(left, _PARKING_POLL if self._parks else _LONGEST_POLL)))
             if self._ending is None and self._parks and (found := self._parked()):
-                return Ending(signal=found[1], parked_thread=found[0])
+                self._ending = Ending(signal=found[1], parked_thread=found[0])
+                self._receive_all()
+                if found[0] != self.pid:
+                    self._messages.clear()  # the main thread ran on, and reported as if nothing had happened
             if left <= 0 and self._ending is None and not self._messages:
                 return Ending(timed_out=True)
         return self._messages.popleft()
@@ -148,12 +151,15 @@ class Process:
         status = tree.reap().get(self.pid)
         if status is None:
             return
-        while self._receive():
-            pass
+        self._receive_all()
         if os.WIFSIGNALED(status):
             self._ending = Ending(signal=os.WTERMSIG(status), dumped=os.WCOREDUMP(status))
         else:
             self._ending = Ending(code=os.WEXITSTATUS(status))
+
+    def _receive_all(self) -> None:
+        while self._receive():
+            pass
 
     def _receive(self) -> bool:
         try:
