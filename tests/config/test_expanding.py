@@ -81,6 +81,7 @@ def test_a_job_spelled_out_needs_no_matrix(tmp_path):
     [
         ({"only": ("cpu-smoke",)}, "cpu-2.13.0-smoke"),
         ({"devices": ("cuda",)}, "only jobs for: npu, cpu"),
+        ({"devices": ("cpu",), "backend": "@main"}, "no selected job has a backend"),
         ({"suites": ("smok",)}, "did you mean 'smoke'"),
         ({"sources": ("timm=@v1",)}, "no selected job has the suite 'timm'"),
         ({"sources": ("einops=@v1",)}, "does not come from git"),

@@ -9,6 +9,8 @@ nightrig init && nightrig run
 nightrig init ci/nightly
 """
 
+_WORKFLOW = ".github/workflows/nightly.yml"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: the current one")
@@ -44,4 +46,5 @@ def _files() -> dict[str, bytes]:
     """A starter's Python files end in .txt, so that no tool takes them for part of nightrig."""
     starter = places.PACKAGE / "starter"
     files = sorted(file for file in starter.rglob("*") if file.is_file())
-    return {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}
+    own = {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}
+    return own | {_WORKFLOW: (places.builtin_folder() / _WORKFLOW).read_bytes()}

@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="resolve, and save the run id and locks for `run --plan`")
     arguments.add_store(parser)
     forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--github", action="store_true", help="print a GitHub Actions matrix, and set outputs")
     forms.add_argument("--json", action="store_true", help="print the jobs as JSON")
     forms.add_argument(
         "--show", action="store_true", help="print each job's Dockerfile and container settings"
@@ -48,6 +50,10 @@ def main(args: argparse.Namespace) -> int:
     failed = [job for job in plan.jobs if job.error] if plan else []
     for job in failed:
         arguments.say(f"{job.id}: {job.error}")
+    if args.github and len(failed) < len(jobs):
+        # The others still run; `report --plan` makes an error of each job that did not resolve.
+        _emit([job for job in jobs if not plan or job.id in locks], plan)
+        return ExitCode.PASS
     if args.json:
         print(json.dumps(_as_data(jobs, plan, locks), indent=1))
     elif args.show:
@@ -70,6 +76,16 @@ def _as_data(jobs: list["Job"], plan: "Plan | None", locks: dict[str, "Lock"]) -
         for job in jobs
     ]
     return {"format": FORMAT, **({"id": plan.id} if plan else {}), "jobs": entries}
+
+
+def _emit(jobs: list["Job"], plan: "Plan | None") -> None:
+    from nightrig.expand.runners import github_matrix
+
+    matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
+    print(matrix)
+    if outputs := os.environ.get("GITHUB_OUTPUT"):
+        with open(outputs, "a") as file:
+            file.write(f"matrix={matrix}\nrun={plan.id if plan else ''}\n")
 
 
 def _show(project: "Project", jobs: list["Job"]) -> None:

@@ -43,11 +43,18 @@ def with_values(grid: Grid, axis: str, values: tuple[str, ...]) -> Grid:
     return Grid(grid.axes | {axis: values}, grid.exclude, tuple(include), grid.where)
 
 
+def driver_word(constraint: str) -> str:
+    """`>=25.2` as `ge25.2`, for names and labels."""
+    for sign, word in _OPERATORS.items():
+        constraint = constraint.replace(sign, word)
+    return constraint
+
+
 def job_id(axes: Axes) -> str:
     """Depends on the job's own axes alone, so that history follows it when the matrix changes."""
     words = {name: value for name, value in axes.items() if value}
-    for sign, word in _OPERATORS.items() if "driver" in words else ():
-        words["driver"] = words["driver"].replace(sign, word)
+    if "driver" in words:
+        words["driver"] = driver_word(words["driver"])
     device, torch, suite = (words.pop(name) for name in ("device", "torch", "suite"))
     others = [f"{name}{'' if value[0].isdigit() else '_'}{value}" for name, value in sorted(words.items())]
     exact = "-".join([device, torch, *others, suite])

@@ -14,6 +14,7 @@ from nightrig.expand.backend import choose_backend
 from nightrig.expand.cells import combinations, job_id, with_values
 from nightrig.expand.swaps import split_target, swapped_suite
 from nightrig.templates import TemplateError, device_for, filled, suite_for
+from nightrig.values.device import Device
 from nightrig.values.job import Axes, Grid, Indexes, Job
 from nightrig.values.plan import Choice
 
@@ -46,6 +47,8 @@ def find_jobs(project: Project, choice: Choice) -> list[Job]:
     jobs = [_job(project, choice, indexes, name, *cells[name]) for name in choice.only or cells]
     if not jobs:
         raise ConfigError(f"{project.matrix_file}: no job is left: look at `exclude`, --suite and --torch")
+    if choice.backend and not any(_takes(project.device(job.axes["device"]), choice.backend) for job in jobs):
+        raise ConfigError(f"no selected job has a backend that --backend {choice.backend} can replace")
     suites = {job.axes["suite"] for job in jobs}
     for target, _ in map(split_target, choice.sources + choice.patches):
         if target and target not in suites:
@@ -116,7 +119,7 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
     except TemplateError as error:
         raise ConfigError(f"{project.locate(*filling, error.text)}: {error}") from None
     try:
-        asked = {"backend": choice.backend} if choice.backend and device.backend else {}
+        asked = {"backend": choice.backend} if _takes(device, choice.backend) else {}
         backend, release, notes = choose_backend(device, settings | asked)
         indexes = filled(indexes, settings | {"variant": device.variant})
     except ConfigError as error:
@@ -124,6 +127,11 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
     device = replace(device, backend=backend)
     template = project.template(device.template)
     return Job(name, axes, settings, suite, device, release, indexes, project.root, template, notes)
+
+
+def _takes(device: Device, backend: str) -> bool:
+    """A bare ref is for backends that have a repository."""
+    return bool(backend and device.backend and (device.backend.git or not backend.startswith("@")))
 
 
 def host_arch() -> str:
