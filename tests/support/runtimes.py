@@ -116,7 +116,11 @@ class Rig:
 
     def prepare(self, lock, cancel=None):
         self.said.clear()
-        return self.runtime.prepare(lock, self.said.append, cancel or threading.Event())
+        try:
+            return self.runtime.prepare(lock, self.said.append, cancel or threading.Event())
+        finally:
+            if self.runtime.name == "docker":
+                self.runtime.engine.settle(threading.Event())  # Another rig may prune next.
 
     def stage(self, prepared, code, order=None, **fields):
         """The arguments of `Runtime.run`, all but the last."""
