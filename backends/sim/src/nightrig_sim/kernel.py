@@ -104,7 +104,7 @@ class Kernel:
         fresh = [value for slot, value in zip(self.returns, results, strict=True) if slot is None]
         values = [*fresh, *(hosted.get(slot) for slot in self.written)]
         outputs = [tensor for tensor in faults.tensors_in(values) if tensor.numel()]
-        if self.inexact and rounding.ULPS:
+        if self.inexact and rounding.ULPS and not rounding.takes_extreme(hosted.values()):
             for output in outputs:
                 rounding.perturb(output)
         for fault in active:

@@ -1,7 +1,9 @@
 """NIGHTRIG_SIM_ULPS: results that differ from the CPU's in the last bits, as a healthy device's do."""
 
+import math
 import os
 import re
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ _EXACT = re.compile(
         |index|index_select|index_fill|index_put.*|masked_.*|gather|take|put|where|.*scatter|scatter.*
         |(select|slice|diagonal|unfold)_backward|lu_unpack
         |a?(min|max)|aminmax|f(min|max)|minimum|maximum|cumm(in|ax).*|(nan)?median|mode|kthvalue|sort|topk
-        |unique.*|.*max_(un)?pool.*|clamp.*|relu|(threshold|hardtanh|hardshrink)(_backward)?
+        |index_reduce|segment_reduce|unique.*|.*max_(un)?pool.*|clamp.*|relu|(threshold|hardtanh|hardshrink)(_backward)?
         |softshrink_backward
     )_?""",
     re.VERBOSE,
@@ -45,6 +47,11 @@ ULPS = _configured()
 
 def is_inexact(operator: str) -> bool:
     return not _EXACT.fullmatch(operator)
+
+
+def takes_extreme(arguments: Iterable[object]) -> bool:
+    """A norm of infinite order selects a value, and its backward finds that value again by equality."""
+    return any(isinstance(each, float) and math.isinf(each) for each in arguments)
 
 
 def perturb(result: Tensor) -> None:
