@@ -136,12 +136,15 @@ class Hunt:
         request, prober = self._request, self._prober
         bad = self._ends.named(request.bad, self._recorded.lock) if request.bad else self._ends.recorded()
         good = self._ends.named(request.good, bad.lock) if request.good else self._ends.last_good()
+        old, new = good.lock.torch, bad.lock.torch
+        if nights.torch_named(request.good) and not nights.is_older(old, new):
+            raise ConfigError(f"the good end, torch {old}, is not older than the bad one, {new}")
         prober.calibrate(*bad, request.repeat)
         probe = prober.probe(*good)
         if probe.answer == "bad":
             raise ConfigError(
-                f"the good end, {good.name}, has the same failure. Give an earlier one with --good. If it did "
-                f"pass at the time, the cause is outside the lock: {self._ends.outside_the_lock()}"
+                f"the good end, {good.name}, has the same failure. Give an earlier one with --good. "
+                f"If it did pass at the time, the cause is outside the lock: {self._ends.outside_the_lock()}"
             )
         if probe.answer == "skip":
             raise InfrastructureError(

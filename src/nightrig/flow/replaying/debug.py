@@ -57,7 +57,7 @@ def _with_core(recorded: Recorded, name: str, progress: Progress) -> Crash:
                 progress.say(f"{named[0].name} has no core, but {crash.name} has the same signature")
             return crash
     raise ConfigError(
-        f"{named[0].name} has no core. {named[0].note}\n`nightrig repro --gdb` runs the test under gdb instead"
+        f"{named[0].name} has no core. {named[0].note}\n`nightrig repro --gdb` runs the test under gdb"
     )
 
 

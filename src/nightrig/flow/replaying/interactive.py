@@ -1,28 +1,19 @@
 """Hands the terminal to the user inside a recorded job: a shell, pdb, gdb, or gdb on a core."""
 
-import os
 import signal
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
-from nightrig.config.project import Project
-from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError, suggest
-from nightrig.flow.cancel import on_signals, unless_cancelled
+from nightrig.errors import Cancelled, ExitCode, InfrastructureError
+from nightrig.flow.cancel import unless_cancelled
 from nightrig.flow.executor import Executor
 from nightrig.flow.jobfolder import JobFolder
-from nightrig.flow.replaying import preview
-from nightrig.flow.replaying.archive import Archive
-from nightrig.flow.replaying.recorded import Recorded, open_job
-from nightrig.flow.replaying.trials import open_executor
-from nightrig.flow.stores import open_run
-from nightrig.report.progress import Progress
 from nightrig.values.attempt import Selection
-from nightrig.values.base import Say
-from nightrig.values.events import Check, Crash, Infrastructure
+from nightrig.values.events import Check, Infrastructure
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX
 

@@ -12,7 +12,7 @@ from nightrig.flow.executor import Executor
 from nightrig.flow.jobfolder import JobFolder
 from nightrig.flow.replaying.recorded import Recorded
 from nightrig.flow.replaying.search import Answer, repeats_for
-from nightrig.flow.replaying.sightings import Sighting, failures, sight
+from nightrig.flow.replaying.sightings import ANSWERS, Sighting, failures, sight
 from nightrig.flow.replaying.trials import Trials
 from nightrig.judge.progress import preceding
 from nightrig.report.text import counted, headline
@@ -97,8 +97,7 @@ class Prober:
                 seen.append(each)
                 if each.kind != "passed":
                     break
-            answers: dict[str, Answer] = {"same": "bad", "passed": "good"}
-            self._record(key, Probe(name, answers.get(seen[-1].kind, "skip"), _reason(seen[-1]), len(seen)))
+            self._record(key, Probe(name, ANSWERS.get(seen[-1].kind, "skip"), _reason(seen[-1]), len(seen)))
         return self.done[key]
 
     def unusable(self, name: str, reason: str) -> Probe:

@@ -89,7 +89,7 @@ def _with_build_requirements(lock: Lock, backend: Path, cache: Cache) -> Lock:
     """A lock whose backend was a release has nothing to build one with."""
     if lock.backend_source or not lock.device.backend:
         return lock
-    lines = lock.device.backend.build_requires or projects.build_requires(backend, "the backend")
+    lines = lock.device.backend.build_requires or projects.Project(backend, "the backend").build_requires()
     have = {wheel.name for wheel in lock.wheels if wheel.layer == "build"}
     found = _beside(lock, Lookups(cache), tuple(lines), "build")
     return replace(lock, wheels=(*lock.wheels, *(wheel for wheel in found if wheel.name not in have)))

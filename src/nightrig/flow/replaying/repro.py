@@ -23,7 +23,8 @@ from nightrig.flow.replaying.archive import Archive
 from nightrig.flow.replaying.interactive import Mode, hand_over
 from nightrig.flow.replaying.outcome import Comparison, Outcome, ReproResult, compared
 from nightrig.flow.replaying.recorded import Recorded, has_tests, open_job
-from nightrig.flow.replaying.sightings import failures, sight
+from nightrig.flow.replaying.search import Answer, find_turn
+from nightrig.flow.replaying.sightings import ANSWERS, failures, sight
 from nightrig.flow.replaying.trials import Trials, open_executor
 from nightrig.flow.runfolder import RunFolder, new_run
 from nightrig.flow.stores import open_run
@@ -39,6 +40,9 @@ from nightrig.values.base import Say
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice, Plan, Planned
 from nightrig.values.result import Change, JobResult
+
+NARROWED_SECONDS = 120
+"""Tests that take longer than this to run in order are not run again and again to find the guilty one."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +187,21 @@ class _Work:
         self._repeat(lambda: self._tests([*before, here]), results)
         if any(self._kind(each, here) == "same" for each in results):
             self._ordered[here] = before, results
+            if len(results) == 1 and results[0].duration <= NARROWED_SECONDS:
+                self._ordered[here] = self._narrowed(before, here), results
+
+    def _narrowed(self, before: list[str], test: str) -> list[str]:
+        """The shortest end of the list that still brings the failure; or its first test, if that does."""
+
+        def answer(tests: Sequence[str]) -> Answer:
+            kind = self._kind(self._tests([*tests, test]), test)
+            if self._executor.cancel.is_set():
+                raise Cancelled
+            return ANSWERS.get(kind, "skip")
+
+        self._executor.step(self._lock.job, "it fails after them: looking for the ones that matter")
+        needed = before[-find_turn(len(before) + 1, lambda count: answer(before[-count:])).bad :]
+        return needed[:1] if len(needed) > 1 and answer(needed[:1]) == "bad" else needed
 
     def _whole_job(self) -> JobResult:
         """The recorded share of the suite, in as many shards, by the baseline as it then was."""

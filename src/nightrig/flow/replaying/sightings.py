@@ -2,10 +2,14 @@
 
 from typing import Literal
 
+from nightrig.flow.replaying.search import Answer
 from nightrig.judge.outcomes import stands_in
 from nightrig.judge.triage import signature
 from nightrig.values.base import Value
 from nightrig.values.result import CHECK_PREFIX, JobResult, TestResult
+
+ANSWERS: dict[str, Answer] = {"same": "bad", "passed": "good"}
+"""Any other kind of sighting is skipped by a search."""
 
 _FAILED = ("failed", "error", "crashed", "timeout", "flaky")
 

@@ -1,4 +1,4 @@
-"""The differences between a good lock and a bad one, torch aside, as steps that lead from one to the other."""
+"""The differences between a good lock and a bad one, as steps that lead from one to the other."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -52,7 +52,6 @@ def bisect_new(
                 save_culprit(folder.store, job.id, group.signature, culprit.summary)
     finally:
         stop.set()
-    return found
 
 
 def _cases(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple[JobResult, Group, str]]:
