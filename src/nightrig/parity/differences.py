@@ -90,7 +90,9 @@ class _Slope:
         gradient = done.gradients.get(self.name, torch.zeros(self.direction.shape))
         terms = (gradient.conj() * self.direction).real
         analytic, size = float(terms.sum()), float(terms.nan_to_num(0, 0, 0).norm())
-        allowed = _RELATIVE * max(size, abs(self.numeric)) + self.noise
+        allowed = (
+            max(_RELATIVE, 4 * torch.finfo(gradient.dtype).eps) * max(size, abs(self.numeric)) + self.noise
+        )
         error = abs(analytic - self.numeric)
         right = Comparison(
             self.name, dtype_name(gradient.dtype), tuple(gradient.shape), error=error, ratio=error / allowed

@@ -19,7 +19,7 @@ ROUNDINGS = 2.0
 """...plus this many roundings of the largest value, plus what rounding each step does to the result."""
 FULL_PRECISION_SLACK = 6.0
 """A factor on the last two. Half precision has none: its kernels compute in float32 and round once."""
-SMALL_SLACK = 32.0
+SMALL_SLACK = 4.0
 """The same sum, taken over a tensor's smaller elements alone, holds for them with this factor."""
 BLIND_SLACK = 4.0
 """A factor for when no higher precision shows the CPU's own error, as in float64."""

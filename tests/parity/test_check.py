@@ -1,0 +1,167 @@
+"""The CPU stands in for a device here: `function` plays the device's kernel, and `reference` the CPU's."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nightrig.parity.calls import Call, OnCpu, Side
+from nightrig.parity.check import check_call
+from nightrig.parity.findings import Status
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check(name, kernel, reference, *args, backward=False, mode="eager", **kwargs):
+    call = Call(name, kernel, args, kwargs, reference=reference)
+    return check_call(call, "cpu", backward=backward, mode=mode)
+
+
+def raising(error):
+    def kernel(*args):
+        raise error
+
+    return kernel
+
+
+def test_a_later_right_output_does_not_hide_a_wrong_one():
+    finding = check("pair", lambda x: (x + 1, x * 1.0000001), lambda x: (x, x), torch.randn(9))
+    assert finding.status is Status.WRONG
+    assert [bool(each.problem) for each in finding.comparisons] == [True, False]
+
+
+def test_a_missing_output_is_wrong():
+    assert check("pair", lambda x: (x,), lambda x: (x, x), torch.randn(9)).status is Status.WRONG
+
+
+def test_every_output_takes_part_in_the_gradient():
+    def kernel(x):
+        return x.sin(), x.detach() + 1.01 * (x - x.detach())
+
+    arguments = "pair", kernel, lambda x: (x.sin(), x * 1), torch.randn(9, requires_grad=True)
+    assert check(*arguments).status is Status.PASSED
+    assert "gradient of args[0]" in check(*arguments, backward=True).message
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (NotImplementedError("Could not run 'aten::sin'"), Status.UNSUPPORTED),
+        (RuntimeError("\"addmm_cuda\" not implemented for 'Long'"), Status.UNSUPPORTED),
+        (RuntimeError("call aclnnSin failed: Tensor self not implemented for DT_INT64"), Status.UNSUPPORTED),
+        (RuntimeError("CUDA error: operation not supported"), Status.ERROR),
+        (RuntimeError("out of memory"), Status.ERROR),
+    ],
+)
+def test_declining_a_call_differs_from_failing_at_it(error, status):
+    assert check("sin", raising(error), torch.sin, torch.ones(2)).status is status
+
+
+def test_what_the_cpu_rejects_is_not_comparable():
+    assert check("mm", torch.mm, None, torch.ones(2, 3), torch.ones(2, 3)).status is Status.INCOMPARABLE
+
+
+def test_the_reference_stands_in_where_the_cpu_lacks_the_dtype():
+    x = torch.randn(4, 4).half()
+    assert check("det", lambda x: x.float().det().half(), torch.det, x).status is Status.PASSED
+    assert check("det", lambda x: 1.1 * x.float().det().half(), torch.det, x).status is Status.WRONG
+
+
+def test_an_input_that_the_call_changes_is_compared_and_the_original_kept():
+    def forgetful(x, mean, variance):
+        return F.batch_norm(x, mean.clone(), variance, training=True)
+
+    mean = torch.zeros(3)
+    reference = lambda *args: F.batch_norm(*args, training=True)  # noqa: E731
+    finding = check("batch_norm", forgetful, reference, torch.randn(8, 3), mean, torch.ones(3))
+    assert finding.message.startswith("args[1] after the call")
+    assert not mean.any()
+
+
+def test_copies_keep_their_layout_and_their_place():
+    strided = torch.randn(6, 8)[1:, ::2].T
+    args, kwargs = Side("meta").arguments(
+        Call("f", print, (strided, strided, OnCpu(torch.ones(()))), {"device": "cpu"}), False
+    )
+    assert (args[0].stride(), args[0].storage_offset()) == (strided.stride(), 8)
+    assert args[0] is args[1]
+    assert [args[0].device.type, args[2].device.type, kwargs["device"]] == ["meta", "cpu", "meta"]
+
+
+def test_another_order_of_rounding_passes_even_where_the_result_cancels():
+    def by_hand(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+
+    for _ in range(20):
+        x = (5 * torch.randn(1, 2)).requires_grad_()
+        assert not check("layer_norm", by_hand, lambda x: F.layer_norm(x, (2,)), x, backward=True).failed
+
+
+def test_a_step_in_the_function_excuses_nothing():
+    halves = torch.tensor([0.5, 1.5, 2.5, 3.25])
+    assert check("round", lambda x: (x + 0.5).floor(), torch.round, halves).status is Status.WRONG
+
+
+def test_accumulating_in_half_precision_is_wrong():
+    def running(x):
+        return sum(x.unbind(), torch.zeros_like(x[0]))
+
+    assert check("sum", running, lambda x: x.sum(0), torch.rand(4000, 4).half()).status is Status.WRONG
+
+
+def test_a_warning_of_a_cpu_fallback_is_reported():
+    def kernel(x):
+        warnings.warn("Aten Op fallback from XPU to CPU happends.", stacklevel=1)
+        return x.sin()
+
+    finding = check("sin", kernel, torch.sin, torch.ones(2))
+    assert (finding.status, len(finding.fallbacks)) == (Status.PASSED, 1)
+
+
+def test_what_torch_cannot_capture_is_not_comparable():
+    def branching(x):
+        return x if x.sum() > 0 else -x
+
+    assert check("f", branching, None, torch.ones(2), mode="compile:eager").status is Status.INCOMPARABLE
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        (lambda x: x * (torch.rand_like(x) >= 0.3) / 0.7, Status.PASSED),
+        (lambda x: x * (torch.rand_like(x) >= 0.3), Status.WRONG),
+        (lambda x: F.dropout(x, 0.35), Status.WRONG),
+        (lambda x: x * 1, Status.WRONG),
+        (lambda x: F.dropout(x, 0.3) * torch.where(torch.arange(4000) == 7, torch.nan, 1), Status.WRONG),
+    ],
+)
+def test_random_results_are_compared_by_distribution(kernel, status, backward):
+    x = torch.randn(4000, requires_grad=True)
+    assert check("dropout", kernel, lambda x: F.dropout(x, 0.3), x, backward=backward).status is status
+
+
+def test_random_results_with_few_independent_draws_raise_no_alarm():
+    x = torch.ones(1, 2, 20, 20)
+    assert not any(check("dropout2d", F.dropout2d, None, x).failed for _ in range(25))
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "args"),
+    [
+        ("aten.empty_like.default", torch.empty_like, [torch.ones(3)]),
+        ("byte", torch.Tensor.byte, [torch.tensor([-3.0])]),
+        ("bitwise_left_shift", torch.bitwise_left_shift, [torch.tensor([1]), torch.tensor([64])]),
+        ("max_unpool1d", F.max_unpool1d, [torch.ones(1, 2), torch.tensor([[1, 1]]), 2]),
+    ],
+)
+def test_undefined_values_leave_shape_and_dtype_to_check(name, reference, args):
+    assert (
+        check(name, lambda *given: reference(*given).fill_(7), reference, *args).status is Status.INCOMPARABLE
+    )
+    assert check(name, lambda *given: reference(*given)[None], reference, *args).status is Status.WRONG
