@@ -45,10 +45,11 @@ class Events:
             self._torn = bool(line)
 
     def result(self, result: Result) -> None:
-        result = result._replace(
-            duration=round(result.duration, 6),
-            message=valid(clipped(result.message, MESSAGE_LIMIT)),
-            detail=valid(clipped(result.detail, DETAIL_LIMIT)),
+        texts = {"output": result.output, "crash": result.crash}
+        if result.message or result.detail:
+            texts["message"] = valid(clipped(result.message, MESSAGE_LIMIT))
+            texts["detail"] = valid(clipped(result.detail, DETAIL_LIMIT))
+        given = {name: text for name, text in texts.items() if text}
+        self.write(
+            "result", id=result.id, outcome=result.outcome, duration=round(result.duration, 6), **given
         )
-        fields = {name: value for name, value in result._asdict().items() if value}
-        self.write("result", **{"id": result.id, **fields})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import select
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -59,7 +60,8 @@ class Output:
         self._logged = 0
         self._line_open = False
         self.reader, self.writer = os.pipe()
-        os.set_blocking(self.reader, False)
+        self._poll = select.poll()
+        self._poll.register(self.reader, select.POLLIN)
         self.searches: list[Search] = []
         self._head = bytearray()
         self._tail = bytearray()
@@ -68,10 +70,9 @@ class Output:
 
     def read(self) -> None:
         """Takes what the pipe holds now, and no more: a writer that never stops cannot hold us here."""
-        try:
-            data = os.read(self.reader, 1 << 16)
-        except BlockingIOError:
+        if not self._poll.poll(0):
             return
+        data = os.read(self.reader, 1 << 16)
         for search in self.searches:
             search.feed(data)
         limit = _LOG_HEAD if self._logged < _LARGE_LOG else _EXCERPT_HEAD

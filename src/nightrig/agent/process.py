@@ -172,7 +172,7 @@ class Process:
             for line in filter(None, lines):
                 # A test may write to any descriptor. Whatever that garbles ends as a test without a result.
                 with contextlib.suppress(ValueError):
-                    message = json.loads(line)
+                    message = json.loads(line.decode())
                     if isinstance(message, dict) and "kind" in message:
                         self._messages.append(message)
         return bool(data)

@@ -159,7 +159,8 @@ class _Runner:
         self._aborted = message["aborts"]
         if outcome != "skipped":
             self._ledger.count(crashed=self._aborted)
-        self._fatal.feed(f"{result.message}\n{result.detail}\n".encode(errors="replace"))
+        if result.message:
+            self._fatal.feed(f"{result.message}\n{result.detail}\n".encode(errors="replace"))
         self._progress = True
         self._unprobed = result
         if self._fatal.found:

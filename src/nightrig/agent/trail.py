@@ -31,7 +31,7 @@ class Trail:
         return moves
 
     def device_used(self) -> bool:
-        return self._device_mark.exists()
+        return os.access(self._device_mark, os.F_OK)
 
     def forget_device(self) -> None:
         self._device_mark.unlink(missing_ok=True)
