@@ -75,6 +75,6 @@ def main(args: argparse.Namespace) -> int:
     result, folder, code = repro(project, request, arguments.say)
     arguments.show_run(result, folder, args.json)
     if not result.cancelled:
-        text = "\n".join(["", *outcome.lines(result.repro)])
+        text = "\n".join(["", *outcome.lines(result)])
         print(plain(text), file=sys.stderr if args.json else sys.stdout)
     return code

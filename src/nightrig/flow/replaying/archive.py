@@ -7,7 +7,7 @@ from typing import TypeVar
 from nightrig import places
 from nightrig.cache import Cache
 from nightrig.config.project import Project
-from nightrig.errors import InfrastructureError
+from nightrig.errors import NightrigError
 from nightrig.flow.stores import history_store
 from nightrig.store import Store, open_store
 from nightrig.store.history import read_history
@@ -56,7 +56,7 @@ class Archive:
             try:
                 store = store or (open_store(url, host.s3) if url else history_store(self._project, ""))
                 self._stores[url], answer = store, question(store)
-            except InfrastructureError as error:
+            except NightrigError as error:
                 self._stores.pop(url, None)
                 self._say(f"going on without a store: {error}")
                 continue

@@ -47,10 +47,11 @@ def compared(test: str, recorded: str, tries: Sequence[Sighting], after: Sequenc
     return Comparison(test, recorded, *counts, detail, tuple(after))
 
 
-def lines(outcome: Outcome) -> Iterator[str]:
+def lines(result: ReproResult) -> Iterator[str]:
+    outcome = result.repro
     yield from section("Not the same as in the recorded run:", map(change_text, outcome.differences))
     tests = sorted(outcome.tests, key=lambda test: bool(test.same))
-    yield _conclusion(outcome)
+    yield "No answer: the tests did not get to run." if result.verdict == "error" else _conclusion(outcome)
     for test in tests[:_LISTED]:
         yield f"  {label(test.id)}: {_told(test)}"
         yield from (f"    {label(other)}" for other in test.after[-_LISTED:])
@@ -65,8 +66,8 @@ def _conclusion(outcome: Outcome) -> str:
         return f"Reproduced: the same failure as in run {outcome.run}."
     if back:
         return f"Partly reproduced: {back:,} of the {len(failed):,} failures of run {outcome.run} came back."
-    if outcome.tests and not failed:
-        return f"Nothing to reproduce: in run {outcome.run}, this did not fail."
+    if not failed:
+        return f"Nothing to compare: in run {outcome.run}, no test that was asked for failed."
     return f"Not reproduced: no failure of run {outcome.run} came back."
 
 

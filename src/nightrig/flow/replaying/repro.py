@@ -135,8 +135,9 @@ class _Work:
         """From the recorded id to the one on this device."""
         failed = failures(recorded.result)
         self._wanted = {here: failed.get(test, "") for test, here in self._ids.items()}
-        nights = 1 if request.tests else HISTORY_NIGHTS
-        self._history = archive.history(lock.job, recorded.plan.id, nights)
+        # Chosen tests need no history, unless they compare their tables with the last night's.
+        nights = min(1, len(recorded.result.tables)) if request.tests else HISTORY_NIGHTS
+        self._history = archive.history(lock.job, recorded.plan.id, nights) if nights else []
         previous = self._history[-1].tables if self._history else ()
         self._trials = Trials(executor, recorded, lock, folder.job(lock.job), previous)
         self._results: list[JobResult] = []
@@ -234,7 +235,8 @@ class _Work:
         job, tests = self._most_telling(), self._comparisons()
         differences += preview.found_inside(self._recorded, folder.events(), differences)
         failed = [test for test in tests if test.recorded]
-        same = all(test.same for test in failed) if failed else self._same_reasons(job)
+        reasons = self._recorded_reasons()
+        same = bool(failed or reasons) and all(test.same for test in failed) and reasons <= set(job.reasons)
         outcome = Outcome(self._recorded.plan.id, same, tuple(differences), tests)
         run = judge_run(plan.id, [job], started=plan.started, cancelled=cancel.is_set())
         result = ReproResult(**msgspec.structs.asdict(run), repro=outcome)
@@ -243,10 +245,10 @@ class _Work:
         self._executor.progress.finish(job, folder.log_file)
         return result
 
-    def _same_reasons(self, job: JobResult) -> bool:
-        """For a job that failed with no failed test, as by `min_tests` or a crash at exit."""
+    def _recorded_reasons(self) -> set[str]:
+        """Why the job failed besides its tests, such as `min_tests` or a crash at exit."""
         was = self._recorded.result
-        return not self._request.tests and was.verdict == "fail" and set(was.reasons) <= set(job.reasons)
+        return set() if self._request.tests or was.interrupted else set(was.reasons)
 
     def _most_telling(self) -> JobResult:
         """Folded together, a failed try and a later pass would read as one green, flaky test."""

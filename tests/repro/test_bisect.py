@@ -1,0 +1,220 @@
+"""`nightrig bisect` and `run --bisect`, on planted regressions."""
+
+import datetime
+import json
+import signal
+import textwrap
+
+from support.gitrepo import GitServer
+from support.index import commit_of, wheel
+from support.project import finish
+from support.services import wait_for
+
+TEST = "test_suite.py::T::test_b"
+START = datetime.date(2026, 9, 1)
+
+
+def day(number):
+    return int(f"{START + datetime.timedelta(number):%Y%m%d}")
+
+
+def version(number):
+    return f"2.15.0.dev{day(number)}+cpu"
+
+
+def case(body, imports="torch"):
+    """unittest starts faster than pytest, and a bisection starts it often."""
+    head = f"import unittest, {imports}\nclass T(unittest.TestCase):\n    def test_b(self):\n"
+    return head + textwrap.indent(textwrap.dedent(body), " " * 8) + "\n"
+
+
+def suite(project, index, text, **settings):
+    project.suite("s", text, unittest=["test_suite.py"], **settings)
+    project.matrix("s", torch="nightly", indexes=index.indexes)
+
+
+def night(project, code, *words):
+    run = project.run("--out", "night", "--refresh", *words)
+    assert run.code == code, run
+    return run
+
+
+def bisect(project, *words, test=TEST):
+    done = project.nightrig("bisect", "night", "--test", test, "--json", *words)
+    assert done.code == 0, done
+    return done
+
+
+def ends(done):
+    culprit = done.json["culprit"]
+    return culprit["name"], culprit["last_good"], culprit["first_bad"]
+
+
+def test_sixty_nightlies_with_gaps_and_broken_nights(project, index, tmp_path):
+    days = [number for number in range(70) if number % 7 != 5]
+    broken = {
+        35: "raise ImportError('libtorch_cpu.so: undefined symbol')",
+        34: "def add(a, b): raise KeyError",
+    }
+    assert len(days) == 60
+    for number in days:
+        index.add_nightly(
+            day(number), code=broken.get(number, f"def add(a, b): return a + b + {number >= 20}")
+        )
+    index.add(wheel("helper", "1.0"))
+    log = tmp_path / "log"
+    body = f"""
+        print(torch.__version__, os.stat(helper.__file__).st_ino, file=open({str(log)!r}, "a"), flush=True)
+        self.assertEqual(torch.add(1, 1), 2)
+    """
+    suite(project, index, case(body, "os, helper, torch"), install=["helper"])
+    night(project, 1)
+    index.add(wheel("helper", "2.0"))
+    index.requests.clear()
+    log.unlink()
+
+    words = ("bisect", "night", "--test", TEST, "--good", f"nightly-{day(0)}")
+    first = project.start(*words)
+    wait_for(lambda: log.exists() and (version(34) in log.read_text() or first.poll() is not None))
+    first.send_signal(signal.SIGINT)
+    assert finish(first).code == 130
+    done = bisect(project, *words[4:])
+
+    assert ends(done) == ("torch", version(18), version(20))
+    commits = f"{commit_of(version(18))}...{commit_of(version(20))}"
+    assert done.json["culprit"]["link"] == f"https://github.com/pytorch/pytorch/compare/{commits}"
+    assert "has a nightly for 1 day between the two" in done.err
+    probes = done.json["probes"][2:]
+    assert len(probes) <= 9
+    skipped = {probe["name"] for probe in probes if probe["answer"] == "skip"}
+    assert skipped == {f"torch {version(number)}" for number in broken}
+    ran = [line.split() for line in log.read_text().splitlines()]
+    assert [torch for torch, _ in ran].count(version(0)) == 1, "the second command repeats no finished probe"
+    assert len({inode for _, inode in ran}) == 1, "every probe has the very same files of other packages"
+    fetched = [path for path in index.requests if path.endswith(".whl")]
+    assert all("/torch-" in path for path in fetched) and len(fetched) <= len(probes) + 1
+
+
+def test_a_dependency_is_named_by_an_unattended_run_and_report_keeps_it(project, index, tmp_path):
+    project.settings(store=str(tmp_path / "store"))
+    suite(project, index, case("self.assertTrue(guilty.FINE)", "guilty"), install=["early", "guilty", "late"])
+    for number, release in enumerate(("1.0", "2.0")):
+        index.add_nightly(day(number))
+        index.add(
+            wheel("early", release), wheel("late", release, requires=["added"] * number), wheel("added", "1")
+        )
+        index.add(wheel("guilty", release, code=f"FINE = {not number}"))
+        run = night(project, number, "--bisect")
+    culprit = "guilty: last good 1.0, first bad 2.0"
+    assert [group["culprit"] for group in run.job["groups"]] == [culprit]
+    assert culprit in run.err and culprit in (project.path / "night/summary.md").read_text()
+    merged = project.nightrig("report", tmp_path / "store" / run.json["id"], "--out", "merged", "--json")
+    assert [group["culprit"] for group in merged.job["groups"]] == [culprit], merged
+
+    late = night(project, 1, "--bisect", "0.01")
+    assert "the time is up; to go on: nightrig bisect" in late.err
+    assert [group["culprit"] for group in late.job["groups"]] == [""]
+
+
+def test_a_commit_of_the_suite_is_named(project, index, tmp_path):
+    with GitServer(tmp_path / "git") as server:
+        repository = server.repository("suite")
+        repository.commit(
+            {"test_suite.py": case("self.assertEqual(open('data').read(), 'ok')"), "data": "ok"}
+        )
+        source = {"git": repository.url, "ref": "main"}
+        suite(project, index, "", source=source)
+        index.add_nightly(day(0))
+        night(project, 0)
+        commits = [repository.commit({"data": "ok" if n < 2 else "no", "n": str(n)}) for n in range(6)]
+        index.add_nightly(day(1))
+        night(project, 1)
+        assert ends(bisect(project)) == ("suite source", commits[1], commits[2])
+
+
+BUILDER = """
+import os, zipfile, torch
+assert not torch.BREAKS_BUILDS, "no member named at::old"
+os.makedirs("dist")
+with zipfile.ZipFile("dist/plugin-1-py3-none-any.whl", "w") as wheel:
+    wheel.writestr("plugin.py", f"BUILT_FOR = {torch.__version__!r}\\nFINE = {open('fine').read()}")
+    wheel.writestr("plugin-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: plugin\\nVersion: 1\\n")
+    wheel.writestr("plugin-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
+    wheel.writestr("plugin-1.dist-info/RECORD", "")
+"""
+
+
+def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, index, tmp_path):
+    with GitServer(tmp_path / "git") as server:
+        repository = server.repository("plugin")
+        metadata = "[project]\nname = 'plugin'\nversion = '1'\n[build-system]\nrequires = []\n"
+        repository.commit({"build.py": BUILDER, "fine": "True", "pyproject.toml": metadata})
+        backend = {"package": "plugin", "module": "plugin", "git": repository.url, "build": "python build.py"}
+        project.write("images/cpu.yaml", {"extends": "cpu", "backend": backend})
+        body = "assert plugin.BUILT_FOR == torch.__version__, 'stale'\nself.assertTrue(plugin.FINE)"
+        suite(project, index, case(body, "torch, plugin"))
+        index.add_nightly(day(0), code="BREAKS_BUILDS = False")
+        night(project, 0)
+        commits = [repository.commit({"fine": str(n < 1), "n": str(n)}) for n in range(3)]
+        index.add_nightly(day(1), code="BREAKS_BUILDS = False")
+        night(project, 1)
+        assert ends(bisect(project, "--repeat", "1")) == ("backend source", commits[0], commits[1])
+        (repository.folder / "fine").write_text("True")
+        mended = project.nightrig("repro", "night", "--test", TEST, "--backend", repository.folder)
+        assert mended.code == 0 and "backend source: " in mended.err, mended
+
+        for number in (2, 3):
+            index.add_nightly(day(number), code="BREAKS_BUILDS = True")
+        night(project, 1)
+        done = bisect(project, "--good", version(0), "--repeat", "1", test="nightrig::backend-build")
+        assert ends(done) == ("torch", version(1), version(2))
+
+
+def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(project, index, tmp_path):
+    project.settings(store=str(tmp_path / "store"), keep_wheels=True)
+    suite(project, index, case("self.assertTrue(torch.FINE)"))
+    for number, code in enumerate(("FINE = True", "", "FINE = False", "FINE = False")):
+        index.add_nightly(day(number), code=code)
+        night(project, int(number > 0))
+    index.remove("torch")
+    project.env["NIGHTRIG_CACHE"] = str(tmp_path / "empty")
+    done = bisect(project, "--repeat", "1")
+    assert ends(done) == ("torch", version(0), version(2))
+    (untested,) = done.json["culprit"]["untested"]
+    assert version(1) in untested and "another failure: AttributeError" in untested
+
+
+def test_a_flaky_failure_is_repeated(project, index, tmp_path):
+    """Each bad night passes its first two tries."""
+    for number in range(4):
+        index.add_nightly(day(number), code=f"BAD = {number >= 2}")
+    script = f"""
+        import torch
+        with open({str(tmp_path)!r} + "/" + torch.__version__, "a") as tally:
+            tally.write("x")
+            assert not torch.BAD or tally.tell() % 3, "now and then"
+    """
+    project.suite("s", {"dice.py": script}, commands={"dice": "python dice.py"})
+    project.matrix("s", torch="nightly", indexes=index.indexes)
+    (tmp_path / version(3)).write_text("xx")
+    night(project, 1)
+    done = bisect(project, "--good", version(0), test="dice")
+    assert ends(done) == ("torch", version(1), version(2))
+    assert done.json["repeats"] > 3
+    assert json.loads(next(project.path.glob("runs/*/bisect.json")).read_text()) == done.json
+
+
+def test_ends_that_are_not_what_they_claim_are_refused(project, index, tmp_path):
+    for number in range(2):
+        index.add_nightly(day(number))
+    suite(project, index, case(f"assert os.path.exists({str(tmp_path / 'mended')!r})", "os"))
+    night(project, 1)
+
+    def refusal(*words):
+        done = project.nightrig("bisect", "night", "--test", TEST, *words)
+        assert done.code == 2, done
+        return done.err
+
+    assert "give one with --good" in refusal()
+    assert "has the same failure" in refusal("--good", version(0), "--repeat", "1")
+    assert "is not older" in refusal("--good", version(1), "--bad", version(0))
