@@ -57,6 +57,16 @@ def test_a_job_that_does_not_resolve_stops_no_other(project):
     assert "no-such-package" in run.json["jobs"][0]["reasons"][0]
 
 
+def test_a_source_whose_metadata_does_not_build_is_a_failed_check(project):
+    project.suite(
+        "s", {"setup.py": "raise SystemExit('no ' + 'compiler')", "test_a.py": PASSING}, install="."
+    )
+    project.matrix("s")
+    run = project.run()
+    assert (run.code, outcomes(run.job)) == (1, {"nightrig::install": "failed"}), run
+    assert "no compiler" in run.job["tests"][0]["detail"]
+
+
 def test_a_nightly_with_no_index_is_an_infrastructure_error(project):
     project.suite("s", PASSING)
     project.matrix("s", torch="nightly")

@@ -10,9 +10,6 @@ from nightrig.templates import RUNNERS
 from nightrig.values.device import Device
 from nightrig.values.suite import Command, Env, Source, Suite, Variation
 
-NAME = re.compile(r"\w[\w.+ -]{0,199}")
-"""Of a suite or a device: it is also a file's name."""
-
 
 def check_suite(suite: Suite, document: Document, devices: list[str]) -> None:
     if not _runners(suite):

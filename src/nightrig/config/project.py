@@ -92,7 +92,7 @@ class Project:
         return Host()
 
     def _files(self, folder: Folder, name: str) -> list[Path]:
-        if not checks.NAME.fullmatch(name):
+        if name not in self.names(folder):
             return []
         return [file for root in self._roots if (file := _yaml_file(root / folder, name))]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from nightrig import places
 from nightrig.cache import Cache
 from nightrig.config.project import Project
-from nightrig.errors import ConfigError, NightrigError
+from nightrig.errors import ConfigError, NightrigError, SetupError
 from nightrig.flow.orders import effective_suite
 from nightrig.flow.runfolder import RunFolder, new_run
 from nightrig.judge.baseline import parse_baseline
@@ -60,6 +60,8 @@ def lock_jobs(
                 parse_baseline(cache.blob(lock.baseline).read_bytes(), effective_suite(lock).baseline)
             locks.append(pin(replace(lock, notes=(*lock.notes, *job.notes))))
             planned[job.id] = Planned(job.id, job.axes)
+        except SetupError as error:
+            planned[job.id] = Planned(job.id, job.axes, f"{error}\n{error.log[-20_000:]}", check=error.check)
         except NightrigError as error:
             planned[job.id] = Planned(job.id, job.axes, str(error), isinstance(error, ConfigError))
     return replace(plan, jobs=tuple(planned.values())), locks

@@ -23,7 +23,7 @@ from nightrig.judge.triage import load_rules
 from nightrig.report import write_job_junit, write_reports
 from nightrig.store.history import read_history, write_history
 from nightrig.values.baseline import Baseline
-from nightrig.values.events import Begin, Event, Exit, Infrastructure
+from nightrig.values.events import Begin, Check, Event, Exit, Infrastructure
 from nightrig.values.history import Record
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan, Planned
@@ -75,7 +75,10 @@ class Publisher:
         """`trouble` is an infrastructure error that is not among the job's events."""
         folder = self.folder.job(job.id)
         lock, extra = folder.lock(), list[Event]()
-        if trouble := trouble or job.error:
+        if job.check:
+            message, _, log = job.error.partition("\n")
+            extra = [Begin(attempt="resolve"), Check(job.check, message, log), Exit()]
+        elif trouble := job.error or trouble:
             extra = [Begin(attempt="orchestrator"), Infrastructure(trouble), Exit()]
         return judge_job(
             job.id,

@@ -34,6 +34,8 @@ class Planned(Value, frozen=True):
     """Why the job has no lock."""
     misconfigured: bool = False
     """The error is in the configuration, not the infrastructure."""
+    check: str = ""
+    """The error is in the software under test, and is shown as this failed set-up check."""
 
 
 class Plan(Value, frozen=True, kw_only=True):
