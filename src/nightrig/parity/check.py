@@ -99,7 +99,8 @@ def _check_by_form(cpu: Reference, actual: Run, form: forms.Form, plain: Finding
         outputs = list(done.outputs.values())
         found = form(cpu.call, *(each.to(widest(each.dtype)) for each in outputs))
         real = next(
-            (each.real.dtype for each in (*outputs, *cpu.call.tensors().values()) if is_inexact(each)), None
+            (each.dtype.to_real() for each in (*outputs, *cpu.call.tensors().values()) if is_inexact(each)),
+            None,
         )
         return {
             f"invariant {index}": each.to(at_precision(each.dtype, real)) for index, each in enumerate(found)

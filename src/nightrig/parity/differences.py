@@ -3,8 +3,11 @@
 One random direction tests all of an input's elements at once, in two calls rather than two per element.
 """
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ from nightrig.parity import modes
 from nightrig.parity.calls import Call, Side, named_tensors
 from nightrig.parity.check import NO_GRADIENT, REJECTED, check_call, describe_error, failure, observed
 from nightrig.parity.findings import Comparison, Finding, Status
-from nightrig.parity.rule import dtype_name, widest
+from nightrig.parity.rule import dtype_name
 from nightrig.parity.runs import Run, differentiable, random_like, run
 
 _STEP = 1e-6
@@ -61,7 +64,7 @@ def _check(call: Call, device: str, mode: str, formula: bool) -> Finding:
             replace(by_rule, message=f"{finding.message}\n{by_rule.message}") if by_rule.failed else by_rule
         )
     if formula:
-        return replace(finding, message=f"{finding.message}\nThe CPU's gradient disagrees with them too.")
+        return finding
     return Finding(Status.INCOMPARABLE, "the CPU's own gradient disagrees with finite differences")
 
 
@@ -90,9 +93,8 @@ class _Slope:
         gradient = done.gradients.get(self.name, torch.zeros(self.direction.shape))
         terms = (gradient.conj() * self.direction).real
         analytic, size = float(terms.sum()), float(terms.nan_to_num(0, 0, 0).norm())
-        allowed = (
-            max(_RELATIVE, 4 * torch.finfo(gradient.dtype).eps) * max(size, abs(self.numeric)) + self.noise
-        )
+        share = max(_RELATIVE, 4 * torch.finfo(gradient.dtype).eps)
+        allowed = share * max(size, abs(self.numeric)) + self.noise
         error = abs(analytic - self.numeric)
         right = Comparison(
             self.name, dtype_name(gradient.dtype), tuple(gradient.shape), error=error, ratio=error / allowed
@@ -106,41 +108,35 @@ class _Slope:
         return replace(right, problem=problem)
 
 
-def _slopes(call: Call, name: str, upstream: Sequence[Tensor], actual: Run) -> list[_Slope]:
+def _slopes(call: Call, name: str, upstream: Sequence[Tensor], actual: Run) -> Iterator[_Slope]:
     """Leaves out a direction that meets a kink, a step or the edge of the function's domain."""
-    tensor = call.tensors()[name].detach()
-    scale = float(tensor.to(widest(tensor.dtype)).abs().nan_to_num(0, 0, 0).mean()) or 1.0
-    found = []
+    tensor = Side(wide=True).tensor(call.tensors()[name])
+    scale = float(tensor.abs().nan_to_num(0, 0, 0).mean()) or 1.0
     for seed in range(1, _DIRECTIONS + 1):
-        direction = scale * random_like([tensor.to(widest(tensor.dtype))], seed)[0]
-
-        def terms(steps: float, direction: Tensor = direction) -> Tensor:
-            ends = _ends(call, name, steps * _STEP * direction)
-            return torch.cat(
-                [(u.conj() * end.detach()).real.flatten() for u, end in zip(upstream, ends, strict=True)]
-            )
-
-        try:
+        direction = scale * random_like([tensor], seed)[0]
+        terms = partial(_terms, call, name, upstream, direction)
+        with contextlib.suppress(RuntimeError, ValueError):  # the step left the domain, or changed a shape
             ahead, behind = terms(1), terms(-1)
+            numeric = float((ahead - behind).sum()) / (2 * _STEP)
             noise = 1e-14 * float(ahead.norm()) / _STEP + 1e-300
-            slope = _Slope(
-                f"gradient of {name}", direction, float((ahead - behind).sum()) / (2 * _STEP), noise
-            )
-            if not (ahead - behind).isfinite().all():
-                continue
-            if slope.compare(actual).problem:
-                longer = float((terms(4) - terms(-4)).sum()) / (8 * _STEP)
-                bend = float((ahead + behind - 2 * terms(0)).abs().sum()) / _STEP
-                size = float((ahead - behind).abs().sum()) / _STEP
-                if not (
-                    abs(longer - slope.numeric) <= _RELATIVE * abs(longer) + noise
-                    and bend <= _RELATIVE * size + noise
-                ):
-                    continue
-        except (RuntimeError, ValueError):  # the step left the domain, or changed a shape
-            continue
-        found.append(slope)
-    return found
+            slope = _Slope(f"gradient of {name}", direction, numeric, noise)
+            if math.isfinite(numeric) and (not slope.compare(actual).problem or _is_smooth(slope, terms)):
+                yield slope
+
+
+def _is_smooth(slope: _Slope, terms: Callable[[int], Tensor]) -> bool:
+    """Whether the slope is the same over a longer step, and on both sides."""
+    longer = float((terms(4) - terms(-4)).sum()) / (8 * _STEP)
+    ahead, behind = (terms(1) - terms(0)) / _STEP, (terms(0) - terms(-1)) / _STEP
+    bend, size = float((ahead - behind).abs().sum()), float((ahead + behind).abs().sum())
+    steady = abs(longer - slope.numeric) <= _RELATIVE * abs(longer) + slope.noise
+    return steady and bend <= _RELATIVE * size + slope.noise
+
+
+def _terms(call: Call, name: str, upstream: Sequence[Tensor], direction: Tensor, steps: int) -> Tensor:
+    """The terms of the sum whose slope is measured. They are subtracted before they are summed."""
+    pairs = zip(upstream, _ends(call, name, steps * _STEP * direction), strict=True)
+    return torch.cat([(weight.conj() * end.detach()).real.flatten() for weight, end in pairs])
 
 
 def _ends(call: Call, name: str = "", shift: Tensor | None = None) -> list[Tensor]:

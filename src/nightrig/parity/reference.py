@@ -37,7 +37,7 @@ class Reference:
         try:
             return start(Side())
         except RuntimeError as error:
-            dtypes = [each.real.dtype for each in self.call.tensors().values() if is_inexact(each)]
+            dtypes = [each.dtype.to_real() for each in self.call.tensors().values() if is_inexact(each)]
             if not (dtypes and backend.is_unsupported(error)):
                 raise
         # The CPU has no kernel at this dtype, so the reference, rounded once, stands in for it.
@@ -110,7 +110,7 @@ class Reference:
 def at_precision(dtype: torch.dtype, real: torch.dtype | None) -> torch.dtype:
     if real is None or not (dtype.is_floating_point or dtype.is_complex):
         return dtype
-    return torch.promote_types(real, torch.complex64) if dtype.is_complex else real
+    return real.to_complex() if dtype.is_complex else real
 
 
 def layout_problems(actual: Tensors, cpu: Tensors) -> str:
