@@ -74,6 +74,10 @@ def test_the_widest_integers_do_not_overflow(redrawn):
     assert (drawn.min().item(), drawn.max().item()) == (0, 2**63 - 1)
 
 
+def test_no_two_rows_of_a_large_tensor_are_alike(redrawn):
+    assert len(redrawn(torch.randn(2048, 1024))[:, :4].unique(dim=0)) == 2048
+
+
 def test_layout_is_kept(redrawn):
     original = torch.randn(4, 8, 9, 9).contiguous(memory_format=torch.channels_last)[:, 1:]
     drawn = redrawn(original)

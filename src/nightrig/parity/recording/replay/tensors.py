@@ -12,7 +12,8 @@ from nightrig.parity.recording.calls import Tensor, Unreplayable
 ALIGNMENT = 256
 """A storage offset is kept modulo this: kernels care how a tensor is aligned, and not how far in it lies."""
 
-_CHUNK = 1 << 20
+PERIOD = 1_048_573
+"""Drawn values repeat after this many, which saves time. It is prime, so no two rows or tiles are alike."""
 
 
 def named(kind: str, name: str) -> Any:
@@ -70,11 +71,10 @@ def draw(spec: Tensor, count: int, dtype: torch.dtype, generator: torch.Generato
     floating = dtype.is_floating_point
     quantiles = torch.tensor(spec.quantiles, dtype=torch.float64 if floating else torch.int64)
     between = _floats_between if floating else _integers_between
-    values = torch.empty(count, dtype=dtype)
-    for chunk in torch.split(values, _CHUNK):
-        places = torch.rand(len(chunk), dtype=torch.float64, generator=generator) * (len(quantiles) - 1)
-        bins = places.long()
-        chunk.copy_(between(quantiles[:-1][bins], quantiles[1:][bins], places - bins))
+    places = torch.rand(min(count, PERIOD), dtype=torch.float64, generator=generator) * (len(quantiles) - 1)
+    bins = places.long()
+    values = between(quantiles[:-1][bins], quantiles[1:][bins], places - bins).to(dtype)
+    values = values.repeat(-(-count // PERIOD))[:count].clone() if count > PERIOD else values
     if count:
         values[0], values[-1] = torch.tensor(spec.extremes, dtype=quantiles.dtype)
     return values.to(quantiles.dtype).sort().values.to(dtype) if spec.ascending else values
