@@ -1,5 +1,8 @@
 """The API server. No other module imports kubernetes, and only nightrig's errors leave this one."""
 
+# The client's hand-written parts have no annotations.
+# mypy: allow-untyped-calls
+
 import contextlib
 import json
 import os
@@ -100,7 +103,8 @@ class Api:
         self._configuration.connection_pool_maxsize = 2 * _CONNECTIONS
         self._configuration.retries = False
         shared = client.ApiClient(self._configuration)
-        self._core, self._batch = client.CoreV1Api(shared), client.BatchV1Api(shared)
+        self._core: Any = client.CoreV1Api(shared)
+        self._batch: Any = client.BatchV1Api(shared)
         self._authorization = client.AuthorizationV1Api(shared)
         self._turns = threading.Semaphore(_CONNECTIONS)
 

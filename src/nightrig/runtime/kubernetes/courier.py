@@ -1,4 +1,4 @@
-"""Runs in the pod, on the job's Python: takes the input folder in, and sends the output folder out as it grows.
+"""Runs in the pod, on the job's Python: takes the input in, and sends the output out as it grows.
 
 The orchestrator sends this file's text first, so both ends are always of one version. Then, as lines of JSON:
 

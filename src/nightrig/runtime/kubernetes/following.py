@@ -88,9 +88,10 @@ class Follower:
     def _await_node(self, pod: Pod, waited: float) -> None:
         self._tell(f"waiting for a node: {pod.unschedulable}".removesuffix(": "))
         if waited > (limit := self.host.kubernetes.schedule_timeout):
+            why = pod.unschedulable or "no scheduler took it"
             raise InfrastructureError(
-                f"pod {pod.name} was unschedulable for {limit:g} s: {pod.unschedulable or 'no scheduler took it'}\n"
-                "Check the nodes, or node_selector, tolerations and schedule_timeout under kubernetes in nightrig.yaml"
+                f"pod {pod.name} was unschedulable for {limit:g} s: {why}\n"
+                "Check the nodes, and node_selector, tolerations, cpu and schedule_timeout in nightrig.yaml"
             )
 
     def _await_containers(self, pod: Pod, waited: float) -> None:
@@ -154,7 +155,7 @@ class Follower:
         if pod.deleted:
             return self._deletion(where)
         if pod.failure and pod.failure[0]:
-            # A node that turns a pod away, say because a chip has just failed, leaves others that may take it.
+            # If a node turns a pod away, say because a chip has just failed, another may take it.
             return Ending(error=f"{where} failed ({': '.join(pod.failure)})", resumable=not pod.started)
         ended = pod.state(COURIER, "terminated") or {}
         if ended.get("exitCode") == manifests.ORPHANED:

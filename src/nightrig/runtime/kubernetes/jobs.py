@@ -158,7 +158,7 @@ class KubernetesRuntime:
         created: Future[Any] | None = None,
     ) -> Ending:
         """However `work` ends, the Job is deleted. A cancel waits for no request but that one."""
-        working = in_background(work)
+        working: Future[Any] = in_background(work)
         while not wait([working], _POLL_SECONDS).done and not cancel.is_set():
             pass
 
@@ -173,7 +173,8 @@ class KubernetesRuntime:
         if working not in wait([working, deleting], _CANCEL_SECONDS).done:
             return Ending()
         try:
-            return working.result()
+            ending: Ending = working.result()
+            return ending
         except Cancelled:
             return Ending()
         except (NightrigError, OSError) as error:

@@ -128,8 +128,9 @@ def _chips(attempt: Attempt) -> dict[str, str]:
     if not attempt.devices or (access.simulated_chips and not access.resource):
         return {}
     if not access.resource:
+        device = attempt.lock.settings["device"]
         raise ConfigError(
-            f"Kubernetes cannot assign this device: set host.resource in images/{attempt.lock.settings['device']}.yaml"
+            f"Kubernetes cannot assign {device} chips: set host.resource in images/{device}.yaml"
         )
     return {access.resource: str(attempt.devices)}
 

@@ -29,6 +29,8 @@ class Pod:
     failure: tuple[str, str] | None = None
     """The reason and message with which it has failed as a whole."""
     deleted: bool = False
+    placed: bool = False
+    """It takes up room on its node, as it still does while it is being deleted."""
 
     def state(self, container: str, kind: str) -> Object | None:
         return self.states.get(container, {}).get(kind)
@@ -58,6 +60,7 @@ def read_pod(pod: Object, gone: bool = False) -> Pod:
         disruption=f"{disruption.get('reason', '')}: {disruption.get('message', '')}" if disruption else "",
         failure=(status.get("reason", ""), status.get("message", "")) if failed else None,
         deleted=gone or "deletionTimestamp" in metadata,
+        placed="nodeName" in pod["spec"] and not (failed or gone),
     )
 
 
@@ -98,7 +101,7 @@ class Pods:
         present = {pod["metadata"]["name"] for pod in pods}
         for job, known in list(self._of_job.items()):
             if known.name not in present:
-                self._keep(job, replace(known, deleted=True))
+                self._keep(job, replace(known, deleted=True, placed=False))
         return version
 
     def _watch(self, version: str) -> None:
@@ -121,4 +124,4 @@ class Pods:
         if self._of_job.setdefault(job, pod).name == pod.name:
             self._of_job[job] = pod
         placed = self._placed[pod.needs]
-        (placed.add if pod.node and not pod.over else placed.discard)(pod.name)
+        (placed.add if pod.placed else placed.discard)(pod.name)
