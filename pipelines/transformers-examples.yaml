@@ -1,10 +1,18 @@
-description: transformers' example scripts.
+description: The example scripts of transformers, which train and evaluate small text, image and audio models.
 source: {git: https://github.com/huggingface/transformers, ref: main}
 system: [libgl, libsndfile]
+# The test file imports every script, so any selection needs every package.
 install: [., -r examples/pytorch/_tests_requirements.txt]
-override: [torch]
+override: [torch]  # that file has capped it at times
 env:
   TRANSFORMERS_TEST_DEVICE: "{{ device }}"
+  TRANSFORMERS_TEST_BACKEND: null  # a module to import, so it must not be empty
+  RUN_SLOW: "1"
 pytest: [examples/pytorch/test_pytorch_examples.py]
-min_tests: 15
+expect: "device: {{ device }}"  # Trainer picks its own device, and the scripts log it
+timeout: {test: 30m, job: 4h}
+min_tests: 15  # upstream's conftest.py makes a run of no tests exit 0
 shards: auto
+by_device:
+  npu:
+    env: {TRANSFORMERS_TEST_BACKEND: torch_npu}
