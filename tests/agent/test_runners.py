@@ -82,9 +82,13 @@ def test_commands(run):
         "cases": Command("cp whole.xml r.xml", junit="r.xml"),
         "stale": Command("true", junit="r.xml"),
         "torn": Command("cp torn.xml r.xml", junit="r.xml"),
+        "header": Command("cp header.xml r.xml", junit="r.xml"),
+        "idle": Command("cp idle.xml r.xml", junit="r.xml"),
         "empty": Command("echo '<testsuite/>' > r.xml", junit="r.xml"),
     }
     files = {"whole.xml": junit + "</testsuite>", "torn.xml": junit}
+    files["header.xml"] = f'<testsuite errors="1">{case.format("a", "")}</testsuite>'
+    files["idle.xml"] = f"<testsuite>{case.format('a', '<skipped/>')}</testsuite>"
     done = run(files, commands=commands, expect=("^Using device: cpu", "wrong device"))
     assert done.outcomes == {
         "good": "passed",
@@ -92,6 +96,10 @@ def test_commands(run):
         "pipe": "failed",
         "stale": "error",
         "empty": "error",
+        "header": "error",
+        "header::k::a": "passed",
+        "idle": "skipped",
+        "idle::k::a": "skipped",
         "cases": "passed",
         "cases::k::a": "passed",
         "cases::k::a#2": "failed",

@@ -1,6 +1,7 @@
 """Faults through the whole command, in both runtimes. tests/agent has many more, on the agent alone."""
 
 import json
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -29,7 +30,7 @@ def evidence(job, test):
 
 def test_our_own_faults(project, runtime, tmp_path):
     plain = [name for name, fault in FAULTS.items() if not fault.plugins]
-    chosen = {name.replace(" ", "-"): FAULTS[name] for name in plain[:: len(plain) // 5]}
+    chosen = {re.sub(r"\W+", "-", name): FAULTS[name] for name in plain[:: len(plain) // 5]}
     suites = {}
     for name, fault in chosen.items():
         for file, text in fault.files.items():

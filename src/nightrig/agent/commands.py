@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from pathlib import Path
 
 from nightrig.agent import preflight
 from nightrig.agent.events import FAILING, Result
@@ -60,18 +61,29 @@ def _run(job: Job, ledger: Ledger, name: str, command: Command) -> None:
     ledger.count(crashed=result.outcome in ("crashed", "timeout"))
     failed_case = False
     if command["junit"]:
-        from nightrig.agent.junit import UnusableJUnit, read_cases
-
-        try:
-            for case in read_cases(report, name):
-                failed_case |= case.outcome in FAILING
-                ledger.report(case)
-        except UnusableJUnit as error:
-            if result.outcome == "passed":
-                result = result._replace(outcome="error", message=f"{command['junit']} {error}")
+        result, failed_case = _with_cases(ledger, result, report, command["junit"])
     ledger.finish(result if result.outcome in FAILING else result._replace(output=""), retry=failed_case)
     if ledger.crashed_out() or any(text in result.output for text in job.order.fatal):
         preflight.require_device(job)
+
+
+def _with_cases(ledger: Ledger, result: Result, report: Path, shown: str) -> tuple[Result, bool]:
+    """Reports the file's cases. A command is no greener than they are. Also says whether one failed."""
+    from nightrig.agent.junit import UnusableJUnit, read_cases
+
+    last: dict[str, str] = {}
+    problem = "" if report.is_file() else "was not written"
+    try:
+        for case in () if problem else read_cases(report, f"{result.id}::"):
+            last[case.id] = case.outcome
+            ledger.report(case)
+    except UnusableJUnit as error:
+        problem = str(error)
+    if result.outcome == "passed" and (problem or not last):
+        result = result._replace(outcome="error", message=f"{shown} {problem or 'holds no test case'}")
+    elif result.outcome == "passed" and set(last.values()) == {"skipped"}:
+        result = result._replace(outcome="skipped", message=f"every case in {shown} was skipped")
+    return result, any(outcome in FAILING for outcome in last.values())
 
 
 def _result(job: Job, process: Process, ending: Ending, name: str, expected: Search) -> Result:

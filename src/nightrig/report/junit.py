@@ -10,14 +10,10 @@ from xml.sax.saxutils import quoteattr
 import junitparser
 from junitparser import xunit2
 
+from nightrig.agent.junit import TYPE_PREFIX, XPASSED
 from nightrig.report.text import label, readable, visible
 from nightrig.values.events import Result
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
-
-TYPE_PREFIX = "nightrig."
-"""Starts the `type` of a result element, which ends with the exact outcome."""
-
-XPASSED = "nightrig: passed, though expected to fail"
 
 _MARKUP = re.compile(r'[&<>"]')
 _BATCH = 5000
