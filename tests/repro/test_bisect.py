@@ -175,6 +175,7 @@ def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(proje
     suite(project, index, case("self.assertTrue(torch.FINE)"))
     for number, code in enumerate(("FINE = True", "", "FINE = False", "FINE = False")):
         index.add_nightly(day(number), code=code)
+        project.write("suites/s/note", f"each night has a source of its own: {number}")
         night(project, int(number > 0))
     index.remove("torch")
     project.env["NIGHTRIG_CACHE"] = str(tmp_path / "empty")
@@ -202,6 +203,17 @@ def test_a_flaky_failure_is_repeated(project, index, tmp_path):
     assert ends(done) == ("torch", version(1), version(2))
     assert done.json["repeats"] > 3
     assert json.loads(next(project.path.glob("runs/*/bisect.json")).read_text()) == done.json
+
+
+def test_a_failure_that_depends_on_order_is_probed_in_order(project, index):
+    for number in range(3):
+        index.add_nightly(day(number), code=f"LEAKS = {number >= 1}; leaked = False")
+    first = "    def test_a(self): torch.leaked = torch.LEAKS\n"
+    suite(project, index, case("self.assertFalse(torch.leaked)") + first)
+    night(project, 1)
+    done = bisect(project, "--good", version(0), "--repeat", "1")
+    assert ends(done) == ("torch", version(0), version(1))
+    assert done.json["after"] == ["test_suite.py::T::test_a"]
 
 
 def test_ends_that_are_not_what_they_claim_are_refused(project, index, tmp_path):

@@ -1,4 +1,4 @@
-"""`jobs/<job id>/culprits.json`: what bisecting found, kept beside the events so that judging again keeps it."""
+"""`jobs/<job id>/culprits.json`: what bisecting found. Judging the job again keeps it."""
 
 from msgspec.structs import replace
 

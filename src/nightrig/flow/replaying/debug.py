@@ -70,7 +70,7 @@ def _fetch(recorded: Recorded, crash: Crash, folder: Path) -> Path:
     packed, core = folder / "core.zst", folder / "core"
     if not recorded.store.download(key, packed):
         raise ConfigError(
-            f"{recorded.store.url} lacks {key}. Artifacts leave cores out: give the run's URL in the store"
+            f"{recorded.store.url} lacks {key}. If this copy has no cores, give the run's URL in the store"
         )
     try:
         with packed.open("rb") as source, core.open("wb") as target:

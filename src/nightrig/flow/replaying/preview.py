@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
+from nightrig.config.project import Project
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.flow.executor import Executor
 from nightrig.flow.jobs import host_arch
@@ -11,6 +12,7 @@ from nightrig.flow.orders import effective_suite
 from nightrig.flow.replaying.recorded import Recorded
 from nightrig.judge.changes import between, differences
 from nightrig.report.text import counted, label
+from nightrig.values.device import Device
 from nightrig.values.events import Event, Facts
 from nightrig.values.lock import Lock, Tree
 from nightrig.values.result import Change
@@ -33,7 +35,7 @@ def announce(executor: Executor, recorded: Recorded, lock: Lock, *, on_device: b
         changes = [change for change in changes if not change.name.startswith("base image")]
     lines = [
         *section("Not the same as in the recorded run:", map(change_text, changes)),
-        *section(f"{lock.job}, as run {recorded.plan.id} locked it:", _contents(lock, executor.runtime.name)),
+        *section(f"{lock.job}, as run {recorded.plan.id} locked it:", _contents(lock, executor)),
     ]
     executor.progress.say(executor.mask.text("\n".join([*lines, *executor.runtime.notes])))
     return changes
@@ -72,17 +74,24 @@ def _driver(executor: Executor, lock: Lock) -> str:
         raise InfrastructureError(f"{error}\n{_ON_CPU}") from None
 
 
-def _contents(lock: Lock, runtime: str) -> Iterator[str]:
-    for name, text in _entries(lock, runtime):
+def _contents(lock: Lock, executor: Executor) -> Iterator[str]:
+    image = () if executor.runtime.name == "local" else _image(lock, executor.project)
+    for name, text in (*image, *_entries(lock)):
         if text:
             yield f"{name:<9}{label(text, _WHOLE)}"
 
 
-def _entries(lock: Lock, runtime: str) -> Iterator[tuple[str, str]]:
+def _image(lock: Lock, project: Project) -> Iterator[tuple[str, str]]:
+    """The Dockerfile is shown unless it is this host's default one."""
+    pinned = f" ({lock.base_digest.rpartition(':')[2][:12]})" if lock.base_digest else ""
+    yield "image", lock.image or f"built on {lock.base_image}{pinned}"
+    yield "system", " ".join((*lock.device.system, *effective_suite(lock).system))
+    if lock.template != project.template(Device().template):
+        yield from (("template", line) for line in lock.template.splitlines())
+
+
+def _entries(lock: Lock) -> Iterator[tuple[str, str]]:
     suite, device = effective_suite(lock), lock.device
-    if runtime != "local":
-        pinned = f" ({lock.base_digest.rpartition(':')[2][:12]})" if lock.base_digest else ""
-        yield "image", lock.image or f"built on {lock.base_image}{pinned}"
     hosts = sorted({urlsplit(wheel.url).netloc for wheel in lock.wheels if wheel.url})
     packages = counted(len(lock.packages), "package") + (f" with torch {lock.torch}" if lock.torch else "")
     yield "packages", packages + (f", from {', '.join(hosts)}" if hosts else "")
