@@ -7,7 +7,9 @@ import pytest
 from support.project import outcomes
 
 TESTS = "import pytest\n@pytest.mark.parametrize('n', range(7))\ndef test_n(n): pass\n"
-JUNIT = '<testsuite><testcase classname="c" name="a"/><testcase classname="c" name="b"><failure message="no"/></testcase></testsuite>'
+JUNIT = """<testsuite>
+<testcase classname="c" name="a"/><testcase classname="c" name="b"><failure message="no"/></testcase>
+</testsuite>"""
 
 
 @pytest.fixture

@@ -106,7 +106,8 @@ def test_sources_are_swapped_and_patched_from_the_command_line(project):
     project.write("fork/test_fork.py", "def test_x():\n    assert 1 == 2\n")
     project.write(
         "fix.patch",
-        "--- a/test_fork.py\n+++ b/test_fork.py\n@@ -1,2 +1,2 @@\n def test_x():\n-    assert 1 == 2\n+    assert 2 == 2\n",
+        "--- a/test_fork.py\n+++ b/test_fork.py\n"
+        "@@ -1,2 +1,2 @@\n def test_x():\n-    assert 1 == 2\n+    assert 2 == 2\n",
     )
     run = project.run("--source", "s=fork", "--patch", "fix.patch", "--store", "store")
     assert outcomes(run.job) == {"test_fork.py::test_x": "passed"}
@@ -188,7 +189,8 @@ def test_a_huge_log_costs_bounded_memory_and_keeps_both_ends(project):
         """
     project.suite("s", loud)
     project.matrix("s")
-    peak = "import resource as r, sys; from nightrig.cli import main; main(sys.argv[1:]); print(r.getrusage(r.RUSAGE_SELF).ru_maxrss)"
+    peak = "import resource as r, sys; from nightrig.cli import main; main(sys.argv[1:]);"
+    peak += "print(r.getrusage(r.RUSAGE_SELF).ru_maxrss)"
     words = ["run", "--runtime", "local", "--out", "out"]
     done = subprocess.run(
         [sys.executable, "-c", peak, *words],
