@@ -102,6 +102,12 @@ def test_another_order_of_rounding_passes_even_where_the_result_cancels():
         assert not check("layer_norm", by_hand, lambda x: F.layer_norm(x, (2,)), x, backward=True).failed
 
 
+def test_a_steep_slope_is_not_taken_for_a_step():
+    x = torch.tensor([1.0000001, 1.0000002])
+    finding = check("f", lambda x: torch.nextafter(x * x, x + 1) - x, lambda x: x * x - x, x)
+    assert finding.status is Status.PASSED
+
+
 def test_a_step_in_the_function_excuses_nothing():
     halves = torch.tensor([0.5, 1.5, 2.5, 3.25])
     assert check("round", lambda x: (x + 0.5).floor(), torch.round, halves).status is Status.WRONG

@@ -1,6 +1,6 @@
 """Measures what rounding does to a result, by running it in float64 with tiny random errors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _TINY = 2.0**-32
 """Far below any tested rounding, so that it seldom crosses a step of `floor`; far above float64's own."""
-_JUMP = 2.0**-10
-"""A result that moves by this share of its largest value has crossed a step, which excuses no error."""
+_STEEP = 2.0**10
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class Nudges(TorchDispatchMode):
@@ -29,7 +29,11 @@ class Nudges(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten":
+            result = func(*args, **(kwargs or {}))
+        else:  # a custom operator may be made of steps that round
+            with self:
+                result = func.redispatch(_CPU, *args, **(kwargs or {}))
         if not (
             func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default
         ):
@@ -39,20 +43,21 @@ class Nudges(TorchDispatchMode):
         return result
 
 
-def nudge_size(precise: Tensor, rounding: float) -> float:
-    """A result that cancels to zero may move with the square of an error, which only a full one shows."""
-    return _TINY if _largest(precise) > _TINY else rounding
+def movement(nudged: Callable[[float], Tensor], precise: Tensor, rounding: float) -> Tensor:
+    """How far each element moves per unit of relative error. `nudged` runs one trial at a size of error."""
 
+    def slope(size: float) -> Tensor:
+        return (nudged(size) - precise).abs().nan_to_num(0, 0, 0) / size
 
-def movement(nudged: Tensor, precise: Tensor, size: float) -> Tensor:
-    """How far each element moved, per unit of relative error."""
-    moved = (nudged - precise).abs()
-    jump = _JUMP * _largest(precise) if size == _TINY else torch.inf
-    return torch.where(moved < jump, moved / size, 0)
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().nan_to_num(0, 0, 0).max())
+    largest = float(precise.abs().nan_to_num(0, 0, 0).max())
+    if largest < _TINY:  # what cancels to zero may move with the square of an error: use a full one
+        return slope(rounding)
+    slopes = slope(_TINY)
+    gentle = slopes < _STEEP * largest
+    if gentle.all():
+        return slopes
+    # A step, which excuses no error, is as high for a larger nudge. A steep slope is as steep.
+    return torch.where(gentle | (slope(16 * _TINY) > slopes / 2), slopes, 0)
 
 
 def _is_wide(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from nightrig.parity import backend, forms
 from nightrig.parity.calls import Call, Side
 from nightrig.parity.findings import Comparison
-from nightrig.parity.nudges import Nudges, movement, nudge_size
+from nightrig.parity.nudges import Nudges, movement
 from nightrig.parity.rule import compare, is_inexact, layout_problem, rounding_unit
 from nightrig.parity.runs import Run, Tensors, run
 
@@ -81,12 +81,14 @@ class Reference:
         # A float32 gradient that passes through half-precision tensors is no better than they are.
         sources = [*self.call.tensors().values(), *self.first.upstream] if self.backward else []
         coarsest = max(map(rounding_unit, [dtype, *(each.dtype for each in sources if is_inexact(each))]))
-        size = nudge_size(precise, coarsest)
-        for trial in range(_TRIALS):
+
+        def nudged(trial: int, size: float) -> Tensor:
             done = self._nudged_run(trial, size)
-            nudged = view(done).get(name) if done else None
-            if nudged is not None and nudged.shape == precise.shape:
-                yield movement(nudged, precise, size) * coarsest / rounding_unit(dtype)
+            result = view(done).get(name, precise) if done else precise
+            return result if result.shape == precise.shape else precise
+
+        for trial in range(_TRIALS):
+            yield movement(partial(nudged, trial), precise, coarsest) * coarsest / rounding_unit(dtype)
 
     def _nudged_run(self, trial: int, size: float) -> Run | None:
         if (trial, size) not in self._nudged:

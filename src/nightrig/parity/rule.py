@@ -19,8 +19,10 @@ ROUNDINGS = 2.0
 """...plus this many roundings of the largest value, plus what rounding each step does to the result."""
 FULL_PRECISION_SLACK = 6.0
 """A factor on the last two. Half precision has none: its kernels compute in float32 and round once."""
-SMALL_SLACK = 4.0
-"""The same sum, taken over a tensor's smaller elements alone, holds for them with this factor."""
+SMALL_SLACK = 256.0
+"""The same sum, taken over a tensor's smaller elements alone, holds for them with this factor..."""
+SMALL_HALF_SLACK = 4.0
+"""...or this in half precision, where what cancels inside a kernel does so in float32."""
 BLIND_SLACK = 4.0
 """A factor for when no higher precision shows the CPU's own error, as in float64."""
 
@@ -121,6 +123,9 @@ class _Errors:
     def __init__(self, actual: Tensor, cpu: Tensor, precise: Tensor) -> None:
         self.info = torch.finfo(cpu.dtype)
         self.unit = rounding_unit(cpu.dtype)
+        self.small_slack = SMALL_SLACK if self.unit > self.info.eps else SMALL_HALF_SLACK
+        if precise is cpu:  # with no reference, nothing tells which small elements come of cancellation
+            self.small_slack = np.inf
         self.slack = BLIND_SLACK if precise.dtype == cpu.dtype else 1.0
         self.actual, self.cpu, self.precise = _flat(actual), _flat(cpu), _flat(precise)
         self.size = np.abs(self.precise)
@@ -161,7 +166,7 @@ class _Errors:
             allowed[order] = self.info.tiny + self.slack * (base + self.unit * moved)
             whole = allowed[order[-1]]
             # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
-            small = np.where(self.size == 0, whole, SMALL_SLACK * allowed + self.info.eps * whole)
+            small = np.where(self.size == 0, whole, self.small_slack * allowed + self.info.eps * whole)
             allowed = np.minimum(small, whole)
             if (self.error <= allowed).all():
                 break
