@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -154,7 +155,11 @@ def test_without_a_device_every_call_is_listed_as_not_run(tmp_path):
 def test_cancelling_writes_the_files_and_says_how_to_resume(tmp_path, number):
     recording = write_recording(tmp_path / "in", *unary("sin"))
     command = [*PARITY, "replay", recording, "--device", "cpu", "--out", tmp_path / "out"]
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as running:
+    # A shell starts a background job, such as this test run may be, with SIGINT ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, env=environment(), stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    ) as running:
         assert "0/1 calls" in running.stderr.readline()
         running.send_signal(number)
         assert f"--resume {tmp_path / 'out'}" in running.stderr.read()
