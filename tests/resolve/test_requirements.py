@@ -124,6 +124,12 @@ def test_a_git_requirement_is_locked_by_commit_and_travels_with_the_run(stocked,
         assert archive.getnames() == ["source/pyproject.toml"]
 
 
+def test_an_override_replaces_a_git_requirement_with_a_release(stocked, git):
+    line = f"einops @ git+{git.url}/no-such-repository"
+    lock = stocked.lock(install=(line,), override=("einops",))
+    assert [w.filename for w in lock.wheels if w.name == "einops"] == ["einops-2.0-py3-none-any.whl"]
+
+
 def test_a_wheel_named_by_its_url(stocked, index):
     url = f"{index.url}/simple/einops-1.0-py3-none-any.whl"
     (locked, *_) = stocked.lock(install=(f"einops @ {url}",)).wheels

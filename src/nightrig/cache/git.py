@@ -49,7 +49,7 @@ def run(*args: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdi
     except FileNotFoundError:
         raise InfrastructureError("this source needs git, which is not on PATH: install it") from None
     if done.returncode:
-        raise GitError(urls.scrub(done.stderr.decode(errors="replace").strip())[-2000:])
+        raise GitError(urls.scrub(done.stderr.decode(errors="replace").replace("\0", "").strip())[-2000:])
     return os.fsdecode(done.stdout)
 
 

@@ -63,6 +63,7 @@ class Packages:
         self._provided: list[str] = []
         self._of_host = pip_constraints(lookups)
         self._wanted = self._read(suite, source, backend)
+        self._wanted.drop_repositories({*names, *self._freed})
         self.installs_source = self._wanted.source_extras is not None
         self.commits: dict[str, str] = {}
         """The commit of each git requirement, by the hash of its archive."""
@@ -83,9 +84,7 @@ class Packages:
         """Some of the links may be WANTED."""
         self._refuse_replacements()
         trees = Trees(self._lookups, self._job.root, self.notes)
-        lines = (
-            x for x in self._wanted.git if x.name not in self._freed and self._target.applies(x.requirement)
-        )
+        lines = (line for line in self._wanted.git if self._target.applies(line.requirement))
         git = [(trees.of_requirement(line), line) for line in lines]
         self.commits = {tree.sha256: tree.commit for tree, _ in git}
         problem = replace(

@@ -85,6 +85,11 @@ class Requirements:
         for number, line in _logical_lines(text):
             self.add(line, f"{name}:{number}", beside, constraint)
 
+    def drop_repositories(self, names: set[str]) -> None:
+        """These packages are still required, but no longer from git."""
+        self.lines += [Line(line.requirement, line.origin) for line in self.git if line.name in names]
+        self.git = [line for line in self.git if line.name not in names]
+
     def _add_option(
         self, option: str, value: str, origin: str, beside: Path | None, constraint: bool
     ) -> None:
