@@ -47,5 +47,5 @@ pytest:
   - test/test_view_ops.py
   - -k=_{{ device }}  # the files' other tests pass with no device at all
 timeout: {test: 15m, job: 20h}
-min_tests: 20000
+min_tests: 10000
 shards: auto

@@ -1,6 +1,6 @@
 description: The example scripts of transformers, which train and evaluate small text, image and audio models.
 source: {git: https://github.com/huggingface/transformers, ref: main}
-system: [libgl, libsndfile]
+system: [ffmpeg, libgl, libsndfile]  # datasets decodes audio with FFmpeg
 # The test file imports every script, so any selection needs every package.
 install: [., -r examples/pytorch/_tests_requirements.txt]
 override: [torch]  # that file has capped it at times
