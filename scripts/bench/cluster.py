@@ -1,4 +1,4 @@
-"""500 Jobs on a real control plane with no node: what following them asks of it, and how fast they go away."""
+"""500 Jobs on a real control plane with no node: the requests that follow them, and how fast they go away."""
 
 import os
 import sys
@@ -51,10 +51,10 @@ def follow(space: Namespace, folder: Path) -> None:
     start = time.perf_counter()
     cancel.set()
     errors = [future.result() for future in running]
-    seconds, left = time.perf_counter() - start, len(space.all("jobs"))
+    wait_for(lambda: not space.cluster.call("GET", f"{space.batch}/jobs", limit=1)["items"])
+    seconds = time.perf_counter() - start
     assert not any(errors), set(errors)
-    row(f"cancelling {JOBS} Jobs, against the time allowed", seconds, CANCEL_SECONDS, 1)
-    row("Jobs left when the cancel returns, against all", left, JOBS, 0, "")
+    row(f"from a cancel until {JOBS} Jobs are deleted, against the time allowed", seconds, CANCEL_SECONDS, 1)
 
 
 if __name__ == "__main__":

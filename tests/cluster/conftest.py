@@ -9,7 +9,7 @@ from nightrig.values.lock import Lock
 from support.cluster import Cluster, Namespace, control_plane
 from support.cluster_node import Node
 from support.project import Folder
-from support.services import need, wait_for
+from support.services import need
 
 # One source, and so one image, for every test. A pod sees the host only through the folder NOTES.
 SUITE = """
@@ -87,4 +87,4 @@ def space(lock, node, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     yield space
     space.clear()
-    wait_for(lambda: not space.all("pods"))
+    node.cluster.call("DELETE", f"{space.core}/pods", {"gracePeriodSeconds": 0})  # Frees their chips.

@@ -147,7 +147,8 @@ def control_plane(folder):
         start(
             "etcd",
             f"""--data-dir etcd --unsafe-no-fsync --listen-client-urls {store} --advertise-client-urls {store}
-            --listen-peer-urls {peers} --initial-advertise-peer-urls {peers} --initial-cluster default={peers}""",
+            --listen-peer-urls {peers} --initial-advertise-peer-urls {peers}
+            --initial-cluster default={peers}""",
         )
         start(
             "kube-apiserver",

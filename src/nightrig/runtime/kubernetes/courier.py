@@ -74,7 +74,8 @@ class Sender:
     def _within(self, name: str) -> Iterator[str]:
         if not (self._outbox / name).is_symlink():
             for folder, _, files in os.walk(self._outbox / name):
-                yield from (os.path.relpath(os.path.join(folder, file), self._outbox) for file in files)
+                whole = (file for file in files if file != ".partial")  # A core that is being compressed.
+                yield from (os.path.relpath(os.path.join(folder, file), self._outbox) for file in whole)
 
     def _file(self, path: str) -> None:
         """A plain file is taken to grow only at its end, unless it has shrunk."""

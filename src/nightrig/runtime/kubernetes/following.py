@@ -62,7 +62,7 @@ class Follower:
                 self._await_node(pod, waited)
             else:
                 self._await_containers(pod, waited)
-            self._pause(_POLL_SECONDS)
+            self._pause(self.pods.pace)
 
     def ending(self, parcel: Callable[[Pod], bytes] | None) -> Ending:
         """Hands over the input if the pod lacks it, and fetches the output until there is no more."""

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nightrig.cache import Cache
 from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
@@ -37,7 +37,6 @@ RIGHTS = (
 
 _NAME_FILE = "kubernetes-job"
 _BUILDS = 4
-_POLL_SECONDS = 0.2
 _CANCEL_SECONDS = 3.6
 
 
@@ -64,6 +63,7 @@ class KubernetesRuntime:
         self._opening = threading.Lock()
         self._watches: dict[str, Pods] = {}
         self._voices: dict[str, Say] = {}
+        self._cancels: dict[threading.Event, Future[Any]] = {}
 
     @functools.cached_property
     def _images(self) -> Images | None:
@@ -158,24 +158,23 @@ class KubernetesRuntime:
         created: Future[Any] | None = None,
     ) -> Ending:
         """However `work` ends, the Job is deleted. A cancel waits for no request but that one."""
-        working: Future[Any] = in_background(work)
-        while not wait([working], _POLL_SECONDS).done and not cancel.is_set():
-            pass
+        with self._opening:
+            if cancel not in self._cancels:
+                self._cancels[cancel] = in_background(cancel.wait)
+        cancelled = self._cancels[cancel]
 
         def delete() -> None:
             with contextlib.suppress(Refused):  # It then ends as an orphan does.
                 if not created or not isinstance(created.exception(), Cancelled):
                     self._api.delete_job(name)
 
+        working: Future[Any] = in_background(work)
+        wait([working, cancelled], return_when=FIRST_COMPLETED)
+        interrupted = cancel.is_set()
         deleting = in_background(delete)
-        while not cancel.is_set() and not wait([deleting], _POLL_SECONDS).done:
-            pass
-        if working not in wait([working, deleting], _CANCEL_SECONDS).done:
-            return Ending()
+        wait([deleting, cancelled], return_when=FIRST_COMPLETED)
+        wait([working, deleting], _CANCEL_SECONDS)
         try:
-            ending: Ending = working.result()
-            return ending
-        except Cancelled:
-            return Ending()
+            return Ending() if interrupted else cast(Ending, working.result())
         except (NightrigError, OSError) as error:
             return Ending(error=variables.masked(str(error), self._host))

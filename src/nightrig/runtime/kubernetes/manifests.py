@@ -34,7 +34,7 @@ START_SECONDS = 3600
 QUEUE_SECONDS = 86400
 """For a pod to wait behind the others of its run."""
 
-_FIRST_CONTACT_SECONDS = 600
+_FIRST_CONTACT_SECONDS = 180
 _KEPT_SECONDS = 600
 _GRACE_SECONDS = 3
 _ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}

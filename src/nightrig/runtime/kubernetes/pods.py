@@ -79,6 +79,11 @@ class Pods:
     def of(self, job: str) -> Pod | None:
         return self._of_job.get(job)
 
+    @property
+    def pace(self) -> float:
+        """Seconds between two looks at a waiting pod. Hundreds of threads must not keep a core busy."""
+        return min(5, 0.1 + len(self._of_job) / 100)
+
     def has_rival(self, pod: Pod) -> bool:
         """Whether another pod of the run holds the kind of place that this one waits for."""
         return bool(self._placed.get(pod.needs))
