@@ -111,7 +111,10 @@ def test_a_backend_that_does_not_load_is_a_failed_check(toy, backend, words):
             {"body": f"def test_swap(): open({METADATA!r}, 'w').write('Name: torch\\nVersion: 2')"},
             "torch 2 is",
         ),
-        ({"body": "import torch", "files": {"torch.py": "__version__ = '3'"}}, "torch 3 had been imported"),
+        (
+            {"body": "import torch", "files": {"torch.py": "__version__ = '3'"}},
+            "during the tests, torch 3 had been imported",
+        ),
     ],
 )
 def test_another_torch_is_caught(toy, case, words):

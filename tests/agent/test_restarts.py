@@ -66,6 +66,14 @@ def test_retries_run_in_fresh_processes_and_keep_every_try(run):
     assert len(done.all(Process)) == 3
 
 
+def test_a_resumed_attempt_gives_the_retries_that_were_left(run):
+    selection = Selection(done=("a", "b"), retries_left={"a": 1})
+    fails = Command("echo " + "word " * 35 + "hunter2" * 9 + "; false")
+    done = run({}, commands=dict.fromkeys("abc", fails), retries=2, selection=selection)
+    assert done.tries == {"a": ["failed"], "c": ["failed"] * 3}
+    assert "hunter" not in done.log.replace("hunter2" * 9, "")  # Half of a secret would not be masked.
+
+
 def test_a_crash_before_the_first_test_never_loops(run):
     conftest = (
         "import os, pytest\n@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtestloop(): yield os._exit(0)"

@@ -32,6 +32,9 @@ class C(unittest.TestCase):
     def test_1(self): self.skipTest("later")
     def test_2(self): assert self.count == 1
     def test_3(self): assert self.count == 1
+class D(unittest.TestCase):
+    def run(self, result): pass
+    def test_never_run(self): pass
 """
 
 
@@ -48,6 +51,7 @@ def test_unittest(run):
         "C::test_1": "skipped",
         "C::test_2": "passed",
         "C::test_3": "passed",
+        "D::test_never_run": "error",
     }
     assert "0 != 2" in done.text("test.py::A::test_sub") and "1 != 2" in done.text("test.py::A::test_sub")
     assert list(run({"test.py": UNITTEST}, unittest=("test.py", "-k", "_3")).outcomes) == [

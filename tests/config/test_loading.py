@@ -143,6 +143,19 @@ def test_a_command_line_in_place_of_a_list_is_refused(project):
         project(suite="pytest: tests -k forward").suite("mine")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("```yaml\npytest: []\n```", "f:1: .*remove the ``` lines"),
+        ("cwd: a\nretries:\xa01\npytest: []", "no-break space"),
+        ("env:\n  A:\xa0b", "f:2: .*not a no-break one"),
+    ],
+)
+def test_what_pasting_from_a_page_leaves_is_named(text, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_yaml(text.encode(), Suite, "f")
+
+
 def test_another_encoding_is_named():
     with pytest.raises(ConfigError, match=r"f:2: .*UTF-8"):
         parse_yaml("pytest: []\ndescription: modèles".encode("cp1252"), Suite, "f")

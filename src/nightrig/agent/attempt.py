@@ -62,11 +62,10 @@ def _attempt(job: Job) -> None:
             _run_tests(job)
             packages.require_torch(job, "after the tests")
     except CheckFailed as failure:
-        job.events.write("check", **failure.fields)
-        _tell(job, failure)
+        job.record_check(failure)
     except DeviceLost as failure:
         job.events.write("infrastructure", message=str(failure))
-        _tell(job, failure)
+        job.tell(failure)
     tree.kill()
     job.output.cut()
     write_tables(job)
@@ -92,7 +91,7 @@ def _prepare(job: Job) -> None:
     except CheckFailed as failure:
         if order.interactive != "shell" or not job.cwd.is_dir():
             raise
-        _tell(job, failure)  # the shell is the place to find out why
+        job.tell(failure)  # the shell is the place to find out why
     finally:
         installed = packages.installed(job)
         facts["torch"] = installed.get("torch", "")
@@ -109,12 +108,6 @@ def _run_tests(job: Job) -> None:
         run_suite(job, "unittest", order.unittest)
     else:
         run_suite(job, "pytest", order.pytest or [])
-
-
-def _tell(job: Job, failure: Exception) -> None:
-    job.output.say(f"--- {failure}")
-    if job.order.interactive:
-        print(f"nightrig: {failure}", file=sys.stderr)
 
 
 def _stop_when_asked() -> None:

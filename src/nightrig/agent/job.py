@@ -67,6 +67,7 @@ class Job:
         self.deadline = time.monotonic() + order.timeout["job"]
         self.services: list[int] = []
         """What set-up left running. It lives until the attempt ends."""
+        self.wrong_torches: set[str] = set()
         self._tools = Tools(os.environ.get("NIGHTRIG_TOOLS"))
         self._cores = CoreFinder(order.cores, self.cwd, self.trail)
         keeper = CoreKeeper(order.cores, order.known_signatures, self._tools)
@@ -85,6 +86,15 @@ class Job:
         if (met := self.met()) != self._met:
             self._met = met
             self.events.write("met", **met)
+
+    def record_check(self, failure: CheckFailed) -> None:
+        self.events.write("check", **failure.fields)
+        self.tell(failure)
+
+    def tell(self, failure: Exception) -> None:
+        self.output.say(f"--- {failure}")
+        if self.order.interactive:
+            print(f"nightrig: {failure}", file=sys.stderr)
 
     def limit(self, seconds: float) -> float:
         return min(time.monotonic() + seconds, self.deadline)

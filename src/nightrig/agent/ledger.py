@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.job import Job
+from nightrig.agent.job import CheckFailed, Job
 from nightrig.agent.order import Selection
+from nightrig.agent.packages import require_imported_torch
 from nightrig.agent.selection import choose
+
+_HEADLINE = 200
 
 
 class Ledger:
@@ -26,6 +29,8 @@ class Ledger:
         done = set(selection["done"])
         self.opened = True
         self.pending = dict.fromkeys(test for test in share.tests if test not in done)
+        self._retry = {test: None for test in share.tests if test in selection["retries_left"]}
+        self.reported.update(self._retry)
         for test, reason in share.skipped.items():
             if test in self.pending:
                 self.report(Result(test, "skipped", message=reason))
@@ -37,12 +42,18 @@ class Ledger:
 
     def report(self, result: Result) -> None:
         """A result that no retry can change."""
+        try:  # Before the result: an attempt that is cut short keeps its results, and gets no later check.
+            require_imported_torch(self._job, "during the tests")
+        except CheckFailed as failure:
+            self._job.record_check(failure)
         self._job.record_met()
         self._job.events.result(result)
         self.reported.add(result.id)
         self.pending.pop(result.id, None)
         if result.outcome != "passed":
-            message = result.message.partition("\n")[0][:200]
+            message = result.message.partition("\n")[0]
+            if len(message) > _HEADLINE:  # Between words, since half of a secret would not be masked.
+                message = message[:_HEADLINE].rpartition(" ")[0] + " ..."
             self._job.output.say(f"--- {result.outcome.upper()} {result.id}{': ' * bool(message)}{message}")
 
     def finish(self, result: Result, *, retry: bool = False) -> None:
@@ -77,7 +88,9 @@ class Ledger:
     def rounds(self) -> Iterator[None]:
         """The first try of every test, then each round of retries."""
         yield
-        for _ in range(self._job.order.retries):
+        retries, left = self._job.order.retries, self._job.order.selection["retries_left"]
+        for used in range(retries):
+            self._retry = {test: None for test in self._retry if left.get(test, retries) > used}
             if not self._retry or self._job.out_of_time() or self.crashed_out():
                 return
             self.pending, self._retry, self._crashes = self._retry, {}, 0

@@ -33,6 +33,7 @@ class Skips(TypedDict):
 class Selection(TypedDict):
     only: list[str] | None
     done: list[str]
+    retries_left: dict[str, int]
     shards: list[Shard]
     durations: dict[str, float]
     skips: Skips

@@ -3,6 +3,7 @@ from pathlib import Path
 
 from nightrig import places
 from nightrig.cli.arguments import say
+from nightrig.errors import ConfigError
 
 EXAMPLES = """
 nightrig init && nightrig run
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.folder.is_file():
+        raise ConfigError(f"{args.folder} is a file: name a folder, or none for the current one")
     if args.schemas:
         _write_schemas(args.folder / "schemas")
         return 0

@@ -21,6 +21,11 @@ MAX_ALIASED = 200_000
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("null", "Null", "NULL", "~")
+_PASTED = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
+    "```": "remove the ``` lines of the Markdown block",
+}
 
 
 def load_yaml(path: Path, kind: type[T]) -> T:
@@ -126,7 +131,8 @@ class Document:
                 return [self._read(item, kind.item_type, name) for item in items]
             case inspect.DictType() | inspect.StructType():
                 if not (blank or isinstance(node, MappingNode)):
-                    raise self._error(node, f"{name} takes `key: value` pairs, with a space after each colon")
+                    space = "a plain space, not a no-break one," if ":\xa0" in node.value else "a space"
+                    raise self._error(node, f"{name} takes `key: value` pairs, with {space} after each colon")
                 pairs = self._pairs(node) if isinstance(node, MappingNode) else {}
                 if isinstance(kind, inspect.StructType):
                     return self._read_struct(node, pairs, kind, name)
@@ -195,10 +201,12 @@ def _syntax_message(error: yaml.YAMLError, text: bytes, origin: str) -> str:
         line = text.count(b"\n", 0, getattr(error, "position", 0)) + 1
         return f"{origin}:{line}: not readable as text: save the file as UTF-8, without control characters"
     line = error.problem_mark.line + 1
-    if b"\t" in b"".join(text.splitlines()[line - 1 : line]):
-        fix = "indent with spaces, not tabs"
-    else:
-        fix = "check indentation and brackets; quote a value that starts with > * @ { or %, or holds `: `"
     start = error.context_mark.line + 1 if error.context_mark else line
+    lines = text.splitlines()
+    near = b"".join(lines[start - 1 : start] + lines[line - 1 : line])
+    fix = next(
+        (fix for mark, fix in _PASTED.items() if mark.encode() in near),
+        "check indentation and brackets; quote a value that starts with > * @ { or %, or holds `: `",
+    )
     context = f" ({error.context} from line {start})" if start != line else ""
     return f"{origin}:{line}: {error.problem}{context}: {fix}"

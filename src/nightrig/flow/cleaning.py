@@ -1,6 +1,7 @@
 """`clean`: what dead orchestrators left running, and what nobody has used for a while."""
 
 import contextlib
+import re
 import shutil
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from nightrig.runtime import open_runtime
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 
+_BISECTION = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-bisect-[0-9a-f]{8}")
+
 
 def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
     cache = open_cache(host)
@@ -21,10 +24,16 @@ def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
         each.sweep()
         each.prune(age, say)
     say(f"freed {cache.prune(age) / 1e6:,.0f} MB of wheels and sources in {cache.folder}")
-    for plan in sorted(runs.glob("*/plan.json")):
-        folder = RunFolder(plan.parent)
-        if not plan.parent.is_symlink() and time.time() - plan.parent.stat().st_mtime > age:
-            with contextlib.suppress(ConfigError), folder.held():  # In use, or not a run of ours.
-                read_plan(folder.store)
-                shutil.rmtree(folder.path)
-                say(f"removed the run {plan.parent}")
+    remove_runs(runs, age, say)
+
+
+def remove_runs(runs: Path, age: float, say: Say) -> None:
+    """Runs, and the probes of bisections."""
+    for path in sorted(runs.glob("*/")):
+        if path.is_dir() and not path.is_symlink() and time.time() - path.stat().st_mtime > age:
+            folder = RunFolder(path)
+            with contextlib.suppress(ConfigError, PermissionError), folder.held():  # In use, or not ours.
+                if not _BISECTION.fullmatch(path.name):
+                    read_plan(folder.store)
+                shutil.rmtree(path)
+                say(f"removed {path}")

@@ -10,20 +10,33 @@ from nightrig.errors import NightrigError, SetupError
 from nightrig.flow.cancel import side_by_side
 from nightrig.flow.executor import Executor
 from nightrig.flow.publishing import Publisher
+from nightrig.judge.attempts import transcripts
 from nightrig.judge.baseline import skips_for
 from nightrig.judge.control import candidates
+from nightrig.judge.outcomes import stands_in
 from nightrig.judge.progress import progress_of
 from nightrig.values.attempt import Prepared, Selection, Shard, Skips
-from nightrig.values.events import Begin, Check, Crash, Infrastructure
+from nightrig.values.events import Begin, Check, Crash, Event, Infrastructure
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Planned
-from nightrig.values.result import JobResult
+from nightrig.values.result import FAILING, JobResult
 
 ShardPath = tuple[Shard, ...]
 
 CONTROLS_PER_GROUP = 3
 EVICTIONS = 3
 """How often an attempt that was taken away is followed by another."""
+
+
+def retries_left(events: list[Event], path: ShardPath, retries: int) -> dict[str, int]:
+    """For each test of the shard whose last try failed, and that may have more."""
+    tries: dict[str, list[str]] = {}
+    for attempt in transcripts(events):
+        for result in attempt.results if attempt.path == path and attempt.begin.purpose == "tests" else ():
+            if result.outcome != "not_run" and not stands_in(result.id):
+                tries.setdefault(result.id, []).append(result.outcome)
+    failed = {test: len(outcomes) for test, outcomes in tries.items() if outcomes[-1] in FAILING}
+    return {test: 1 + retries - count for test, count in failed.items() if count <= retries}
 
 
 class JobRun:
@@ -97,9 +110,12 @@ class JobRun:
         for _ in range(1 + EVICTIONS):
             events = self._folder.sealed_events()
             progress = progress_of(events).get(path)
-            order = self._executor.order(
-                lock, self._name(path), replace(selection, done=progress.done if progress else ())
+            selection = replace(
+                selection,
+                done=progress.done if progress else (),
+                retries_left=retries_left(events, path, lock.suite.retries),
             )
+            order = self._executor.order(lock, self._name(path), selection)
             kept = [event for event in events if isinstance(event, Crash) and event.core]
             left = max(0, order.cores.budget - self._folder.core_bytes())
             order = replace(

@@ -65,9 +65,10 @@ class JobFolder:
     def begin(self, begin: Begin) -> Path:
         """The new attempt's output folder."""
         folder = self._attempts / begin.attempt
-        (folder / "out").mkdir(parents=True, exist_ok=True)
+        with self._sealing:  # Sealing another shard removes `attempts/` if it is empty.
+            (folder / "out").mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)  # Not masked yet.
-        write_atomically(folder / "begin.json", event_line(begin))
+        write_atomically(folder / "begin.json", event_line(self.mask.event(begin)))
         return folder / "out"
 
     def unsealed(self) -> list[Begin]:

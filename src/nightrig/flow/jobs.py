@@ -47,6 +47,11 @@ def find_jobs(project: Project, choice: Choice) -> list[Job]:
     jobs = [_job(project, choice, indexes, name, *cells[name]) for name in choice.only or cells]
     if not jobs:
         raise ConfigError(f"{project.matrix_file}: no job is left: look at `exclude`, --suite and --torch")
+    for axis, values in _chosen(choice) if not choice.only else ():
+        for value in set(values) - {job.axes[axis] for job in jobs}:
+            raise ConfigError(
+                f"{project.matrix_file}: no job is left for --{axis} {value}: look at `exclude`"
+            )
     if choice.backend and not any(_takes(project.device(job.axes["device"]), choice.backend) for job in jobs):
         raise ConfigError(f"no selected job has a backend that --backend {choice.backend} can replace")
     suites = {job.axes["suite"] for job in jobs}
@@ -60,14 +65,18 @@ def select(jobs: Sequence[C], choice: Choice) -> list[C]:
     """Those of a saved plan's jobs that the command line asks for."""
     _check_only(choice.only, [job.id for job in jobs])
     chosen = [job for job in jobs if not choice.only or job.id in choice.only]
-    for axis, values in (("device", choice.devices), ("suite", choice.suites), ("torch", choice.torches)):
-        present = {job.axes[axis] for job in chosen}
+    for axis, values in _chosen(choice):
+        present = {job.axes[axis] for job in chosen if axis in job.axes}
         for value in set(values) - present:
             raise ConfigError(
                 f"the plan has no job with {axis} {value!r}; it has: {', '.join(sorted(present))}"
             )
-        chosen = [job for job in chosen if not values or job.axes[axis] in values]
+        chosen = [job for job in chosen if not values or job.axes.get(axis) in values]
     return chosen
+
+
+def _chosen(choice: Choice) -> list[tuple[str, tuple[str, ...]]]:
+    return [("device", choice.devices), ("suite", choice.suites), ("torch", choice.torches)]
 
 
 def _check_only(only: tuple[str, ...], ids: list[str]) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +43,7 @@ def report(
     host = project.host()
     planned = _source(open_run(saved, host)) if saved else None
     runs, files = _inputs(paths, host, say if planned else None)
+    runs = [run for run in runs if not planned or _since(run, planned.plan, say)]
     alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
     plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
     here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
@@ -70,6 +71,13 @@ def _source(store: Store) -> _Source:
     return _Source(store, read_plan(store))
 
 
+def _since(run: _Source, plan: Plan, say: Say) -> bool:
+    """Last night's folder may have the same locks, and must not stand in for a part that did not run."""
+    if run.plan.id < plan.id:
+        say(f"{run.store.url} is left out: its run, {run.plan.id}, is older than the plan {plan.id}")
+    return run.plan.id >= plan.id
+
+
 def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[list[_Source], list[Path]]:
     """With a plan, a path with nothing in it is tolerated: its jobs will be reported as missing."""
     stores: dict[str, Store] = {}
@@ -80,9 +88,8 @@ def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[lis
             files.append(path)
             continue
         runs = {run.url: run for run in find_runs(text, host)}
-        loose = [
-            f for f in sorted(path.rglob("*.xml")) if runs.keys().isdisjoint(map(os.path.abspath, f.parents))
-        ]
+        loose, archives = (_outside(runs, path.rglob(pattern)) for pattern in ("*.xml", "*.zip"))
+        runs |= {run.url: run for archive in archives for run in find_runs(str(archive), host)}
         if not (runs or loose):
             problem = f"{text}: no run folder or JUnit file there"
             if not tolerate:
@@ -91,6 +98,10 @@ def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[lis
         stores |= runs
         files += loose
     return list(map(_source, stores.values())), list({file.resolve(): file for file in files}.values())
+
+
+def _outside(runs: dict[str, Store], files: Iterable[Path]) -> list[Path]:
+    return sorted(f for f in files if f.is_file() and runs.keys().isdisjoint(map(os.path.abspath, f.parents)))
 
 
 def _merged_plan(runs: Sequence[_Source], planned: _Source | None) -> Plan:
@@ -112,7 +123,7 @@ def _merged_plan(runs: Sequence[_Source], planned: _Source | None) -> Plan:
 
 
 def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, folder: RunFolder) -> Planned:
-    """Join the job's files from every run that has them."""
+    """Join the job's files from every run that has them. An error that an earlier merge found stays."""
     prefix, target = f"jobs/{job.id}", folder.job(job.id)
     having = _distinct(job.id, [run for run in runs if run.store.exists(f"{prefix}/events.jsonl")])
     locked = [
@@ -142,7 +153,8 @@ def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, fold
     if len({_essence(lock) for _, lock in locked}) > 1:
         places = ", ".join(source.store.url for source, _ in locked)
         return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
-    return Planned(job.id, job.axes) if having else job
+    own = [entry for source in having for entry in source.plan.jobs if entry.id == job.id]
+    return next((entry for entry in own if entry.error), Planned(job.id, job.axes)) if having else job
 
 
 def _distinct(job: str, sources: list[_Source]) -> list[_Source]:

@@ -102,6 +102,10 @@ def _resumed(request: Request, folder: Path) -> Opening:
     elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
     if request.plan or elsewhere or request.shard not in (None, plan.shard):
         raise ConfigError("--resume goes on with the run as it was begun: drop --plan, --out and --shard")
+    if not _asks_for(request, plan):
+        raise ConfigError(
+            f"--resume goes on with the jobs that {folder} began with: drop the options that choose others"
+        )
     began = Path(plan.matrix)
     project = Project.find(request.matrix or (began if began.is_file() else None))
     plan = replace(
@@ -110,6 +114,17 @@ def _resumed(request: Request, folder: Path) -> Opening:
     unlocked = tuple(job.id for job in plan.jobs if not RunFolder(folder).job(job.id).lock())
     jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
     return Opening(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def _asks_for(request: Request, plan: Plan) -> bool:
+    """The first command line may be repeated. Other choices would get a verdict on jobs they do not name."""
+    asked, began = request.choice, plan.choice
+    swaps = (asked.sources, began.sources), (asked.patches, began.patches), (asked.backend, began.backend)
+    return (
+        all(not now or now == then for now, then in swaps)
+        and request.rerun_disabled <= plan.rerun_disabled
+        and len(select(plan.jobs, asked)) == len(plan.jobs)
+    )
 
 
 def _with_options(plan: Plan, request: Request) -> Plan:

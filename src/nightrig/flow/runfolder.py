@@ -39,6 +39,10 @@ def read_plan(run: Store) -> Plan:
     for name in (plan.id, plan.part or "whole", *(job.id for job in plan.jobs)):
         if not _NAME.fullmatch(name):
             raise ConfigError(f"{run.url}/plan.json is damaged: {name!r} cannot be a folder's name")
+    try:
+        datetime.fromisoformat(plan.started)
+    except ValueError:
+        raise ConfigError(f"{run.url}/plan.json is damaged: {plan.started!r} is not a time") from None
     return plan
 
 

@@ -22,4 +22,7 @@ def open_store(url: str, s3: S3) -> Store:
             f"{url}: a store is s3://bucket/prefix or a folder; an endpoint goes in AWS_ENDPOINT_URL"
         )
     path = Path(os.path.abspath(os.path.expanduser(rest if separator else url)))
-    return ArchiveStore(path) if path.suffix == ".zip" and path.is_file() else FolderStore(path)
+    for archive in (path, *path.parents):
+        if archive.suffix == ".zip" and archive.is_file():
+            return ArchiveStore(archive).at("/".join(path.relative_to(archive).parts))
+    return FolderStore(path)

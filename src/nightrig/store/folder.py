@@ -64,10 +64,10 @@ class ArchiveStore(Store):
     def __init__(self, path: Path, prefix: str = "") -> None:
         self.path = path
         self.prefix = prefix
-        self.url = str(path)
+        self.url = str(path / prefix)
 
     def at(self, prefix: str) -> Store:
-        return ArchiveStore(self.path, f"{self.prefix}{checked(prefix)}/".lstrip("/"))
+        return ArchiveStore(self.path, self.prefix + f"{checked(prefix)}/".lstrip("/"))
 
     def keys(self, prefix: str = "") -> list[str]:
         start = self.prefix + f"{checked(prefix)}/".lstrip("/")

@@ -37,6 +37,8 @@ class Selection(Value, frozen=True):
     """Splits, each of the share left by the one before: over machines, then over chips."""
     durations: dict[str, float] = {}
     skips: Skips = Skips()
+    retries_left: dict[str, int] = {}
+    """Those of `done` that had failed, and were still waiting for this many retries."""
 
 
 class Order(Value, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from nightrig.agent.runners import Settings
 from nightrig.agent.runners.channel import Channel, Outcome, summary
 
 _SEVERITY = ("failed", "error", "xfailed", "passed", "skipped")
+_NOT_RUN = Outcome("error", "unittest did not run the test")
 
 
 def run(settings: Settings, channel: Channel) -> int:
@@ -126,15 +127,16 @@ class _Recorder(unittest.TestResult):
         super().__init__()
         self._channel, self._debug = channel, debug
         self._outcomes: list[Outcome] = []
-        self._previous = Outcome("error", "unittest did not run the test")
+        self._previous = _NOT_RUN
         # As inside an outer suite: each small suite leaves its class and module set up.
         self._testRunEntered = True
 
     def run(self, case: unittest.TestCase, following: unittest.TestCase | None) -> Outcome:
         self._outcomes = []
         unittest.TestSuite([case]).run(self)
-        # A test with no outcome shares the fate of the one before: their fixture failed or skipped.
-        self._outcomes = self._outcomes or [self._previous]
+        # A class or module fixture that failed or skipped is reported only with the first test under it.
+        shares = getattr(case, "_classSetupFailed", False) or getattr(self, "_moduleSetUpFailed", False)
+        self._outcomes = self._outcomes or [self._previous if shares else _NOT_RUN]
         self._previous = self._outcomes[0]
         if type(following) is not type(case):
             same = type(following).__module__ == type(case).__module__
