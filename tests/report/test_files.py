@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from nightrig.report import findings, junit, markdown, run_json, write_reports
 from nightrig.report.support import model_of, support_table
 from nightrig.values.base import decode
+from nightrig.values.events import Crash, Result
 from nightrig.values.result import Group, RunResult, TestResult
 from support.example_runs import HOSTILE, job_of, night, passing, run_of, saturated
 
@@ -98,7 +99,10 @@ def test_the_summary_keeps_to_its_limit(limit):
         ("tests/test_models.py::test_model_forward[1-resnet18]", "resnet18"),
         ("test.py::TestBenchmark::test_hf_Bert_large_eval_npu", "hf_Bert_large"),
         ("tests/models/bert/test_modeling_bert.py::BertTest::test_x", "bert"),
-        ("a.py::test_load[True-float16-bert-base]", "bert-base"),
+        ("a.py::test_load_model[True-float16-bert-base]", "bert-base"),
+        ("tests/models/bert/test_modeling_bert.py", "bert"),
+        ("test_ops.py::test_reduce[mean-numpy]", ""),
+        ("test_nn.py::TestNNCPU::test_batchnorm_eval_cpu", ""),
         ("a.py::test_plain", ""),
     ],
 )
@@ -108,7 +112,41 @@ def test_models_are_read_from_ids(test, model):
 
 def test_support_by_model():
     tests = [
-        TestResult("a.py::f[1-vit]", "failed", "", status="known"),
-        TestResult("a.py::f[1-vgg]", "passed", ""),
+        TestResult("test_models.py::f[1-vit]", "failed", "", status="known"),
+        TestResult("test_models.py::f[1-vgg]", "passed", ""),
     ]
     assert "| vgg | ✅ 1/1 |\n| vit | ❌ 0/1 |" in support_table(run_of(job_of("timm", tests)), by="model")
+    assert "names a model" in support_table(run_of(job_of("ops", passing(1))), by="model")
+
+
+def test_a_job_with_a_failed_check_or_only_some_tests_does_not_look_whole():
+    passed = TestResult("test_models.py::f[vgg]", "passed", "")
+    check = TestResult("nightrig::torch", "failed", "another torch", status="new")
+    part = job_of("timm", [passed], partial=True)
+    for job in (job_of("timm", [check, passed]), part):
+        assert "| vgg | ⚠️ 1/1 |" in support_table(run_of(job), by="model")
+    assert "1 job ran only part of the tests" in summary(run_of(part))
+
+
+def test_a_groups_claims_go_only_to_the_tests_that_they_hold_for():
+    tests = [
+        TestResult("old", "failed", "", status="new", since="night-1"),
+        TestResult("tonight", "failed", "", status="new"),
+        TestResult("listed", "failed", "", status="known", since="night-0"),
+    ]
+    group = Group("device", ("old", "tonight", "listed"), control="only on the device", culprit="torch")
+    view = findings.view(job_of("job", tests, groups=(group,)))
+    assert dict(view.known[0].remarks()) == {"since": "night-0"}
+    assert dict(view.new[0].remarks()) == {
+        "control": "only on the device",
+        "since": "night-1 (1 of them; the rest began later)",
+        "culprit": "torch",
+    }
+
+
+def test_a_crash_that_was_retried_is_shown_once_with_its_core():
+    first = Crash(name="1", test="t", cause="SIGSEGV", signature="s", core="core.zst")
+    second = Crash(name="2", test="t", cause="SIGSEGV", signature="s")
+    test = TestResult("t", "crashed", "", crash="2", earlier=(Result("t", "crashed", crash="1"),))
+    view = findings.view(job_of("job", [test], crashes=(first, second)))
+    assert (view.new[0].crash, view.stray_crashes) == (first, [])

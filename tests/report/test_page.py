@@ -89,3 +89,9 @@ def test_a_narrow_dark_screen(show):
     assert page.evaluate(background) == "rgb(13, 16, 24)"
     page.click("#theme")
     assert page.evaluate(background) == "rgb(245, 246, 249)"
+
+
+def test_backticks_become_code_and_their_text_stays_text(tmp_path):
+    write_reports(run_of(notes=("add `<img src=x>\x1b` to <b>, not `",)), tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert r"add <code>&lt;img src=x&gt;\x1b</code> to &lt;b&gt;, not `" in page

@@ -1,6 +1,6 @@
 """What a reader needs from a run, picked out and ordered once for every kind of report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nightrig.report.text import counted, headline, label, tally
@@ -24,15 +24,29 @@ class Finding:
     @property
     def crash(self) -> Crash | None:
         """The evidence to show: one with a core, if there is any."""
-        names = {test.crash for test in self.tests}
+        names = _crash_names(self.tests)
         own = [crash for crash in self.job.crashes if crash.name in names]
         return max(own, key=lambda crash: bool(crash.core), default=None)
 
+    @property
+    def control(self) -> str:
+        return self._if_new(self.group.control)
+
+    @property
+    def since(self) -> str:
+        """The earliest night, and for how many of the tests it holds if the others began later."""
+        first = min((test.since for test in self.tests if test.since), default="")
+        count = sum(test.since == first for test in self.tests)
+        return first if count == len(self.tests) else f"{first} ({count:,} of them; the rest began later)"
+
     def remarks(self) -> Iterator[tuple[str, str]]:
-        since = min((test.since for test in self.tests if test.since), default="")
-        group = self.group
-        known = {"hint": group.hint, "control": group.control, "since": since, "culprit": group.culprit}
+        culprit = self._if_new(self.group.culprit)
+        known = {"hint": self.group.hint, "control": self.control, "since": self.since, "culprit": culprit}
         return ((name, text) for name, text in known.items() if text)
+
+    def _if_new(self, claim: str) -> str:
+        """The control and a bisection try new failures, and prove nothing of the group's known ones."""
+        return "" if self.tests[0].status == "known" else claim
 
 
 @dataclass(frozen=True)
@@ -45,14 +59,19 @@ class JobView:
 
     @property
     def stray_crashes(self) -> list[Crash]:
-        """Those that no failing test accounts for: at exit, of a child, or of a try that was repeated."""
-        names = {test.crash for finding in (*self.new, *self.known) for test in finding.tests}
+        """Those that no failing test accounts for: at exit, of a child, or of a flaky test."""
+        names = _crash_names(test for finding in (*self.new, *self.known) for test in finding.tests)
         known = {test.id for finding in self.known for test in finding.tests}
         return [crash for crash in self.job.crashes if crash.name not in names and crash.test not in known]
 
     @property
     def changes(self) -> Sequence[Change]:
         return self.job.comparison.changes if self.job.comparison else ()
+
+
+def _crash_names(tests: Iterable[TestResult]) -> set[str]:
+    """Of every try: it is the first that keeps a core."""
+    return {each.crash for test in tests for each in (test, *test.earlier)}
 
 
 def view(job: JobResult) -> JobView:
@@ -101,6 +120,8 @@ def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
     parts = [f"{green:,} of {counted(len(run.jobs), 'job')} passed", tally(run.counts)]
     if against_baseline := status_tally(statuses(jobs)):
         parts.append(against_baseline)
+    if partial := sum(job.partial for job in run.jobs):
+        parts.append(f"{counted(partial, 'job')} ran only part of the tests")
     simulated = sum(job.simulated for job in run.jobs)
     return "; ".join(parts) + (f" ({counted(simulated, 'job')} simulated)" if simulated else "")
 

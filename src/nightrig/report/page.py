@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ _ASSETS = Path(__file__).parent / "assets"
 _POLICY = "default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'"
 _GROUPS = 120
 _NIGHTS = 14
+_TICKED = re.compile(r"`([^`\n]+)`")
 
 
 def render(run: RunResult, jobs: Sequence[JobView]) -> Iterator[bytes]:
@@ -60,7 +62,14 @@ def _template() -> jinja2.Template:
     for function in (text.label, text.headline, text.clip, text.ends, text.counted, text.tally, text.elapsed):
         environment.filters[function.__name__] = function
     environment.filters |= {"number": "{:,}".format, "segment": functools.partial(quote, safe="")}
+    environment.filters["prose"] = _prose
     return environment.get_template("report.html.j2", globals={"OUTCOMES": text.OUTCOMES})
+
+
+def _prose(sentence: str, limit: int = 2000) -> Markup:
+    """What stands in backticks becomes code. Each piece is escaped by `format` or `join`."""
+    pieces = enumerate(_TICKED.split(text.readable(text.clip(sentence, limit))))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if at % 2 else piece for at, piece in pieces)
 
 
 def _hash(source: str) -> str:

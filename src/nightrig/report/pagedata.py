@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from nightrig.report import commands
 from nightrig.report.findings import JobView
@@ -16,14 +17,17 @@ _SLICE = 20_000
 _CODES = {outcome: str(number) for number, outcome in enumerate(OUTCOMES)}
 
 
-class _Notable(msgspec.Struct, omit_defaults=True, gc=False):
+class _Notable(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Equal ones are written once, so a wall of failures costs the page little more than as many passes."""
+
     status: str
-    option: str = ""
+    option: str | None = None
+    """For the repro command. None stands for `--test` and the id in single quotes."""
     group: int = -1
     reason: str = ""
     since: str = ""
     crash: str = ""
-    texts: list[tuple[str, str]] = []
+    texts: tuple[tuple[str, str], ...] = ()
     cut: bool = False
 
 
@@ -49,20 +53,25 @@ def encoded(run: RunResult, jobs: Sequence[JobView]) -> Iterator[bytes]:
 
 def _columns(tests: Sequence[TestResult], notable: dict[str, _Notable]) -> dict[str, object]:
     messages: dict[str, int] = {}
+    distinct: dict[_Notable | None, int] = {}
     return {
         "ids": [test.id if test.id.isprintable() else label(test.id) for test in tests],
         "outcomes": "".join([_CODES[test.outcome] for test in tests]),
         "seconds": [round(test.duration, 2) if test.duration >= 0.005 else 0 for test in tests],
         "said": [messages.setdefault(test.message[:300], len(messages)) for test in tests],
         "messages": [readable(message) for message in messages],
-        "notable": {row: notable[test.id] for row, test in enumerate(tests) if test.id in notable},
+        "noted": [distinct.setdefault(notable.get(test.id), len(distinct)) for test in tests],
+        "notable": list(distinct),
     }
 
 
 def _notable(view: JobView) -> dict[str, _Notable]:
     def entry(test: TestResult, status: str, group: int = -1) -> _Notable:
         option = commands.test_option(test.id)
-        return _Notable(status, option, group, label(test.reason), label(test.since), label(test.crash))
+        usual = test.id.isprintable() and option in (f"--test {test.id}", f"--test '{test.id}'")
+        return _Notable(
+            status, None if usual else option, group, label(test.reason), label(test.since), label(test.crash)
+        )
 
     notable = {test.id: entry(test, "fixed") for test in view.fixed}
     notable |= {test.id: entry(test, "flaky") for test in view.flaky}
@@ -79,10 +88,10 @@ def _add_texts(view: JobView, notable: dict[str, _Notable], budget: int) -> int:
     spent = 0
     for test in (*firsts, *view.flaky, *(test for finding in findings for test in finding.tests[1:])):
         if spent < budget:
-            notable[test.id].texts = texts(test)
+            notable[test.id] = replace(notable[test.id], texts=tuple(texts(test)))
             spent += sum(len(text) for _, text in notable[test.id].texts)
         else:
-            notable[test.id].cut = True
+            notable[test.id] = replace(notable[test.id], cut=True)
     return spent
 
 

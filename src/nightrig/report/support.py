@@ -8,8 +8,8 @@ from typing import Literal
 from nightrig.report.markup import escape, table
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult
 
-_TORCHBENCH = re.compile(r"::test_(\w+?)_(?:train|eval|example|check_device)_[a-z0-9]+$")
-_TRANSFORMERS = re.compile(r"(?:^|/)models/(\w+)/test_\w+\.py::")
+_TORCHBENCH = re.compile(r"::TestBenchmark::test_(\w+?)_(?:train|eval|example|check_device)_[a-z0-9]+$")
+_TRANSFORMERS = re.compile(r"(?:^|/)models/(\w+)/test_\w+\.py(?:::|$)")
 _NOT_A_MODEL = re.compile(r"[\d.]*|True|False|None|cpu|cuda|npu|xpu|b?float\d+|[bf][fp]\d+|train|eval")
 _LEGEND = (
     "Tests that pass, of those that ran. Known failures count as failures. "
@@ -18,14 +18,14 @@ _LEGEND = (
 
 
 def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> str:
-    """Empty if the run has nothing to put in it."""
     titles = columns(run.jobs)
     cells: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for job in run.jobs:
+        doubtful = bool(job.reasons) or job.partial or any(t.id.startswith(CHECK_PREFIX) for t in job.tests)
         for row, counts in _by_suite(job) if by == "suite" else _by_model(job):
-            cells[row][titles[job.id]].update(counts, unfinished=bool(job.reasons))
+            cells[row][titles[job.id]].update(counts, doubtful=doubtful)
     if not cells:
-        return ""
+        return "No test of this run names a model: use `--support suite`.\n" if by == "model" else ""
     names = [name for name in dict.fromkeys(titles.values()) if any(name in row for row in cells.values())]
     rows = [
         [escape(row), *(_cell(cells[row].get(name)) for name in names)]
@@ -66,6 +66,8 @@ def model_of(test: str) -> str:
     name, _, parameters = test.partition("[")
     if found := _TORCHBENCH.search(name) or _TRANSFORMERS.search(name):
         return found[1]
+    if "model" not in name.rpartition("/")[2].lower():
+        return ""
     words = parameters.removesuffix("]").split("-")
     return "-".join(word for word in words if not _NOT_A_MODEL.fullmatch(word))
 
@@ -76,6 +78,6 @@ def _cell(counts: Counter[str] | None) -> str:
     passed = counts["passed"] + counts["xpassed"] + counts["flaky"]
     ran = passed + counts["xfailed"] + sum(counts[outcome] for outcome in FAILING)
     if not ran:
-        return "⚠️ no result" if counts["unfinished"] else "skipped"
-    mark = "⚠️" if counts["unfinished"] else "✅" if passed == ran else "🟡" if passed else "❌"
+        return "⚠️ no result" if counts["doubtful"] else "skipped"
+    mark = "⚠️" if counts["doubtful"] else "✅" if passed == ran else "🟡" if passed else "❌"
     return f"{mark} {passed:,}/{ran:,}"

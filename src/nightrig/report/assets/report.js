@@ -9,6 +9,7 @@ const OUTCOMES = [...filters.outcome.options].slice(1).map((option) => option.va
 const slices = [...document.querySelectorAll('script[type="application/json"]')].map((data) =>
   JSON.parse(data.textContent),
 );
+const notableOf = (job, row) => job.notable[job.noted[row]];
 const total = slices.reduce((sum, job) => sum + job.ids.length, 0);
 let matches = [];
 
@@ -42,7 +43,7 @@ function matching() {
     const number = job.job;
     if (filters.job.value && filters.job.value !== String(number)) return;
     for (let row = 0; row < job.ids.length; row++) {
-      const notable = job.notable[row];
+      const notable = notableOf(job, row);
       if (outcome && job.outcomes[row] !== outcome) continue;
       if (status && notable?.status !== status) continue;
       if (group && `${number}:${notable?.group}` !== group) continue;
@@ -56,7 +57,7 @@ function matching() {
 }
 
 function evidence(job, row) {
-  const notable = job.notable[row] ?? {};
+  const notable = notableOf(job, row) ?? {};
   const message = job.messages[job.said[row]];
   const remarks = {
     Job: job.id,
@@ -73,7 +74,7 @@ function evidence(job, row) {
   for (const [title, text] of texts) nodes.push(element("h5", "", title), element("pre", "", text));
   if (notable.cut) nodes.push(element("p", "muted", "run.json has this test's traceback and output."));
   if (job.repro && notable.status) {
-    const line = `${job.repro} ${notable.option ?? ""}`.trim();
+    const line = `${job.repro} ${notable.option ?? `--test '${job.ids[row]}'`}`.trim();
     nodes.push(element("div", "command", element("code", "", line), element("button", "copy", "Copy")));
   }
   return nodes;
@@ -81,7 +82,7 @@ function evidence(job, row) {
 
 function testRow({ job, row }) {
   const outcome = OUTCOMES[job.outcomes[row]];
-  const status = job.notable[row]?.status;
+  const status = notableOf(job, row)?.status;
   const where = `${job.id}${job.simulated ? " (simulated)" : ""} · ${(job.seconds[row] ?? 0).toFixed(2)}s`;
   const name = element("span", "id", job.ids[row].slice(0, 2000));
   const summary = element(
