@@ -11,9 +11,11 @@ from nightrig.judge.baseline import parse_baseline
 from nightrig.judge.review import Observed
 from nightrig.judge.sheet import Draft, Sheet, read_sheet, write_sheet
 from nightrig.judge.update import update
+from nightrig.values.attempt import Shard
 from nightrig.values.base import encode, write_atomically
 from nightrig.values.baseline import Entry
 from nightrig.values.events import Check, Infrastructure
+from nightrig.values.plan import Choice, Plan
 from support.judging import attempt, judged, lock_of
 
 FILE = Path("baselines/smoke.yaml")
@@ -171,6 +173,17 @@ def test_update_refuses(lock, events, cancelled, message, capsys):
     assert main(["baseline", "update", "run"]) == 2
     assert message in capsys.readouterr().err
     assert not any(FILE.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"shard": Shard(1, 2)}, "is one shard"), ({"choice": Choice(repeats="night")}, "is a repro")],
+)
+def test_update_refuses_a_shard_and_a_repro(fields, message, capsys):
+    record((npu(), attempt({"a": "failed"})))
+    Path("run/plan.json").write_bytes(encode(Plan(id="r", started="2026-06-15", jobs=(), **fields)))
+    assert main(["baseline", "update", "run"]) == 2
+    assert message in capsys.readouterr().err and not FILE.exists()
 
 
 def test_check_lists_what_needs_a_look(capsys):

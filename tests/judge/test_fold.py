@@ -302,3 +302,9 @@ def test_a_green_job_needs_every_line(order):
     for place, event in enumerate(events):
         assert isinstance(event, Begin | Collected | Result | End | Exit)
         assert judged(events[:place] + events[place + 1 :]).verdict != "pass"
+
+
+def test_a_pass_in_another_attempt_does_not_undo_a_finished_failure():
+    first = attempt({"a": "failed", "b": ["failed", "passed"], "c": "passed"})
+    job = judged(first + attempt({"a": "passed", "b": "passed", "c": "failed"}, name="a2"))
+    assert outcomes(job) == {"a": "failed", "b": "flaky", "c": "failed"}

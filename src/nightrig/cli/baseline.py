@@ -135,6 +135,7 @@ def _export(args: argparse.Namespace) -> int:
 
 def _jobs_by_file(args: argparse.Namespace) -> "dict[Path, list[Observed]]":
     from nightrig.config.project import Project
+    from nightrig.flow.runfolder import read_plan
     from nightrig.flow.stores import open_run
     from nightrig.judge.review import Observed
     from nightrig.templates import suite_for
@@ -151,6 +152,12 @@ def _jobs_by_file(args: argparse.Namespace) -> "dict[Path, list[Observed]]":
         raise ConfigError(f"{args.run} was cancelled, so its results are not whole: use a finished run")
     if broken := next((job for job in run.jobs if job.interrupted), None):
         raise ConfigError(f"{broken.id} had an infrastructure error ({broken.reasons[0]}): use a sound run")
+    if store.exists("plan.json"):
+        plan = read_plan(store)
+        if plan.choice.repeats:
+            raise ConfigError(f"{args.run} is a repro: use the run that it repeats, {plan.choice.repeats}")
+        if plan.shard:
+            raise ConfigError(f"{args.run} is one shard: merge them all with `nightrig report` first")
     files: dict[Path, list[Observed]] = {}
     for job in run.jobs:
         key = f"jobs/{job.id}/lock.json"

@@ -6,9 +6,15 @@ from nightrig.judge.attempts import Transcript
 from nightrig.values.events import Check, Result
 from nightrig.values.result import CHECK_PREFIX, FAILING, Outcome, TestResult
 
+_REAL_FAILURES = FAILING - {"not_run"}
+
 
 def fold_tests(attempts: Sequence[Transcript]) -> list[TestResult]:
-    """One result for each test that was collected or reported, in the order of collection."""
+    """One result for each test that was collected or reported, in the order of collection.
+
+    A failure that a finished attempt ended with stands: a pass in another, as in a `repro`, is no retry.
+    """
+    settled: set[str] = set()
     first: dict[str, Result | None] = {}
     later: dict[str, list[Result]] = {}
     for attempt in attempts:
@@ -17,8 +23,13 @@ def fold_tests(attempts: Sequence[Transcript]) -> list[TestResult]:
         for result in attempt.results:
             if first.get(result.id) is None:
                 first[result.id] = result
-            else:
+            elif result.id not in settled:
                 later.setdefault(result.id, []).append(result)
+        if attempt is not attempts[-1] and attempt.finished:
+            failed = (each for each in attempt.results if each.outcome in _REAL_FAILURES)
+            settled.update(
+                each.id for each in failed if _of_tries([each, *later.get(each.id, ())]).outcome in FAILING
+            )
     return [
         TestResult(id, "not_run", "the job ended before this test had a result")
         if result is None

@@ -139,6 +139,8 @@ class _Work:
         nights = min(1, len(recorded.result.tables)) if request.tests else HISTORY_NIGHTS
         self._history = archive.history(lock.job, recorded.plan.id, nights) if nights else []
         previous = self._history[-1].tables if self._history else ()
+        if request.tests:  # So that a later `report` of this folder excuses none of them either.
+            lock = replace(lock, baseline="")
         self._trials = Trials(executor, recorded, lock, folder.job(lock.job), previous)
         self._results: list[JobResult] = []
         self._ordered: dict[str, tuple[list[str], list[JobResult]]] = {}
