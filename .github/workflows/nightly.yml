@@ -70,7 +70,7 @@ jobs:
         uses: aws-actions/configure-aws-credentials@e6de054238d6b7531b4efff3b6587d9aade6a06c # v6.2.3
         with:
           role-to-assume: ${{ vars.NIGHTRIG_AWS_ROLE }}
-          aws-region: ${{ vars.NIGHTRIG_AWS_REGION }}
+          aws-region: ${{ vars.NIGHTRIG_AWS_REGION || 'us-east-1' }}
       - name: Resolve
         id: plan
         env:
@@ -80,13 +80,15 @@ jobs:
           DEVICE: ${{ inputs.device || vars.NIGHTRIG_DEVICE }}
           SUITE: ${{ inputs.suite }}
           TORCH: ${{ inputs.torch }}
-          BACKEND: ${{ inputs.backend || github.event.client_payload.commit }}
+          ACTION: ${{ github.event.action }} # A caller may have dispatches of its own.
+          BACKEND: >-
+            ${{ inputs.backend || github.event.action == 'backend-commit' && github.event.client_payload.commit || '' }}
         run: |
           if [ ! -e "$NOX" ]; then
             echo "::error::Set the repository variable NIGHTRIG_REPOSITORY to nightrig's OWNER/NAME"
             exit 2
           fi
-          if [ "$GITHUB_EVENT_NAME" = repository_dispatch ] && [[ ! "$BACKEND" =~ ^[0-9a-f]{40}$ ]]; then
+          if [ "$ACTION" = backend-commit ] && [[ ! "$BACKEND" =~ ^[0-9a-f]{40}$ ]]; then
             echo "::error::A backend-commit dispatch needs client_payload.commit, a full commit hash"
             exit 2
           fi
@@ -130,7 +132,7 @@ jobs:
         uses: aws-actions/configure-aws-credentials@e6de054238d6b7531b4efff3b6587d9aade6a06c # v6.2.3
         with:
           role-to-assume: ${{ vars.NIGHTRIG_AWS_ROLE }}
-          aws-region: ${{ vars.NIGHTRIG_AWS_REGION }}
+          aws-region: ${{ vars.NIGHTRIG_AWS_REGION || 'us-east-1' }}
           role-duration-seconds: 43200
       - name: Run
         env:
@@ -193,7 +195,7 @@ jobs:
         uses: aws-actions/configure-aws-credentials@e6de054238d6b7531b4efff3b6587d9aade6a06c # v6.2.3
         with:
           role-to-assume: ${{ vars.NIGHTRIG_AWS_ROLE }}
-          aws-region: ${{ vars.NIGHTRIG_AWS_REGION }}
+          aws-region: ${{ vars.NIGHTRIG_AWS_REGION || 'us-east-1' }}
       - name: Merge, judge and publish
         env:
           AWS_ACCESS_KEY_ID: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
@@ -202,7 +204,7 @@ jobs:
           RUN: ${{ needs.plan.outputs.run }}
         # The store's copy of a part comes first, because it has the cores.
         run: |
-          exec "$NOX" -s cli -- report ${STORE:+"$STORE/$RUN/parts"} parts --plan plan --out "run-$RUN" \
+          exec "$NOX" -s cli -- report ${STORE:+"${STORE%/}/$RUN/parts"} parts --plan plan --out "run-$RUN" \
             --matrix="$MATRIX" --store="$STORE"
       - name: Keep the report, without cores
         if: always() && needs.plan.result == 'success'
