@@ -26,9 +26,10 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_run(name, job="a", outcome="passed", *, run=TONIGHT, error="", started="2026-12-25"):
+def write_run(name, job="a", outcome="passed", *, run=TONIGHT, error="", started="2026-12-25", repeats=""):
     folder = RunFolder(Path(name))
-    folder.write_plan(Plan(id=run, started=started, jobs=(Planned(job, AXES, error),)))
+    jobs = (Planned(job, AXES, error),)
+    folder.write_plan(Plan(id=run, started=started, jobs=jobs, choice=Choice(repeats=repeats)))
     events = [Begin(attempt="1"), Collected(("t",), 1, ""), Result("t", outcome), End(), Exit()]
     if outcome:
         folder.store.put(f"jobs/{job}/events.jsonl", b"".join(map(event_line, events)))
@@ -55,9 +56,11 @@ def test_a_merge_that_was_an_error_stays_one_when_it_is_reported_again():
     assert verdicts("first") == {"a": "error"}
 
 
-def test_last_nights_results_do_not_answer_for_tonights_plan():
+def test_neither_last_night_nor_a_repro_answers_for_tonights_plan():
     write_run("plan", outcome="")
     write_run("part", run=LAST_NIGHT)
+    assert verdicts("part", "plan") == {"a": "error"}
+    write_run("part", repeats=TONIGHT)
     assert verdicts("part", "plan") == {"a": "error"}
     write_run("part")
     assert verdicts("part", "plan") == {"a": "pass"}
@@ -88,6 +91,16 @@ def test_a_named_device_with_no_job_left_is_refused():
     )
     with pytest.raises(ConfigError, match="no job is left for --device sim"):
         find_jobs(Project(Path()), Choice(devices=("cpu", "sim")))
+
+
+@pytest.mark.parametrize(("other", "chosen", "said"), [("cpu", "cpu", True), ("sim", "gone", False)])
+def test_a_host_without_the_matrixs_accelerator_is_not_passed_over_in_silence(other, chosen, said):
+    Path("images").mkdir()
+    Path("images/gone.yaml").write_text(f"extends: cpu\ntype: gone\nhost:\n  node: {Path.cwd()}/gone{{chip}}")
+    Path("matrix.yaml").write_text(f"matrix:\n {other}: &a {{torch: none, suite: smoke}}\n gone: *a")
+    opening = open_request(Request())
+    assert opening.plan.choice.devices == (chosen,)
+    assert any("no gone chip" in note for note in opening.notes) == said
 
 
 def test_retries_that_an_interruption_cut_off_are_counted():

@@ -43,7 +43,7 @@ def report(
     host = project.host()
     planned = _source(open_run(saved, host)) if saved else None
     runs, files = _inputs(paths, host, say if planned else None)
-    runs = [run for run in runs if not planned or _since(run, planned.plan, say)]
+    runs = [run for run in runs if not planned or _answers_for(run, planned.plan, say)]
     alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
     plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
     here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
@@ -71,11 +71,15 @@ def _source(store: Store) -> _Source:
     return _Source(store, read_plan(store))
 
 
-def _since(run: _Source, plan: Plan, say: Say) -> bool:
-    """Last night's folder may have the same locks, and must not stand in for a part that did not run."""
+def _answers_for(run: _Source, plan: Plan, say: Say) -> bool:
+    """Last night's folder, or a repro's, may have the same locks, and must not stand in for a part."""
     if run.plan.id < plan.id:
         say(f"{run.store.url} is left out: its run, {run.plan.id}, is older than the plan {plan.id}")
-    return run.plan.id >= plan.id
+    elif run.plan.choice.repeats != plan.choice.repeats:
+        say(f"{run.store.url} is left out: it is a repro, and no part of the plan {plan.id}")
+    else:
+        return True
+    return False
 
 
 def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[list[_Source], list[Path]]:

@@ -52,6 +52,7 @@ class Opening:
     source: Store | None = None
     """The saved plan whose locks are copied."""
     in_place: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def open_request(request: Request) -> Opening:
@@ -62,21 +63,29 @@ def open_request(request: Request) -> Opening:
 
 def _from_matrix(request: Request) -> Opening:
     project, choice = Project.find(request.matrix), request.choice
+    notes: tuple[str, ...] = ()
     if not (choice.devices or choice.only):
-        choice = replace(choice, devices=(_host_device(project),))
+        device, notes = _host_device(project)
+        choice = replace(choice, devices=(device,))
     jobs = find_jobs(project, choice)
     plan = _with_options(new_plan(project, jobs, choice), request)
-    return Opening(project, plan, request.out or _default_folder(plan), tuple(jobs))
+    return Opening(project, plan, request.out or _default_folder(plan), tuple(jobs), notes=notes)
 
 
-def _host_device(project: Project) -> str:
-    """Of the matrix's devices, the one that this host has. A matrix with one device leaves no choice."""
-    names = matrix_devices(project)
-    if len(names) == 1:
-        return names[0]
-    if not names:
+def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
+    """Of the matrix's devices, the one that this host has. A host whose driver died looks like a CPU's."""
+    profiles = {name: project.device(name) for name in matrix_devices(project)}
+    if not profiles:
         raise ConfigError(f"{project.matrix_file} has no job: add a device under `matrix`")
-    return devices.host_device({name: project.device(name) for name in names})
+    if len(profiles) == 1:
+        return next(iter(profiles)), ()
+    found = devices.host_device(profiles)
+    real = [name for name, profile in profiles.items() if profile.type != "cpu" and not profile.simulated]
+    if found not in profiles:
+        return [*real, *profiles][0], ()  # The check of the host then says what is missing.
+    if found in real or not real:
+        return found, ()
+    return found, (f"this host has no {' or '.join(real)} chip, so only the cpu jobs run; --device chooses",)
 
 
 def _from_plan(request: Request) -> Opening:

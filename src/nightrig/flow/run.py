@@ -75,6 +75,7 @@ class _Work:
         self._folder.write_plan(self._opening.plan)
         for line in (
             f"run {self._opening.plan.id} in {os.path.relpath(self._folder.path)}",
+            *self._opening.notes,
             *self._executor.runtime.notes,
         ):
             self._executor.progress.say(line)
