@@ -50,6 +50,7 @@ def _run(job: Job, ledger: Ledger, name: str, command: Command) -> None:
         report.unlink()
     expected = Search(command["expect"])
     job.events.write("process")
+    job.mark()
     ledger.start(name)
     job.output.searches.append(expected)
     started = time.monotonic()

@@ -87,8 +87,8 @@ class CoreFinder:
             if pid == process.pid:
                 self._current = folder
         self._visited |= folders
-        changed = filter(self._changed, [self._fixed_folder] if self._fixed_folder else folders)
-        return [core for core in self._within(changed, process) if core.whole]
+        changed = list(filter(self._changed, [self._fixed_folder] if self._fixed_folder else folders))
+        return [core for core in self._within(changed, process) if core.whole] if changed else []
 
     def remaining(self, process: Process) -> list[Core]:
         """For when the process and all below it have ended."""

@@ -34,22 +34,31 @@ class Events:
         self.faults = 0
 
     def write(self, event: str, **fields: object) -> None:
+        self._append(_encode({"event": event, **fields}) + "\n")
+        self.faults += event in ("check", "problem")
+
+    def _append(self, text: str) -> None:
         """The line is with the kernel when this returns, so killing the agent cannot lose it."""
-        text = _encode({"event": event, **fields}) + "\n"
         line = (text if text.isascii() else text.translate(_SURROGATES)).encode()
         if self._torn:
             raise OSError("events.jsonl ends in a line that could not be finished")
-        self.faults += event in ("check", "problem")
         while line:
             line = line[self._file.write(line) :]
             self._torn = bool(line)
 
+    def start(self, test: str) -> None:
+        self._append(f'{{"event":"start","id":{_encode(test)}}}\n')
+
     def result(self, result: Result) -> None:
-        texts = {"output": result.output, "crash": result.crash}
-        if result.message or result.detail:
-            texts["message"] = valid(clipped(result.message, MESSAGE_LIMIT))
-            texts["detail"] = valid(clipped(result.detail, DETAIL_LIMIT))
-        given = {name: text for name, text in texts.items() if text}
-        self.write(
-            "result", id=result.id, outcome=result.outcome, duration=round(result.duration, 6), **given
-        )
+        """Put together by hand, as `start` is: the encoder is several times slower on a mapping."""
+        line = f'{{"event":"result","id":{_encode(result.id)},"outcome":{_encode(result.outcome)}'
+        line += f',"duration":{result.duration:.6f}'
+        if result.message or result.detail or result.output or result.crash:
+            texts = {
+                "output": result.output,
+                "crash": result.crash,
+                "message": valid(clipped(result.message, MESSAGE_LIMIT)),
+                "detail": valid(clipped(result.detail, DETAIL_LIMIT)),
+            }
+            line += "".join(f',"{name}":{_encode(text)}' for name, text in texts.items() if text)
+        self._append(line + "}\n")

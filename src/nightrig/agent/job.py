@@ -150,7 +150,8 @@ class Job:
     def child_crashes(self, process: Process, test: str, output: str) -> str:
         """Records the cores that the process's children left. Gives the first crash's name."""
         self._take_dump()
-        return self._record_children(self._cores.recent(process), process, test, output)
+        cores = self._cores.recent(process)
+        return self._record_children(cores, process, test, output) if cores else ""
 
     def examine(self, process: Process, ending: Ending, test: str, cause: str = "") -> Death:
         """Takes the stacks of a process that is still there, kills it, and records the evidence."""

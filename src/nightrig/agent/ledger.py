@@ -36,8 +36,7 @@ class Ledger:
                 self.report(Result(test, "skipped", message=reason))
 
     def start(self, test: str) -> None:
-        self._job.mark()
-        self._job.events.write("start", id=test)
+        self._job.events.start(test)
         self._job.output.say(f"--- {test}")
 
     def report(self, result: Result) -> None:

@@ -7,6 +7,8 @@ import os
 import re
 from pathlib import Path
 
+_KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)
+
 
 class OomCounter:
     def __init__(self) -> None:
@@ -18,7 +20,7 @@ class OomCounter:
     def read(self) -> int:
         if self._file is None:
             return 0
-        found = re.search(rb"^oom_kill (\d+)", os.pread(self._file, 4096, 0), re.MULTILINE)
+        found = _KILLS.search(os.pread(self._file, 4096, 0))
         return int(found[1]) if found else 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
@@ -17,12 +16,21 @@ from typing import Any, NamedTuple
 
 from nightrig.agent import parking, tree
 from nightrig.agent.output import Output
-from nightrig.agent.runners import CHANNEL_VARIABLE
+from nightrig.agent.runners import CHANNEL_VARIABLE, PASSED, START
 
 Message = dict[str, Any]
 
 _PARKING_POLL = 0.1
 _LONGEST_POLL = 3600
+_PASSED = {
+    "kind": "result",
+    "outcome": "passed",
+    "message": "",
+    "detail": "",
+    "probing": False,
+    "aborts": False,
+}
+_decode = json.JSONDecoder().raw_decode
 
 
 class Ending(NamedTuple):
@@ -122,9 +130,11 @@ class Process:
             pass
         return step
 
-    def answer(self, value: object) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._socket.sendall(json.dumps(value).encode() + b"\n")
+    def answer(self, line: bytes = b"") -> None:
+        try:  # noqa: SIM105 (once for each test)
+            self._socket.sendall(line + b"\n")
+        except ConnectionError:
+            pass
 
     def close(self) -> None:
         self._socket.close()
@@ -169,10 +179,18 @@ class Process:
         self._partial += data
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
-            for line in filter(None, lines):
-                # A test may write to any descriptor. Whatever that garbles ends as a test without a result.
-                with contextlib.suppress(ValueError):
-                    message = json.loads(line.decode())
-                    if isinstance(message, dict) and "kind" in message:
-                        self._messages.append(message)
+            self._messages.extend(filter(None, map(_parsed, filter(None, lines))))
         return bool(data)
+
+
+def _parsed(line: bytearray) -> Message | None:
+    """A test may write to any descriptor. Whatever that garbles ends as a test without a result."""
+    if line == PASSED:
+        return _PASSED
+    try:
+        if line.startswith(START + b'"'):
+            return {"kind": "start", "id": _decode(line.decode(), len(START))[0]}
+        message = json.loads(line.decode())
+    except ValueError:
+        return None
+    return message if isinstance(message, dict) and "kind" in message else None

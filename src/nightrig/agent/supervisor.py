@@ -6,6 +6,7 @@ the next test starts. `runners/channel.py` lists the messages.
 
 from __future__ import annotations
 
+import json
 import re
 import time
 
@@ -122,7 +123,7 @@ class _Runner:
                 self._give_up(test)
         self._progress = not ledger.pending
         self._rest()
-        self._process.answer(list(ledger.pending))
+        self._process.answer(json.dumps(list(ledger.pending)).encode())
 
     def _give_up(self, test: str) -> None:
         ledger, cause = self._ledger, self._unloadable.get(_file(test))
@@ -138,10 +139,11 @@ class _Runner:
             )
 
     def _on_start(self, message: Message) -> None:
+        self._job.mark()
+        self._enter("testing", self._job.order.timeout["test"], message["id"])
+        self._process.answer()  # The runner need not wait for the rest: its output is read only after this.
         self._ledger.start(message["id"])
         self._failures = []
-        self._enter("testing", self._job.order.timeout["test"], message["id"])
-        self._process.answer(True)
 
     def _on_failing(self, message: Message) -> None:
         self._failures.append(message)

@@ -10,7 +10,7 @@ class Trail:
     def __init__(self, path: Path) -> None:
         path.touch()
         self._file = path.open("rb", buffering=0)
-        self._device_mark = Path(f"{path}.device")
+        self._device_mark = f"{path}.device"
         self._partial = b""
         self.pids: set[int] = set()
         self.torches: dict[str, str] = {}
@@ -34,4 +34,4 @@ class Trail:
         return os.access(self._device_mark, os.F_OK)
 
     def forget_device(self) -> None:
-        self._device_mark.unlink(missing_ok=True)
+        Path(self._device_mark).unlink(missing_ok=True)

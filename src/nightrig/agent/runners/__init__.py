@@ -10,6 +10,9 @@ from nightrig.agent.order import Selection
 CHANNEL_VARIABLE = "NIGHTRIG_CHANNEL"
 DUMP_SIGNAL = signal.SIGRTMAX - 3
 """Makes a runner write its Python stacks. Suites use SIGUSR1 and SIGUSR2 themselves."""
+PASSED = b"nightrig:passed"
+START = b"nightrig:start "
+"""A plain pass, and what comes before a starting id. They are most of all messages, so they skip JSON."""
 
 
 class Settings(TypedDict):

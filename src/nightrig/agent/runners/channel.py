@@ -1,4 +1,4 @@
-"""A runner's line to the supervisor: one JSON message for each method."""
+"""A runner's line to the supervisor: one message for each method."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from json import dumps, loads
 from os import getpid, write  # tests may patch the modules' own
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, Settings, device
+from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, PASSED, START, Settings, device
 from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
 
 _PROBED = ("failed", "error", "crashed", "timeout", "xfailed")
@@ -36,6 +36,9 @@ class Outcome(NamedTuple):
         }
 
 
+_PLAIN_PASS = Outcome("passed")
+
+
 def summary(error: BaseException) -> str:
     return traceback.format_exception_only(type(error), error)[
         -1 if isinstance(error, SyntaxError) else 0
@@ -56,6 +59,9 @@ class Channel:
         self._failures = 0
 
     def send(self, kind: str, **fields: object) -> None:
+        self._send_line(dumps({"kind": kind, **fields}).encode())
+
+    def _send_line(self, line: bytes) -> None:
         pass
 
     def wanted(self, file: str) -> bool:
@@ -92,6 +98,9 @@ class Channel:
         """`aborts` says that the runner cannot go on after this test."""
         self.leave_if_forked(outcome.outcome != "passed")
         probing = device.in_use() and self._settings["probes"] and outcome.outcome in _PROBED
+        if outcome == _PLAIN_PASS and not aborts:
+            self._send_line(PASSED)
+            return
         self.send("result", probing=probing, aborts=aborts, **outcome.fields())
         if probing:
             self.send("probed", problem=device.probe())
@@ -129,24 +138,24 @@ class _Supervised(Channel):
     def claim_faults(self) -> None:
         faulthandler.enable(self._dumps)
 
-    def send(self, kind: str, **fields: object) -> None:
+    def _send_line(self, line: bytes) -> None:
         if getpid() == self._pid:
-            line = b"\n%s\n" % dumps({"kind": kind, **fields}).encode()
+            line = b"\n%s\n" % line
             with self._lock:
                 while line:
                     line = line[write(self._descriptor, line) :]
 
     def collected(self, tests: Sequence[str], files: Sequence[str]) -> list[str]:
-        return list(self._ask("collected", tests=tests, files=files))
+        self.leave_if_forked()
+        self.send("collected", tests=tests, files=files)
+        return list(loads(self._answers.readline()))
 
     def start(self, test: str) -> None:
         super().start(test)
-        self._ask("start", id=test)
-
-    def _ask(self, kind: str, **fields: object) -> Any:
         self.leave_if_forked()
-        self.send(kind, **fields)
-        return loads(self._answers.readline())
+        self._send_line(START + dumps(test).encode())
+        if not self._answers.readline():
+            raise EOFError("the supervisor is gone")
 
 
 def connect(settings: Settings) -> Channel:

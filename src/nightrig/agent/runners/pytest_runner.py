@@ -129,7 +129,7 @@ class _Loop:
         self._item: pytest.Item | None = None
         self._reports: list[pytest.TestReport] = []
         self._raised: list[str] = []
-        self._set_up = False
+        self._set_up = self._asking = False
         self._report_try: Callable[[Outcome], None] = self._between_tries
 
     @pytest.hookimpl(tryfirst=True)
@@ -204,12 +204,19 @@ class _Loop:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_report_teststatus(self) -> _Wrapper:
-        """pytest's progress letters would end up in the test's own output."""
-        answer = yield
-        if self._item and self._channel.supervised and not answer.excinfo and answer.get_result():
-            answer.force_result((answer.get_result()[0], "", ""))
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any, config: pytest.Config) -> tuple[str, str, str] | None:
+        """pytest's progress letters would end up in the test's own output. A plain pass needs no plugin."""
+        if self._item is None or self._asking or not self._channel.supervised:
+            return None
+        plain = type(report) is pytest.TestReport and not (self._raised or hasattr(report, "wasxfail"))
+        if plain and report.passed:
+            return "passed" if report.when == "call" else "", "", ""
+        self._asking = True
+        try:
+            return config.hook.pytest_report_teststatus(report=report, config=config)[0], "", ""
+        finally:
+            self._asking = False
 
 
 def _take_over_forking(session: pytest.Session) -> set[pytest.Item]:
