@@ -95,3 +95,4 @@ def test_backticks_become_code_and_their_text_stays_text(tmp_path):
     write_reports(run_of(notes=("add `<img src=x>\x1b` to <b>, not `",)), tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert r"add <code>&lt;img src=x&gt;\x1b</code> to &lt;b&gt;, not `" in page
+    assert r"add `<img src=x>\x1b` to \<b\>, not \`" in (tmp_path / "summary.md").read_text()

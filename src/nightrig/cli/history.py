@@ -109,7 +109,9 @@ def _story_lines(story: "Story") -> Iterator[str]:
 
 
 def _changes(changes: "Sequence[Change]", limit: int = _SHOWN_CHANGES) -> str:
-    shown = [f"{each.name} {each.before or 'none'} -> {each.after or 'none'}" for each in changes[:limit]]
+    from nightrig.report.findings import change_text
+
+    shown = [change_text(each) for each in changes[:limit]]
     return ", ".join(shown + ([f"and {len(changes) - limit} more"] if len(changes) > limit else []))
 
 

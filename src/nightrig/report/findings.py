@@ -71,7 +71,7 @@ class JobView:
 
 def _crash_names(tests: Iterable[TestResult]) -> set[str]:
     """Of every try: it is the first that keeps a core."""
-    return {each.crash for test in tests for each in (test, *test.earlier)}
+    return {name for test in tests for name in (test.crash, *(each.crash for each in test.earlier))}
 
 
 def view(job: JobResult) -> JobView:

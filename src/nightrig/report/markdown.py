@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nightrig.report import commands, findings, support
 from nightrig.report.findings import Finding, JobView
-from nightrig.report.markup import block, code, escape, table
+from nightrig.report.markup import block, code, escape, prose, table
 from nightrig.report.text import counted, elapsed, ends, headline, label, tally
 from nightrig.values.events import Crash
 from nightrig.values.result import JobResult, RunResult
@@ -69,7 +69,7 @@ def _verdict(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
     yield f"# {_MARKS[run.verdict]} {findings.verdict_word(run)}: nightrig run {code(run.id)}"
     yield findings.verdict_sentence(run, jobs) + "."
     if notes := findings.notes(run):
-        yield _bullets([escape(note, 600) for note in notes])
+        yield _bullets([prose(note, 600) for note in notes])
 
 
 def _grid(jobs: Sequence[JobView]) -> Iterator[str]:
@@ -97,7 +97,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
         job = view.job
         yield f"### {_MARKS[job.verdict]} {_name(job)}"
         if job.reasons:
-            yield _bullets([escape(reason, 1000) for reason in job.reasons])
+            yield _bullets([prose(reason, 1000) for reason in job.reasons])
         if not view.new and job.reproducible:
             yield block(commands.repro(run, job), "sh")
         if job.comparison and view.changes:
@@ -113,7 +113,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
 
 def _finding(run: RunResult, finding: Finding) -> Iterator[str]:
     yield f"#### {escape(finding.title)} ({counted(len(finding.tests), 'test')})"
-    if remarks := [f"**{name.capitalize()}:** {escape(text, 600)}" for name, text in finding.remarks()]:
+    if remarks := [f"**{name.capitalize()}:** {prose(text, 600)}" for name, text in finding.remarks()]:
         yield _bullets(remarks)
     for test in finding.tests[:_TESTS]:
         yield f"**{test.outcome}** {code(test.id)}<br>{code(headline(test.message))}".removesuffix("<br>")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from nightrig.report.text import label, plain
+from nightrig.report.text import label, plain, spans
 
 # `@`, `#` and `:` would otherwise notify people, link issues and draw emoji; `.` and `-` can start a list.
 _SPECIAL = re.compile(
@@ -14,7 +14,21 @@ _TICKS = re.compile(r"`+")
 
 def escape(text: str, limit: int = 400) -> str:
     """For prose and table cells, on one line."""
-    return _SPECIAL.sub(r"\\\g<0>", label(" ".join(text[: limit * 2].split()), limit))
+    return _escaped(_one_line(text, limit))
+
+
+def prose(text: str, limit: int) -> str:
+    """As `escape`, but what stands in backticks is code. Not for a table cell."""
+    pieces = spans(_one_line(text, limit))
+    return "".join(code(piece) if ticked else _escaped(piece) for piece, ticked in pieces)
+
+
+def _one_line(text: str, limit: int) -> str:
+    return label(" ".join(text[: limit * 2].split()), limit)
+
+
+def _escaped(line: str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", line)
 
 
 def code(text: str) -> str:

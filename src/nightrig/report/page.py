@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ _ASSETS = Path(__file__).parent / "assets"
 _POLICY = "default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'"
 _GROUPS = 120
 _NIGHTS = 14
-_TICKED = re.compile(r"`([^`\n]+)`")
 
 
 def render(run: RunResult, jobs: Sequence[JobView]) -> Iterator[bytes]:
@@ -68,8 +66,8 @@ def _template() -> jinja2.Template:
 
 def _prose(sentence: str, limit: int = 2000) -> Markup:
     """What stands in backticks becomes code. Each piece is escaped by `format` or `join`."""
-    pieces = enumerate(_TICKED.split(text.readable(text.clip(sentence, limit))))
-    return Markup().join(Markup("<code>{}</code>").format(piece) if at % 2 else piece for at, piece in pieces)
+    pieces = text.spans(text.readable(text.clip(sentence, limit)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if code else piece for piece, code in pieces)
 
 
 def _hash(source: str) -> str:

@@ -1,11 +1,12 @@
 """Whatever a job wrote, as text that only shows; and the wording that all reports share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNUSUAL = re.compile(r"[^\t\n -~]+")
 _LEADING_COMMAND = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
+_TICKED = re.compile(r"`([^`\n]+)`")
 _WORDS = re.compile(r"\S[^\n]*")
 
 OUTCOMES = (
@@ -58,6 +59,11 @@ def headline(message: str, limit: int = 240) -> str:
     """The first line that says something."""
     found = _WORDS.search(readable(message[: limit + 4096]))
     return label(found[0].rstrip(), limit) if found else ""
+
+
+def spans(sentence: str) -> Iterator[tuple[str, bool]]:
+    """Its pieces, each with whether it stood in backticks."""
+    return ((piece, bool(place % 2)) for place, piece in enumerate(_TICKED.split(sentence)))
 
 
 def clip(text: str, limit: int) -> str:

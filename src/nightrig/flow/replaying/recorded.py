@@ -115,10 +115,7 @@ def _judged(plan: Plan, job: Planned, lock: Lock | None, events: list[Event]) ->
 
 
 def _day(plan: Plan) -> datetime.date:
-    try:
-        return datetime.datetime.fromisoformat(plan.started).date()
-    except ValueError:
-        raise ConfigError(f"the run's plan.json is damaged: {plan.started[:80]!r} is not a time") from None
+    return datetime.datetime.fromisoformat(plan.started).date()
 
 
 def _nearest(test: str, job: JobResult) -> str:
