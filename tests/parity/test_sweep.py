@@ -27,7 +27,7 @@ FAULTS = [
     ("large.embedding", "element:embedding", FORWARD),
     ("large.argmax", "element:argmax", FORWARD),
     ("ceil", "element:ceil", FORWARD),
-    ("isnan", "element:isnan", FORWARD),
+    ("isposinf", "element:isposinf", FORWARD),
     ("bucketize", "element:bucketize", FORWARD),
     ("topk", "element:topk", FORWARD),
     ("linalg.eigvalsh", "scale:_linalg_eigh:by=1.01", FORWARD | GRADIENT - {"differences"}),
@@ -46,7 +46,7 @@ FAULTS = [
     ("floor", "element:floor:when=noncontiguous", {"noncontiguous"}),
     ("addcmul", "nan:addcmul:when=noncontiguous", {"noncontiguous"}),
     ("frac", "scale:frac:by=1.02:dtype=float16", set()),
-    ("atanh", "scale:atanh:by=1.1:dtype=bfloat16", set()),
+    ("atan2", "scale:atan2:by=1.1:dtype=bfloat16", set()),
     ("bitwise_xor", "element:bitwise_xor:dtype=int64", set()),
     ("sinc", "missing:sinc", set()),
     ("log10", "fallback:log10", set()),
@@ -96,7 +96,7 @@ def faulty(tmp_path_factory):
         dtypes="float32 float16 bfloat16 int64",
         modes="eager",
         samples="3",
-        args=["-k", "float32 or frac or atanh or bitwise_xor or var"],
+        args=["-k", "float32 or frac or atan2 or bitwise_xor or var"],
     )
 
 
@@ -106,7 +106,7 @@ def test_planted_faults(faulty):
     expected = {f"{operator}-float32-{check}" for operator, _, checks in FAULTS for check in checks}
     expected |= {
         f"{cell}-{check}"
-        for cell in ("frac-float16", "atanh-bfloat16", "bitwise_xor-int64")
+        for cell in ("frac-float16", "atan2-bfloat16", "bitwise_xor-int64")
         for check in FORWARD
     }
     assert set(failures) == {f"test_operator[{cell}-eager]" for cell in expected}

@@ -34,5 +34,7 @@ class Checked:
         if script := reproducer(self.call, self.finding, self.device, backward=self.backward, mode=self.mode):
             path = settings.artifacts() / f"repro-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:200]}.py"
             path.write_text(script, encoding="utf-8")
-            lines.append(f"reproduce: python {path}")
+            # A job's folder moves, so name the script as it is found beside the job's log.
+            shown = f"artifacts/{path.name}" if path.parent.name == "artifacts" else path
+            lines.append(f"reproduce: python {shown}")
         return "\n".join(lines)

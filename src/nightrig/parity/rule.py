@@ -17,8 +17,10 @@ CPU_ERRORS = 4.0
 """The device may be this many times as far from the reference as the CPU is..."""
 ROUNDINGS = 2.0
 """...plus this many roundings of the largest value, plus what rounding each step does to the result."""
+OWN_MOVEMENTS = 3.0
+"""That is measured for each element, and allowed this many times, up to the tensor's largest."""
 FULL_PRECISION_SLACK = 6.0
-"""A factor on the last two. Half precision has none: its kernels compute in float32 and round once."""
+"""A factor on each rounding. Half precision has none: its kernels compute in float32 and round once."""
 SMALL_SLACK = 256.0
 """The same sum, taken over a tensor's smaller elements alone, holds for them with this factor..."""
 SMALL_HALF_SLACK = 4.0
@@ -155,19 +157,21 @@ class _Errors:
         if (self.error <= allowed).all():
             return allowed
         order = np.argsort(self.size)
-        base = (
-            CPU_ERRORS * np.maximum.accumulate(self.cpu_error[order])
-            + ROUNDINGS * self.unit * self.size[order]
-        )
+
+        def most_up_to_size(values: Array) -> Array:
+            most = np.empty_like(values)
+            most[order] = np.maximum.accumulate(values[order])
+            return most
+
+        base = CPU_ERRORS * most_up_to_size(self.cpu_error) + ROUNDINGS * self.unit * self.size
         moved = np.zeros_like(base)
-        for each in itertools.chain([None], movements):
-            if each is not None:
-                moved = np.maximum(moved, np.maximum.accumulate(_flat(each)[order]))
-            allowed[order] = self.info.tiny + self.slack * (base + self.unit * moved)
-            whole = allowed[order[-1]]
+        for each in itertools.chain([moved], map(_flat, movements)):
+            moved = np.maximum(moved, self.unit * each)
+            whole = self.slack * (base.max() + np.minimum(moved.max(), OWN_MOVEMENTS * moved))
+            small = self.small_slack * (self.slack * (base + most_up_to_size(moved)) + self.info.tiny)
             # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
-            small = np.where(self.size == 0, whole, self.small_slack * allowed + self.info.eps * whole)
-            allowed = np.minimum(small, whole)
+            small = np.where(self.size == 0, np.inf, small + self.info.eps * whole)
+            allowed = np.minimum(small, whole + self.info.tiny)
             if (self.error <= allowed).all():
                 break
         return allowed
