@@ -102,6 +102,11 @@ def test_another_order_of_rounding_passes_even_where_the_result_cancels():
         assert not check("layer_norm", by_hand, lambda x: F.layer_norm(x, (2,)), x, backward=True).failed
 
 
+def test_another_formula_may_lose_values_far_below_one():
+    finding = check("f", lambda x: 1 - x.sigmoid(), lambda x: (-x).sigmoid(), torch.linspace(-5, 30, 50))
+    assert finding.status is Status.PASSED
+
+
 def test_a_steep_slope_is_not_taken_for_a_step():
     x = torch.tensor([1.0000001, 1.0000002])
     finding = check("f", lambda x: torch.nextafter(x * x, x + 1) - x, lambda x: x * x - x, x)

@@ -164,13 +164,15 @@ class _Errors:
             return most
 
         base = CPU_ERRORS * most_up_to_size(self.cpu_error) + ROUNDINGS * self.unit * self.size
+        # A fair formula such as `1 - sigmoid(x)` loses what lies below the last bit of that 1.
+        lost = ROUNDINGS * min(self.info.eps, torch.finfo(torch.float32).eps) * min(1.0, self.size.max())
         moved = np.zeros_like(base)
         for each in itertools.chain([moved], map(_flat, movements)):
             moved = np.maximum(moved, self.unit * each)
             whole = self.slack * (base.max() + np.minimum(moved.max(), OWN_MOVEMENTS * moved))
             small = self.small_slack * (self.slack * (base + most_up_to_size(moved)) + self.info.tiny)
             # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
-            small = np.where(self.size == 0, np.inf, small + self.info.eps * whole)
+            small = np.where(self.size == 0, np.inf, small + lost + self.info.eps * whole)
             allowed = np.minimum(small, whole + self.info.tiny)
             if (self.error <= allowed).all():
                 break
