@@ -3,7 +3,8 @@ source:
   git: https://github.com/pytorch/pytorch
   ref: torch
   only: [pytest.ini, test, tools]  # the unbuilt torch/ would hide the installed one
-install: [pytest<9, expecttest, hypothesis, numpy, psutil, pyyaml, scipy]  # pytest 9 rejects test/conftest.py
+# pytest 9 rejects test/conftest.py.
+install: [pytest<9, expecttest, hypothesis, numpy, psutil, pyyaml, scipy, setuptools]
 setup:
   # torch names the first class that a process makes for a private-use backend TestXPRIVATEUSE1, and later ones
   # TestXNPU. Then a test's id would change when a crash restarts pytest. This plugin makes each class a first.
