@@ -82,7 +82,7 @@ def git_version(lookups: Lookups, torch: Wheel) -> str:
     """The commit that a torch wheel was built from; empty if it does not say."""
 
     def ask(_: bool) -> Answer[str]:
-        lookups.say(f"Fetching {torch.filename}")
+        lookups.say(f"Reading the commit of {torch.filename}")
         text = _member(lookups.cache.wheel(torch), r"torch/version\.py").decode(errors="replace")
         commit = re.search(r"""^git_version\b[^=\n]*=\s*['"]([0-9a-f]{40})['"]""", text, re.MULTILINE)
         return Answer(commit[1] if commit else "")
