@@ -11,8 +11,11 @@ base_image: quay.io/ascend/cann:{{ cann | lower }}-{{ chip | lower }}-{{ os | lo
 package_manager: "{{ 'yum' if os.lower().startswith('openeuler') else 'apt' }}"
 # CANN's operator compiler imports these. Without them the first operator fails with code 500001.
 install: [absl-py, attrs, cffi, cython, decorator, numpy, pathlib2, protobuf, psutil, pyyaml, requests, scipy, sympy]
-activate:
+activate:  # as the image's entry point does; the second script came with CANN 8.5.0
   - /usr/local/Ascend/ascend-toolkit/set_env.sh
+  - >-
+    {% if cann.startswith(('8.0', '8.1', '8.2', '8.3', '8.5.0.alpha')) %}/dev/null{% else
+    %}/usr/local/Ascend/cann-{{ cann | lower }}/share/info/ascendnpu-ir/bin/set_env.sh{% endif %}
   - /usr/local/Ascend/nnal/atb/set_env.sh
 env:
   TORCH_DEVICE_BACKEND_AUTOLOAD: "1"

@@ -10,7 +10,8 @@ def local(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def docker(tmp_path_factory, engine, base_image):
-    rig = Rig(tmp_path_factory.mktemp("docker"), "docker", derived_image(engine, base_image))
+    impatient = "RUN echo 'Acquire::Retries::Delay false;' >/etc/apt/apt.conf.d/impatient"
+    rig = Rig(tmp_path_factory.mktemp("docker"), "docker", derived_image(engine, base_image, impatient))
     yield rig
     rig.clear()
     engine.images.remove(rig.base)
@@ -23,8 +24,7 @@ def rig(request):
 
 @pytest.fixture(scope="session")
 def plain(rig):
-    """A prepared job with one package and a source."""
-    return rig.prepare(rig.lock(rig.wheel("alpha"), source=rig.tree({"data.txt": "first"})))
+    return rig.plain()
 
 
 @pytest.fixture

@@ -22,6 +22,10 @@ setuptools.setup(name="the-vendor", version="1.0", py_modules=["vendor"], instal
 """
 
 
+# For what no runtime has a part in.
+once = pytest.mark.parametrize("rig", ["local"], indirect=True)
+
+
 def project(name):
     return {
         "pyproject.toml": f'{SETUPTOOLS}[project]\nname = "{name}"\nversion = "2.0"',
@@ -54,6 +58,7 @@ def test_source_and_sdists_are_built_once_and_build_tools_stay_out(rig, setuptoo
     assert facts["listed"] == ["old==2.0", "own==2.0", "torch==3.0.dev2"]
 
 
+@once
 def test_a_source_that_does_not_install(rig, setuptools):
     source = rig.tree({"setup.py": "raise SystemExit('no compiler for you')"})
     with pytest.raises(SetupError) as caught:
@@ -88,6 +93,7 @@ def test_the_backend_is_built_for_each_torch_and_its_lock_repeats_it(rig, setupt
     assert rig.look(exact, look)["made"] == facts["made"]
 
 
+@once
 @pytest.mark.parametrize(
     ("build", "message"), [("echo no such op; false; true", "no such op"), ("mkdir dist", "left 0 wheels")]
 )
@@ -100,10 +106,28 @@ def test_a_backend_that_does_not_build_is_tried_once(rig, build, message):
         assert sum("the_vendor" in line for line in rig.built()) == tries
 
 
-@pytest.mark.parametrize("build", ["kill -KILL $$", "echo hello >/dev/full"])
+@pytest.mark.parametrize(
+    ("rig", "build"),
+    [("local", "kill -KILL $$"), ("docker", "kill -KILL $$"), ("local", "echo hello >/dev/full")],
+    indirect=["rig"],
+)
 def test_a_build_that_the_host_ended_is_no_test_failure(rig, build):
     with pytest.raises(InfrastructureError, match="building the_vendor"):
         rig.prepare(nightly(rig, 1, **vendor(rig, build)))
+
+
+@once
+@pytest.mark.parametrize(
+    ("build", "advice"),
+    [
+        ("CC=/absent/x86_64-linux-gnu-gcc python setup.py build_ext", r"compiler\. Install g\+\+"),
+        ("PATH=/absent git describe", "needs git"),
+    ],
+)
+def test_a_build_that_lacks_a_tool_names_it(rig, setuptools, build, advice):
+    setup = "from setuptools import *; setup(ext_modules=[Extension('c', ['c.c'])])"
+    with pytest.raises(InfrastructureError, match=advice):
+        rig.prepare(nightly(rig, 1, setuptools, **vendor(rig, build, setup)))
 
 
 def test_a_build_gets_no_secret(rig, monkeypatch):

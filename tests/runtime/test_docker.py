@@ -1,6 +1,7 @@
 """Images and containers, on a real engine."""
 
 import contextlib
+import io
 import json
 import os
 import secrets
@@ -24,30 +25,52 @@ from support.services import free_port, wait_for
 
 @pytest.fixture(scope="module")
 def job(docker):
-    return docker.prepare(docker.lock(docker.wheel("alpha"), source=docker.tree({"run.sh": "echo ran"})))
+    return docker.plain()
+
+
+@pytest.fixture(scope="module")
+def tiny_image(engine, base_image):
+    """Python and the few programs that nightrig asks of an image: a tenth of the base to push and pull."""
+    name = f"nightrig-test/tiny:{engine.images.get(base_image).short_id[7:]}"
+    programs = "bash,sh,env,cat,chmod,cp,grep,id,ln,mkdir,python3.11"
+    copy = (
+        f"mkdir -p /tiny/{{tmp,usr/bin}} && set -- /usr/bin/{{{programs}}} && ln -s usr/bin /tiny/bin && "
+        "cp -RL --parents $@ $(ldd $@ | grep -o '/lib[^ ]*') /etc/{passwd,group} /usr/lib/python3.11 "
+        "/lib/*-gnu/lib{gcc_s,dl,pthread,rt,util}.so.? /tiny && "
+        "find /tiny -name __pycache__ -prune -exec rm -r {} + && chmod 1777 /tiny/tmp"
+    )
+    text = f"FROM {base_image}\nRUN {json.dumps(['bash', '-c', copy])}\nFROM scratch\nCOPY --from=0 /tiny /"
+    engine.images.build(fileobj=io.BytesIO(text.encode()), tag=name, rm=True, forcerm=True)
+    return name
 
 
 @pytest.fixture
-def own(tmp_path, engine, base_image):
+def own(tmp_path, engine, tiny_image):
     """A host with a base image of its own."""
-    rig = Rig(tmp_path / "host", "docker", derived_image(engine, base_image))
+    rig = Rig(tmp_path / "host", "docker", derived_image(engine, tiny_image))
     yield rig
     rig.clear()
     for name in engine.api.images(rig.base, quiet=True):
         engine.images.remove(name)
 
 
-def test_a_change_rebuilds_its_layer_and_those_above(docker, engine):
-    def built(dependency, torch, source):
+def test_a_change_rebuilds_its_layer_and_those_above_once(docker):
+    def lock(dependency, torch, source):
         wheels = docker.wheel("beta", dependency), docker.wheel("torch", torch, "torch")
-        docker.prepare(docker.lock(*wheels, source=docker.tree({"file": source})))
-        return [line.split()[1] for line in docker.built()]
+        return docker.lock(*wheels, source=docker.tree({"file": source}))
 
-    built("1", "1", "a")
-    assert built("1", "1", "b") == ["suite"]
-    assert built("1", "2", "b") == ["torch", "suite"]
-    assert built("2", "2", "b") == ["dependencies", "torch", "suite"]
-    assert built("1", "1", "a") == []
+    def built(*locks):
+        said = []
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda each: docker.runtime.prepare(each, said.append, threading.Event()), locks))
+        return [line.split()[2] for line in said if line.startswith("building ")]
+
+    docker.prepare(docker.lock())
+    side_by_side = lock("1", "1", "a"), lock("1", "1", "b"), lock("1", "1", "a")
+    assert built(*side_by_side) == ["dependencies", "torch", "suite", "suite"]
+    assert built(lock("1", "2", "b")) == ["torch", "suite"]
+    assert built(lock("2", "2", "b")) == ["dependencies", "torch", "suite"]
+    assert built(*side_by_side) == []
 
 
 def test_an_image_holds_no_wheel_and_no_secret(docker, engine, monkeypatch):
@@ -55,7 +78,7 @@ def test_an_image_holds_no_wheel_and_no_secret(docker, engine, monkeypatch):
     monkeypatch.setenv("https_proxy", "http://me:very-secret@127.0.0.1:9")
     rig = docker.with_host(secrets=("MINE",))
     template = 'FROM {{ base }}\nRUN test -n "$https_proxy" && test -z "$MINE"\n'
-    prepared = rig.prepare(rig.lock(rig.wheel("alpha"), template=template))
+    prepared = rig.prepare(rig.lock(rig.wheel("alpha", layer="tools"), template=template))
     recorded = [engine.api.inspect_image(prepared.place), engine.api.history(prepared.place)]
     assert "very-secret" not in json.dumps(recorded)
     find = "find / -xdev -name 'alpha*.whl' -o -path '/run/nightrig/*' -o -name 'uv-*.lock' -size +0"
@@ -83,7 +106,7 @@ def test_a_job_runs_as_the_caller_with_what_tests_need(docker, job, tmp_path):
         sh("pip uninstall alpha")
         tell(
             name=getpass.getuser() == pwd.getpwuid(os.getuid()).pw_name,
-            ran=sh("chmod +x run.sh && ./run.sh"),
+            ran=sh("echo echo ran >data.txt && chmod +x data.txt && ./data.txt"),
             init=os.getppid(),
             core=resource.getrlimit(resource.RLIMIT_CORE)[0],
             shm=shutil.disk_usage("/dev/shm").total,
@@ -214,11 +237,11 @@ def test_the_images_python_must_be_the_locks(docker):
         docker.prepare(docker.lock(settings={"python": "3.99"}))
 
 
-def test_a_locked_base_is_never_replaced(own, engine, base_image):
+def test_a_locked_base_is_never_replaced(own, engine, tiny_image):
     lock = own.runtime.pin(own.lock())
     locked = engine.images.get(own.base).id
     assert lock.base_digest == locked
-    derived_image(engine, base_image, "ENV BASE=new", name=own.base)
+    derived_image(engine, tiny_image, "ENV BASE=new", name=own.base)
     prepared = own.prepare(lock)
     assert "is another image now" in prepared.notes[0]
     assert "BASE" not in own.look(prepared, "tell(**os.environ)")
@@ -240,23 +263,40 @@ def test_a_base_that_cannot_be_pulled(docker, registry, monkeypatch):
         docker.prepare(docker.lock(base_image=f"127.0.0.1:{free_port()}/absent:1"))
 
 
-def test_system_packages_come_from_the_package_manager(docker):
-    rig = docker.with_host(network="host")
-    prepared = rig.prepare(rig.lock(suite=Suite(system=("libsndfile",))))
-    assert rig.look(prepared, "import ctypes; tell(loaded=bool(ctypes.CDLL('libsndfile.so.1')))")["loaded"]
+def test_a_package_manager_with_no_network_is_an_error(docker):
+    """The nightlies' end-to-end test installs real ones."""
     with pytest.raises(InfrastructureError, match=r"(?s)system packages.*Failed to fetch"):
-        docker.with_host(network="none").prepare(rig.lock(suite=Suite(system=("libgl",))))
+        docker.with_host(network="none").prepare(docker.lock(suite=Suite(system=("libgl",))))
 
 
-def test_gdb_is_a_layer_above_the_jobs_image(own, engine):
+def test_a_broken_credentials_helper_is_named(docker, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"credsStore": "absent"}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    rig = docker.with_host()
+    with pytest.raises(InfrastructureError, match=r"credentials helper.*docker-credential-absent"):
+        rig.prepare(rig.lock(template="FROM {{ base }}\nLABEL never=built"))
+    with pytest.raises(InfrastructureError, match=r"could not pull.*credentials helper"):
+        rig.prepare(rig.lock(base_image="127.0.0.1:9/absent:1"))
+
+
+def test_the_api_of_docker_18_09_is_enough_without_gpus(docker, job):
+    rig = docker.with_host()
+    rig.runtime.engine._api._version = "1.39"
+    assert rig.look(job, "tell(ran=True)")
+    assert "too old" in rig.run(job, "", access=Access(gpus=True), chips=("0",)).error
+
+
+def test_gdb_is_a_layer_above_the_jobs_image(docker, job, engine):
     """apt-get is a stand-in here, since gdb takes 150 MB."""
     script = '#!/bin/sh\\necho "$@" >>/installed\\n'
-    template = f"FROM {{{{ base }}}}\nRUN printf '{script}' >/usr/bin/apt-get\n"
-    prepared = own.prepare(own.lock(template=template))
-    staged = own.stage(
+    prepared = replace(
+        job, place=derived_image(engine, job.place, f"RUN printf '{script}' >/usr/bin/apt-get")
+    )
+    staged = docker.stage(
         prepared, "tell(apt=sh('cat /installed'))", order=Order(attempt="1", interactive="core")
     )
-    assert orchestrator(own, "run", *staged, stdin=subprocess.DEVNULL).wait() == 0
+    assert orchestrator(docker, "run", *staged, stdin=subprocess.DEVNULL).wait() == 0
+    engine.images.remove(prepared.place)
     assert told(staged)["apt"].endswith(" gdb")
 
 
@@ -274,14 +314,6 @@ def test_cancel_ends_an_image_build(docker):
     wait_for(lambda: not processes_with(mark))
 
 
-def test_jobs_side_by_side_build_a_shared_layer_once(own):
-    locks = [own.lock(own.wheel(name)) for name in ("alpha", "beta", "alpha")]
-    said = []
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda lock: own.runtime.prepare(lock, said.append, threading.Event()), locks))
-    assert (said.count("building the tools layer"), said.count("building the dependencies layer")) == (1, 2)
-
-
 def test_a_fleet_builds_each_layer_once(own, engine, registry, tmp_path, monkeypatch):
     def host(name):
         """Another host, which starts with none of the fleet's images."""
@@ -291,7 +323,7 @@ def test_a_fleet_builds_each_layer_once(own, engine, registry, tmp_path, monkeyp
         return fleet[-1]
 
     def lock(rig, torch):
-        return rig.lock(rig.wheel("alpha"), rig.wheel("torch", torch, "torch"))
+        return rig.lock(rig.wheel("torch", torch, "torch"))
 
     fleet = []
     first = host("first")

@@ -17,7 +17,8 @@ TOOLKIT = "/usr/local/Ascend/cann-9.1.0"
 
 CANN = f"""\
 mkdir -p {TOOLKIT}/python/site-packages/tbe {TOOLKIT}/bin {TOOLKIT}/x86_64-linux /image/python \
-    /usr/local/Ascend/ascend-toolkit /usr/local/Ascend/nnal/atb
+    /usr/local/Ascend/ascend-toolkit /usr/local/Ascend/nnal/atb {TOOLKIT}/share/info/ascendnpu-ir/bin
+echo export COMPILER=found >{TOOLKIT}/share/info/ascendnpu-ir/bin/set_env.sh
 touch {TOOLKIT}/python/site-packages/tbe/__init__.py /image/python/from_image.py
 echo version=9.1.0 >{TOOLKIT}/x86_64-linux/ascend_toolkit_install.info
 ln -s /bin/false {TOOLKIT}/bin/python
@@ -49,6 +50,8 @@ tell(
     groups=os.getgroups(),
     libraries=sh("echo $LD_LIBRARY_PATH"),
     atb=os.environ["ATB_HOME_PATH"],
+    compiler=os.environ["COMPILER"],
+    source_is_importable=os.getcwd() in sys.path,
     toolkit=sh(os.environ["TOOLKIT_COMMAND"]),
     against=torch_npu.against,
     system=sh("cat /system-step"),
@@ -62,7 +65,7 @@ def rig(tmp_path, engine, base_image):
         engine,
         base_image,
         "RUN " + " && ".join(CANN.splitlines()),
-        "ENV PYTHONPATH=/image/python LD_LIBRARY_PATH=/driver/lib64",
+        "ENV PYTHONPATH=/image/python:$PYTHONPATH LD_LIBRARY_PATH=/driver/lib64:$LD_LIBRARY_PATH",
         'ENTRYPOINT ["/bin/false"]',
     )
     rig = Rig(tmp_path / "host", "docker", base, forward=("STAND_IN", "TOOLKIT_COMMAND"))
@@ -89,6 +92,14 @@ def stand_in_profile(root: Path, group):
         """)
     )
     return Project(root).device("lab")
+
+
+@pytest.mark.parametrize("cann", ["8.3.RC1", "8.5.0.alpha002", "8.5.0", "9.0.0-beta.1"])
+def test_the_compilers_script_is_asked_of_the_images_that_have_it(tmp_path, cann):
+    profile = Project(tmp_path).device("npu")
+    script = device_for(profile, {**profile.axes, "device": "npu", "cann": cann}).activate[1]
+    newer = f"/usr/local/Ascend/cann-{cann}/share/info/ascendnpu-ir/bin/set_env.sh"
+    assert script == (newer if cann in ("8.5.0", "9.0.0-beta.1") else "/dev/null")
 
 
 def test_what_an_npu_job_sees(rig, tmp_path, wheelhouse, monkeypatch):
@@ -118,6 +129,8 @@ def test_what_an_npu_job_sees(rig, tmp_path, wheelhouse, monkeypatch):
         "read_only": True,
         "libraries": f"{TOOLKIT}/lib64:/driver/lib64",
         "atb": "/atb",
+        "compiler": "found",
+        "source_is_importable": False,
         "toolkit": "9.1.0",
         "against": "3.0.dev1",
         "system": "9.1.0 /atb",

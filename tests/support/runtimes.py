@@ -122,6 +122,10 @@ class Rig:
             if self.runtime.name == "docker":
                 self.runtime.engine.settle(threading.Event())  # Another rig may prune next.
 
+    def plain(self):
+        """A prepared job with one package and a source."""
+        return self.prepare(self.lock(self.wheel("alpha"), source=self.tree({"data.txt": "first"})))
+
     def stage(self, prepared, code, order=None, **fields):
         """The arguments of `Runtime.run`, all but the last."""
         folder = self.new_folder()

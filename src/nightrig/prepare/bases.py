@@ -40,12 +40,12 @@ class Bases:
 
     def image(self, lock: Lock, say: Say, cancel: threading.Event) -> Image:
         """The pinned image, never one that has since taken its name."""
-        if "@" in lock.base_digest and not self._engine.image(lock.base_digest):
+        if "@" in lock.base_digest and not self._find(lock.base_digest):
             self._pull(lock, lock.base_digest, say, cancel)
             current = lock.base_digest.endswith(f"@{self._remote.get(lock.base_image)}")
             if current and "@" not in lock.base_image:  # So that the next run can pin it with no registry.
                 self._engine.tag(lock.base_digest, lock.base_image)
-        image = self._engine.image(lock.base_digest)
+        image = self._find(lock.base_digest)
         if not image:
             now = "is another image now" if self._engine.image(lock.base_image) else "is gone"
             raise InfrastructureError(
@@ -64,6 +64,10 @@ class Bases:
         if not current or lock.base_digest in (current.id, *current.digests):
             return []
         return [f"{lock.base_image} is another image now; the job used the locked one, {lock.base_digest}"]
+
+    def _find(self, pin: str) -> Image | None:
+        """In containerd's store every image has a digest, which is its id and outlasts its name."""
+        return self._engine.image(pin) or self._engine.image(pin.rpartition("@")[2])
 
     def _pull(self, lock: Lock, name: str, say: Say, cancel: threading.Event) -> None:
         say(f"pulling {lock.base_image}")

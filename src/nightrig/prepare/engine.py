@@ -6,11 +6,13 @@ import functools
 import io
 import os
 import re
+import resource
 import sys
 import tarfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nightrig.errors import Cancelled, InfrastructureError
@@ -47,6 +49,7 @@ class Refused(InfrastructureError):
 
 @contextlib.contextmanager
 def _asking(what: str) -> Iterator[None]:
+    import docker.credentials.errors
     import docker.errors
     import docker.utils.socket
     import urllib3
@@ -57,13 +60,21 @@ def _asking(what: str) -> Iterator[None]:
         raise Refused(f"could not {what}: {error.explanation or error}", error.status_code) from None
     except (docker.errors.InvalidRepository, docker.errors.NullResource) as error:
         raise Refused(f"could not {what}: invalid name: {error}") from None
+    except docker.errors.InvalidVersion as error:
+        raise Refused(f"could not {what}: the engine is too old: {error}") from None
     except (
         OSError,
+        docker.credentials.errors.StoreError,
         docker.errors.DockerException,
         docker.errors.StreamParseError,
         docker.utils.socket.SocketError,
         urllib3.exceptions.HTTPError,
     ) as error:
+        if isinstance(helper := error.__cause__ or error, docker.credentials.errors.StoreError):
+            raise Refused(
+                f"could not {what}: Docker's credentials helper failed ({helper}). "
+                "Install it, or take it out of ~/.docker/config.json"
+            ) from None
         address = os.environ.get("DOCKER_HOST") or "its default address"
         raise InfrastructureError(
             f"could not {what}: the container engine does not answer at {address}. Start it, join its group, "
@@ -79,7 +90,7 @@ class Engine:
             self._client = docker.from_env(timeout=20, max_pool_size=64)
         self._removals: list[Future[None]] = []
         self._api: Any = self._client.api
-        self._api.timeout = 180  # Builds, transfers and waits for a container have no limit.
+        self._api.timeout = 180  # Builds, pulls and waits for a container have no limit.
 
     @functools.cached_property
     def user(self) -> str:
@@ -87,6 +98,18 @@ class Engine:
         with _asking("read the engine's settings"):
             rootless = os.getuid() and "name=rootless" in (self._api.info().get("SecurityOptions") or ())
         return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
+
+    @functools.cached_property
+    def _limits(self) -> dict[str, int]:
+        """Podman asks for more files and processes than some hosts allow, and then starts nothing."""
+        if not any("Podman" in part["Name"] for part in self._api.version().get("Components") or ()):
+            return {}
+        processes = [
+            int(Path("/proc/sys/kernel/pid_max").read_text()),
+            resource.getrlimit(resource.RLIMIT_NPROC)[1],
+        ]
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        return {"nofile": files, "nproc": min(most for most in processes if most != resource.RLIM_INFINITY)}
 
     def image(self, name: str) -> Image | None:
         try:
@@ -126,9 +149,16 @@ class Engine:
 
     def push(self, name: str, cancel: threading.Event) -> str:
         """Returns `repository@digest`."""
-        said = self._transfer(f"push {name}", lambda: self._api.push(name, stream=True, decode=True), cancel)
+        with self._patient() as api:
+            said = self._transfer(f"push {name}", lambda: api.push(name, stream=True, decode=True), cancel)
         found = re.search(r"digest: (sha256:[0-9a-f]{64})", said)
         return f"{repository(name)}@{found[1] if found else self.remote_digest(name)}"
+
+    def _patient(self) -> contextlib.closing[Any]:
+        """For calls that go through gigabytes in silence, and take no time limit of their own."""
+        import docker
+
+        return contextlib.closing(docker.from_env(version=self._api.api_version, timeout=3600).api)
 
     def _transfer(self, what: str, start: Callable[[], Iterator[Any]], cancel: threading.Event) -> str:
         def once() -> str:
@@ -137,8 +167,8 @@ class Engine:
                 for message in start():
                     if cancel.is_set():
                         raise Cancelled
-                    if "error" in message:
-                        raise Refused(f"could not {what}: {message['error']}")
+                    if problem := _problem(message):
+                        raise Refused(f"could not {what}: {problem}")
                     last = message.get("status", last)
             return last
 
@@ -168,8 +198,8 @@ class Engine:
                 ):
                     if cancel.is_set():
                         raise Cancelled
-                    if "error" in message:
-                        return Outcome(1, "".join(log) or message["error"])
+                    if problem := _problem(message):
+                        return Outcome(1, "".join(log) + problem[-200:])
                     log.append(re.sub(r"\x1b\[\d*m", "", message.get("stream", "")))
                     running.extend(re.findall(r"^ ---> Running in (\w+)$", log[-1]))
             return Outcome(0, "".join(log))
@@ -193,12 +223,12 @@ class Engine:
             raise
 
     def commit(self, container: str, name: str, labels: Mapping[str, str]) -> None:
-        import docker
-
         settings = {"Cmd": ["bash"], "Labels": {**labels, OWNER_LABEL: ""}}
-        patient = docker.from_env(version=self._api.api_version, timeout=3600)  # It copies gigabytes.
-        with contextlib.closing(patient), _asking(f"save {name}"):
-            patient.api.commit(container, repository(name), tag_of(name), conf=settings)
+        with self._patient() as api, _asking(f"save {name}"):
+            api.commit(container, repository(name), tag_of(name), conf=settings)
+        if labels and (saved := self.image(name)) and not labels.items() <= saved.labels.items():
+            self.untag(name)
+            raise Refused(f"could not save {name}: the engine dropped its labels, as Podman 4.3 does")
 
     def owners(self) -> dict[str, str]:
         """nightrig's containers, running or not: id to owner."""
@@ -230,7 +260,7 @@ class Engine:
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
         try:
             with _asking("start the container"):
-                self._client.containers.create(**_arguments(container))
+                self._client.containers.create(**_arguments(container, self._limits))
                 attached = self._api.attach_socket(name, streams)
             with contextlib.closing(attached), contextlib.closing(attached._response):
                 with _asking("start the container"):
@@ -276,6 +306,11 @@ def tag_of(name: str) -> str:
     return name[len(repository(name)) + 1 :] or "latest"
 
 
+def _problem(message: Mapping[str, Any]) -> str:
+    """In a stream of progress. `error` is deprecated since API 1.48."""
+    return str((message.get("errorDetail") or {}).get("message") or message.get("error") or "")
+
+
 def _frames(attached: Any, tty: bool) -> Iterator[tuple[int, bytes]]:
     from docker.utils.socket import frames_iter
 
@@ -301,9 +336,10 @@ def _archive(files: Mapping[str, bytes]) -> io.BytesIO:
     return buffer
 
 
-def _arguments(container: Container) -> dict[str, Any]:
+def _arguments(container: Container, limits: dict[str, int]) -> dict[str, Any]:
     from docker import types
 
+    limits = limits | ({"core": -1} if container.cores else {})
     mounts = [types.Mount(m.target, m.source, "bind", read_only=not m.writable) for m in container.mounts]
     gpus = [types.DeviceRequest(device_ids=container.gpus, capabilities=[["gpu"]])] if container.gpus else []
     return {
@@ -325,12 +361,12 @@ def _arguments(container: Container) -> dict[str, Any]:
         "tmpfs": {"/run/nightrig": "mode=755"},
         "mounts": mounts,
         "devices": [f"{node}:{node}:rw" for node in container.nodes],
-        "device_requests": gpus,
+        "device_requests": gpus or None,  # Even an empty list needs Docker 19.03.
         "group_add": container.groups,
         "cap_add": container.capabilities,
         "security_opt": ["no-new-privileges", *container.security],
         "shm_size": container.shm_size or None,
         "mem_limit": container.memory or None,
         "memswap_limit": container.memory or None,
-        "ulimits": [types.Ulimit(name="core", soft=-1, hard=-1)] if container.cores else None,
+        "ulimits": [types.Ulimit(name=name, soft=most, hard=most) for name, most in limits.items()],
     }

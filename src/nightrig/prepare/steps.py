@@ -32,6 +32,19 @@ activate() {{
 }}
 """
 
+# CANN's image and scripts leave an empty entry in these. It stands for the current folder, so a suite's
+# source would hide the installed package.
+_TIDY = """\
+tidy() {
+    local list=:${!1-}:
+    while [[ $list == *::* ]]; do list=${list//::/:}; done
+    list=${list#:}
+    if [ -n "$list" ]; then export "$1=${list%:}"; else unset "$1"; fi
+}
+tidy PYTHONPATH
+tidy LD_LIBRARY_PATH
+"""
+
 _ENTER = """\
 set -e +u
 export VIRTUAL_ENV=$NIGHTRIG_ROOT/env PATH=$NIGHTRIG_ROOT/env/bin:$NIGHTRIG_ROOT/bin:$PATH
@@ -80,7 +93,7 @@ export GIT_CEILING_DIRECTORIES=$work
 if [ -n "$command" ]; then
     rm -rf dist
     bash -e -c "$command"
-    find dist -maxdepth 1 -name '*.whl' -exec mv -t "$work/built" {{}} +
+    for file in dist/*.whl; do [ ! -e "$file" ] || mv "$file" "$work/built"; done
 else
     [ -e PKG-INFO ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$version
     uv build --no-config --no-index --no-sources --no-build-isolation --wheel \\
@@ -131,7 +144,7 @@ def require_arch(arch: str) -> None:
 def preamble(activate: Sequence[str]) -> str:
     """Sources the toolkit's scripts, then puts the environment ahead of whatever they added to PATH."""
     calls = "".join(f"activate {shlex.quote(script)}\n" for script in activate)
-    return (_ACTIVATE + calls if calls else "") + _ENTER
+    return (_ACTIVATE + calls if calls else "") + _TIDY + _ENTER
 
 
 def create(python: str, interpreter: str, tools: Sequence[Path]) -> Step:

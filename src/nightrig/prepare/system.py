@@ -23,6 +23,19 @@ LIBRARIES = {
     "libsndfile": Library(("libsndfile1",), ("libsndfile",), ("sndfile",)),
 }
 
+# What a build says when it finds no such tool, and the packages that bring it under apt and yum.
+_NOT_FOUND = (
+    r"No such file or directory: '{0}'|command '{0}' failed: No such file|\b{0}: (command )?not found"
+)
+_TOOLS = {
+    "a C or C++ compiler": (
+        _NOT_FOUND.format(r"(\S*[-/])?(gcc|cc|g\+\+|c\+\+)") + r"|No CMAKE_C(XX)?_COMPILER could be found",
+        {"apt": "g++", "yum": "gcc-c++"},
+    ),
+    "Python's headers": (r"\bPython\.h: No such file", {"apt": "python3-dev", "yum": "python3-devel"}),
+    "git": (_NOT_FOUND.format("git"), {"apt": "git", "yum": "git"}),
+}
+
 _INSTALL = {"apt": "sudo apt-get install --no-install-recommends", "yum": "sudo yum install"}
 _PACKAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+:=~-]*")
 
@@ -42,6 +55,17 @@ def packages(names: Sequence[str], manager: str) -> list[str]:
 
 def wanted(lock: Lock) -> tuple[str, ...]:
     return lock.device.system + suite_for(lock.suite, lock.device.type, lock.settings).system
+
+
+def missing_tool(last_lines: str) -> str:
+    """Advice, if a build that ended with these lines lacked a tool."""
+    for tool, (pattern, names) in _TOOLS.items():
+        if re.search(pattern, last_lines):
+            return (
+                f"needs {tool}. Install {names['apt']} (with yum, {names['yum']}) on this host, "
+                "or for containers list it under `system`"
+            )
+    return ""
 
 
 def check_host(names: Sequence[str]) -> list[str]:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from nightrig.cache import Cache, archives
-from nightrig.errors import Cancelled, NightrigError, SetupError
-from nightrig.prepare import steps
+from nightrig.errors import Cancelled, InfrastructureError, NightrigError, SetupError
+from nightrig.prepare import steps, system
 from nightrig.prepare.waiting import cancellable, exclusively
 from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.lock import Lock, Wheel
@@ -187,6 +187,8 @@ class Supply:
             outcome = workshop(steps.build(work, order.command, order.version, requirements))
             if outcome.status and _is_the_hosts_fault(outcome):
                 outcome.require(f"building {order.what}" + ", out of memory," * outcome.out_of_memory)
+            if outcome.status and (advice := system.missing_tool(outcome.tail())):
+                raise InfrastructureError(f"building {order.what} {advice}:\n{outcome.tail()}")
             if outcome.status:
                 raise SetupError(order.check, f"{order.what} does not build:\n{outcome.tail()}", outcome.log)
             path, package, version = _product(work / "built", order, outcome.log)
