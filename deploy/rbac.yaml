@@ -14,7 +14,7 @@ metadata:
 rules:
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, delete]
+    verbs: [create, get, delete, deletecollection]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]

@@ -33,8 +33,8 @@ while not os.path.exists("/notes/go"):
 
 
 class Running:
-    def __init__(self, rig, lock, code, files=(), **fields):
-        self.cancel = threading.Event()
+    def __init__(self, rig, lock, code, files=(), cancel=None, **fields):
+        self.cancel = cancel or threading.Event()
         self.attempt, prepared, inbox, self.out = rig.stage(rig.prepare(lock), code, **fields)
         self.attempt = replace(self.attempt, run="one-run")
         for name, data in dict(files).items():
@@ -188,11 +188,21 @@ def test_the_supervisors_own_failure_is_shown(rig, lock):
     assert "status 1\nno luck" in Running(rig(), lock, "sys.exit('no luck')").ending.error
 
 
-def test_a_cancel_deletes_a_job_that_waits(rig, lock, space):
-    job = Running(rig({"node_selector": {"rack": "none"}}), lock, "")
-    wait_for(lambda: space.all("pods"))
-    job.cancel.set()
-    assert (job.ending, space.all("jobs")) == (Ending(), [])
+def test_a_cancel_deletes_its_waiting_jobs_at_once_and_no_other_part_of_the_run(
+    rig, lock, space, monkeypatch
+):
+    ours, theirs = (rig({"node_selector": {"rack": "none"}}) for _ in range(2))
+    cancel, one_by_one = threading.Event(), []
+    monkeypatch.setattr(ours.runtime._api, "delete_job", one_by_one.append)
+    jobs = [Running(ours, lock, "", cancel=cancel) for _ in range(3)]
+    other = Running(theirs, lock, "")
+    wait_for(lambda: len(space.all("pods")) == 4)
+    cancel.set()
+    assert ([job.ending for job in jobs], one_by_one) == ([Ending()] * 3, [])
+    assert len(space.all("jobs")) == 1
+    other.cancel.set()
+    assert (other.ending, space.all("jobs")) == (Ending(), [])
+    wait_for(lambda: not space.all("pods"))
 
 
 def test_missing_rights_and_settings_are_named_before_any_work(rig, space, tmp_path, monkeypatch):

@@ -68,7 +68,7 @@ def _configuration(settings: Kubernetes) -> tuple[Any, str]:
         from kubernetes import client, config
     except ImportError:
         raise ConfigError(
-            "--runtime kubernetes needs its client: pip install 'nightrig[kubernetes]'"
+            "--runtime kubernetes needs its client: in nightrig's clone, pip install '.[kubernetes]'"
         ) from None
     import yaml
 
@@ -140,6 +140,12 @@ class Api:
         delete = self._batch.delete_namespaced_job
         with _passing(404):
             self._call("delete the Job", delete, name, self.namespace, propagation_policy="Background")
+
+    def delete_jobs(self, labels: str) -> None:
+        delete = self._batch.delete_collection_namespaced_job
+        self._call(
+            "delete the Jobs", delete, self.namespace, label_selector=labels, propagation_policy="Background"
+        )
 
     def events(self, fields: str) -> list[Object]:
         found = self._call(

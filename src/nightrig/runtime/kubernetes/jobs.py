@@ -17,6 +17,7 @@ from nightrig.prepare.waiting import in_background
 from nightrig.runtime import launch, settings
 from nightrig.runtime.kubernetes import manifests, transfer
 from nightrig.runtime.kubernetes.api import Api, Refused
+from nightrig.runtime.kubernetes.batch import Batch
 from nightrig.runtime.kubernetes.driver import required_driver
 from nightrig.runtime.kubernetes.following import Follower
 from nightrig.runtime.kubernetes.pods import Pod, Pods
@@ -27,7 +28,7 @@ from nightrig.values.host import Host
 from nightrig.values.lock import Lock
 
 RIGHTS = (
-    *((verb, "batch", "jobs") for verb in ("create", "get", "delete")),
+    *((verb, "batch", "jobs") for verb in ("create", "get", "delete", "deletecollection")),
     *((verb, "", "pods") for verb in ("list", "watch")),
     *((verb, "", "pods/exec") for verb in ("get", "create")),
     ("create", "", "secrets"),
@@ -63,7 +64,7 @@ class KubernetesRuntime:
         self._opening = threading.Lock()
         self._watches: dict[str, Pods] = {}
         self._voices: dict[str, Say] = {}
-        self._cancels: dict[threading.Event, Future[Any]] = {}
+        self._batches: dict[threading.Event, Batch] = {}
 
     @functools.cached_property
     def _images(self) -> Images | None:
@@ -101,7 +102,7 @@ class KubernetesRuntime:
         job = manifests.job(name, attempt, prepared.place, self._host)
         say = self._voices.get(attempt.lock.job, lambda _: None)
         write_atomically(outbox / _NAME_FILE, name.encode())
-        created = in_background(lambda: self._api.create_job(job, cancel))
+        created = in_background(lambda: self._batch(cancel).create(job))
 
         def work() -> Ending:
             if secret := manifests.secret(created.result(), self._host):
@@ -134,6 +135,12 @@ class KubernetesRuntime:
         if self._images:
             self._images.prune(older_than_seconds, say)
 
+    def _batch(self, cancel: threading.Event) -> Batch:
+        with self._opening:
+            if cancel not in self._batches:
+                self._batches[cancel] = Batch(self._api, cancel)
+            return self._batches[cancel]
+
     def _follower(
         self, attempt: Attempt, name: str, outbox: Path, say: Say, cancel: threading.Event
     ) -> Follower:
@@ -158,15 +165,13 @@ class KubernetesRuntime:
         created: Future[Any] | None = None,
     ) -> Ending:
         """However `work` ends, the Job is deleted. A cancel waits for no request but that one."""
-        with self._opening:
-            if cancel not in self._cancels:
-                self._cancels[cancel] = in_background(cancel.wait)
-        cancelled = self._cancels[cancel]
+        batch = self._batch(cancel)
+        cancelled = batch.cancelled
 
         def delete() -> None:
             with contextlib.suppress(Refused):  # It then ends as an orphan does.
                 if not created or not isinstance(created.exception(), Cancelled):
-                    self._api.delete_job(name)
+                    batch.delete(name)
 
         working: Future[Any] = in_background(work)
         wait([working, cancelled], return_when=FIRST_COMPLETED)
