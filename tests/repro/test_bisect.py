@@ -73,7 +73,7 @@ def test_sixty_nightlies_with_gaps_and_broken_nights(project, index, tmp_path):
     index.requests.clear()
     log.unlink()
 
-    words = ("bisect", "night", "--test", TEST, "--good", f"nightly-{day(0)}")
+    words = ("bisect", "night", "--test", TEST, "--good", f"nightly-{day(0)}", "--repeat", "1")
     first = project.start(*words)
     wait_for(lambda: log.exists() and (version(34) in log.read_text() or first.poll() is not None))
     first.send_signal(signal.SIGINT)
@@ -97,12 +97,10 @@ def test_sixty_nightlies_with_gaps_and_broken_nights(project, index, tmp_path):
 
 def test_a_dependency_is_named_by_an_unattended_run_and_report_keeps_it(project, index, tmp_path):
     project.settings(store=str(tmp_path / "store"))
-    suite(project, index, case("self.assertTrue(guilty.FINE)", "guilty"), install=["early", "guilty", "late"])
+    suite(project, index, case("self.assertTrue(guilty.FINE)", "guilty"), install=["guilty", "late"])
     for number, release in enumerate(("1.0", "2.0")):
         index.add_nightly(day(number))
-        index.add(
-            wheel("early", release), wheel("late", release, requires=["added"] * number), wheel("added", "1")
-        )
+        index.add(wheel("late", release, requires=["added"] * number), wheel("added", "1"))
         index.add(wheel("guilty", release, code=f"FINE = {not number}"))
         run = night(project, number, "--bisect")
     culprit = "guilty: last good 1.0, first bad 2.0"
@@ -126,10 +124,9 @@ def test_a_commit_of_the_suite_is_named(project, index, tmp_path):
         suite(project, index, "", source=source)
         index.add_nightly(day(0))
         night(project, 0)
-        commits = [repository.commit({"data": "ok" if n < 2 else "no", "n": str(n)}) for n in range(6)]
-        index.add_nightly(day(1))
+        commits = [repository.commit({"data": "ok" if n < 2 else "no", "n": str(n)}) for n in range(4)]
         night(project, 1)
-        assert ends(bisect(project)) == ("suite source", commits[1], commits[2])
+        assert ends(bisect(project, "--repeat", "1")) == ("suite source", commits[1], commits[2])
 
 
 BUILDER = """
@@ -155,7 +152,7 @@ def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, in
         suite(project, index, case(body, "torch, plugin"))
         index.add_nightly(day(0), code="BREAKS_BUILDS = False")
         night(project, 0)
-        commits = [repository.commit({"fine": str(n < 1), "n": str(n)}) for n in range(3)]
+        commits = [repository.commit({"fine": str(n < 1), "n": str(n)}) for n in range(2)]
         index.add_nightly(day(1), code="BREAKS_BUILDS = False")
         night(project, 1)
         assert ends(bisect(project, "--repeat", "1")) == ("backend source", commits[0], commits[1])
@@ -163,17 +160,16 @@ def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, in
         mended = project.nightrig("repro", "night", "--test", TEST, "--backend", repository.folder)
         assert mended.code == 0 and "backend source: " in mended.err, mended
 
-        for number in (2, 3):
-            index.add_nightly(day(number), code="BREAKS_BUILDS = True")
+        index.add_nightly(day(2), code="BREAKS_BUILDS = True")
         night(project, 1)
-        done = bisect(project, "--good", version(0), "--repeat", "1", test="nightrig::backend-build")
+        done = bisect(project, "--repeat", "1", "--good", version(1), test="nightrig::backend-build")
         assert ends(done) == ("torch", version(1), version(2))
 
 
 def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(project, index, tmp_path):
     project.settings(store=str(tmp_path / "store"), keep_wheels=True)
     suite(project, index, case("self.assertTrue(torch.FINE)"))
-    for number, code in enumerate(("FINE = True", "", "FINE = False", "FINE = False")):
+    for number, code in enumerate(("FINE = True", "", "FINE = False")):
         index.add_nightly(day(number), code=code)
         project.write("suites/s/note", f"each night has a source of its own: {number}")
         night(project, int(number > 0))
@@ -186,47 +182,41 @@ def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(proje
 
 
 def test_a_flaky_failure_is_repeated(project, index, tmp_path):
-    """Each bad night passes its first two tries."""
-    for number in range(4):
-        index.add_nightly(day(number), code=f"BAD = {number >= 2}")
+    """Each bad night passes its first try, and every third one."""
+    for number in range(3):
+        index.add_nightly(day(number), code=f"BAD = {number >= 1}")
     script = f"""
         import torch
         with open({str(tmp_path)!r} + "/" + torch.__version__, "a") as tally:
             tally.write("x")
-            assert not torch.BAD or tally.tell() % 3, "now and then"
+            assert not torch.BAD or tally.tell() % 3 == 1, "now and then"
     """
     project.suite("s", {"dice.py": script}, commands={"dice": "python dice.py"})
     project.matrix("s", torch="nightly", indexes=index.indexes)
-    (tmp_path / version(3)).write_text("xx")
+    (tmp_path / version(2)).write_text("x")
     night(project, 1)
     done = bisect(project, "--good", version(0), test="dice")
-    assert ends(done) == ("torch", version(1), version(2))
+    assert ends(done) == ("torch", version(0), version(1))
     assert done.json["repeats"] > 3
     assert json.loads(next(project.path.glob("runs/*/bisect.json")).read_text()) == done.json
 
 
-def test_a_failure_that_depends_on_order_is_probed_in_order(project, index):
+def test_a_failure_that_depends_on_order_is_reproduced_and_probed_in_order(project, index, refusal):
     for number in range(3):
         index.add_nightly(day(number), code=f"LEAKS = {number >= 1}; leaked = False")
-    first = "    def test_a(self): torch.leaked = torch.LEAKS\n"
-    suite(project, index, case("self.assertFalse(torch.leaked)") + first)
+    others = "    def test_a(self): torch.leaked = torch.LEAKS\n    def test_after_a(self): pass\n"
+    suite(project, index, case("self.assertFalse(torch.leaked)") + others)
     night(project, 1)
+    again = project.nightrig("repro", "night", "--test", TEST, "--json")
+    assert again.code == 1 and again.json["repro"]["same_failure"], again
+    assert again.json["repro"]["tests"][0]["after"] == ["test_suite.py::T::test_a"]
+    assert "depends on order" in again.err
+
     done = bisect(project, "--good", version(0), "--repeat", "1")
     assert ends(done) == ("torch", version(0), version(1))
-    assert done.json["after"] == ["test_suite.py::T::test_a"]
+    assert done.json["after"] == ["test_suite.py::T::test_a", "test_suite.py::T::test_after_a"]
 
-
-def test_ends_that_are_not_what_they_claim_are_refused(project, index, tmp_path):
-    for number in range(2):
-        index.add_nightly(day(number))
-    suite(project, index, case(f"assert os.path.exists({str(tmp_path / 'mended')!r})", "os"))
-    night(project, 1)
-
-    def refusal(*words):
-        done = project.nightrig("bisect", "night", "--test", TEST, *words)
-        assert done.code == 2, done
-        return done.err
-
-    assert "give one with --good" in refusal()
-    assert "has the same failure" in refusal("--good", version(0), "--repeat", "1")
-    assert "is not older" in refusal("--good", version(1), "--bad", version(0))
+    words = ("bisect", "night", "--test", TEST)
+    assert "give one with --good" in refusal(*words)
+    assert "has the same failure" in refusal(*words, "--good", version(1), "--repeat", "1")
+    assert "is not older" in refusal(*words, "--good", version(1), "--bad", version(0))

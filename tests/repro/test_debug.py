@@ -15,7 +15,7 @@ CRASHES = """
 """
 
 
-def test_the_printed_command_opens_the_core_in_gdb(project):
+def test_the_printed_command_opens_the_core_in_gdb(project, refusal):
     need("gdb")
     project.suite("s", CRASHES)
     project.matrix("s")
@@ -25,22 +25,14 @@ def test_the_printed_command_opens_the_core_in_gdb(project):
         pytest.skip(first["note"])
     (printed,) = [line for line in run.err.splitlines() if line.strip().startswith("nightrig debug")]
 
-    def debug(*words):
-        options = {"cwd": project.path, "env": project.environment(), "capture_output": True, "text": True}
-        return subprocess.run([sys.executable, "-m", "nightrig", *words], input="bt\nquit\n", **options)
-
-    done = debug(*shlex.split(printed)[1:])
+    command = [sys.executable, "-m", *shlex.split(printed)]
+    options = {"cwd": project.path, "env": project.environment(), "capture_output": True, "text": True}
+    done = subprocess.run(command, input="bt\nquit\n", **options)
     assert done.returncode == 0, done
     assert "SIGSEGV" in done.stdout and "ffi_call" in done.stdout
 
-    unknown = debug("debug", "night", "nope")
-    assert (
-        unknown.returncode == 2
-        and f"{second['name']}: SIGSEGV in test_suite.py::test_read[2]" in unknown.stderr
-    )
-
+    assert f"{second['name']}: SIGSEGV in test_suite.py::test_read[2]" in refusal("debug", "night", "nope")
     (core,) = project.path.glob("night/jobs/*/crashes/*/*.zst")
     core.write_bytes(b"not zstd")
-    damaged = debug("debug", "night", "test_suite.py::test_read[2]")
-    assert damaged.returncode == 2 and "is damaged" in damaged.stderr, damaged
-    assert f"{first['name']} has the same signature" in damaged.stderr
+    damaged = refusal("debug", "night", "test_suite.py::test_read[2]")
+    assert "is damaged" in damaged and f"{first['name']} has the same signature" in damaged

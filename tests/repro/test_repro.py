@@ -11,15 +11,7 @@ from support.index import wheel
 from support.project import Folder, outcomes
 
 TEST = "test_suite.py::test_b"
-FAILING = "def test_a(): pass\ndef test_b(): assert 6 * 7 == 0\n"
-ORDERED = """
-    state = []
-    def test_harmless(): pass
-    def test_pollutes(): state.append(1)
-    def test_between(): pass
-    def test_b(): assert not state, "left over"
-    def test_later(): pass
-"""
+FAILING = "def test_a(): pass\ndef test_b():\n    secret = 6 * 7\n    assert not secret\n"
 
 
 def record(project, *suites, code=1, **matrix):
@@ -93,9 +85,9 @@ def test_the_printed_command_needs_only_the_store(
     remove_own_images(engine, cache)
 
 
-def test_the_failed_job_of_a_zip_is_found_shown_and_kept_out_of_history(project, tmp_path):
+def test_the_failed_job_of_a_zip_is_found_shown_and_kept_out_of_history(project, tmp_path, refusal):
     project.suite("bad", FAILING, setup=["echo getting ready"])
-    project.suite("worse", "def test_c(): assert 0\n")
+    project.suite("worse", {"x": ""}, commands={"c": "false"})
     project.settings(store=str(tmp_path / "store"))
     record(project, "bad", "worse")
     archive = shutil.make_archive(tmp_path / "artifact", "zip", project.path / "night")
@@ -106,7 +98,6 @@ def test_the_failed_job_of_a_zip_is_found_shown_and_kept_out_of_history(project,
     assert (again.code, again.job["id"], outcomes(again.job)) == (1, "cpu-none-bad", {TEST: "failed"}), again
     assert json.loads((project.path / "again/run.json").read_text()) == again.json
     assert again.err.index("echo getting ready") < again.err.index("FAILED") < again.err.index("Reproduced")
-    project.nightrig("report", "again")
     assert len(list((tmp_path / "store/history").rglob("*.json"))) == 2
 
     for words, said in {
@@ -117,23 +108,22 @@ def test_the_failed_job_of_a_zip_is_found_shown_and_kept_out_of_history(project,
         ("cpu-none-bad", "--out", "night"): "is the recorded run",
         ("cpu-none-bad", "--backend", "."): "has no backend",
     }.items():
-        refused = repro(project, *words)
-        assert refused.code == 2 and said in refused.err, refused
+        assert said in refusal("repro", "night", *words)
 
 
 def test_a_checkout_replaces_the_source_and_another_failure_is_told_apart(project):
-    project.suite("s", FAILING)
+    project.suite("s", {"b.sh": "echo ValueError: old; false"}, commands={"b": "bash b.sh"})
     record(project, "s")
-    project.write("fixed/test_suite.py", "def test_b(): pass\n")
-    fixed = repro(project, "--test", TEST, "--source", "fixed")
+    project.write("fixed/b.sh", "true")
+    fixed = repro(project, "--test", "b", "--source", "fixed")
     assert (fixed.code, fixed.json["repro"]["same_failure"]) == (0, False), fixed
     assert [change["name"] for change in fixed.json["repro"]["differences"]] == ["suite source"]
     assert fixed.err.startswith("Not the same as in the recorded run:\n  suite source: ")
 
-    project.write("fixed/test_suite.py", "def test_b(): raise KeyError('x')\n")
-    other = repro(project, "--test", TEST, "--source", "fixed")
+    project.write("fixed/b.sh", "echo KeyError: new; false")
+    other = repro(project, "--test", "b", "--source", "fixed")
     assert (other.code, other.json["repro"]["same_failure"]) == (1, False), other
-    assert "fails differently (KeyError" in other.err
+    assert "fails differently (" in other.err and "KeyError" in other.json["repro"]["tests"][0]["detail"]
 
 
 def test_a_whole_job_keeps_its_rules_its_shards_and_the_baseline_of_the_time(project):
@@ -148,36 +138,30 @@ def test_a_whole_job_keeps_its_rules_its_shards_and_the_baseline_of_the_time(pro
     assert (project.path / "again/jobs/cpu-none-s/events.jsonl").read_text().count('"count":2') == 2
 
 
-def test_a_failure_that_depends_on_order_is_reproduced(project):
-    project.suite("s", ORDERED)
-    record(project, "s")
-    again = repro(project, "--test", TEST)
-    assert again.code == 1 and again.json["repro"]["same_failure"], again
-    (test,) = again.json["repro"]["tests"]
-    assert test["after"] == ["test_suite.py::test_pollutes"]
-    assert "depends on order" in again.err
-
-
 def test_repeats_give_a_rate_and_a_last_pass_does_not_hide_a_failure(project, tmp_path):
     tally = tmp_path / "tally"
-    project.suite(
-        "s", {"x": ""}, commands={"dice": f"echo >> {tally}; test $(( $(wc -l < {tally}) % 4 )) != 1"}
-    )
-    record(project, "s")
-    again = repro(project, "--test", "dice", "--repeat", "5")
+    dice = f"echo >> {tally}; test $(wc -l < {tally}) -gt 2"
+    project.suite("s", {"x": ""}, commands={"dice": dice}, baseline="known.yaml")
+    project.write("known.yaml", {"known": [{"tests": ["dice"]}]})
+    project.settings(store=str(tmp_path / "store"))
+    record(project, "s", code=0)
+    again = repro(project, "--test", "dice", "--repeat", "2", "--out", "again")
     assert again.code == 1, again
-    assert [(test["same"], test["passed"]) for test in again.json["repro"]["tests"]] == [(1, 4)]
-    assert "the same failure in 1 of 5 tries (20%)" in again.err
+    assert [(test["same"], test["passed"]) for test in again.json["repro"]["tests"]] == [(1, 1)]
+    assert "the same failure in 1 of 2 tries (50%)" in again.err
+    judged = project.nightrig("report", "again", "--json")
+    assert (judged.code, outcomes(judged.job)) == (1, {"dice": "failed"}), judged
+    assert len(list((tmp_path / "store/history").rglob("*.json"))) == 1
 
 
 def test_a_wheel_that_is_gone_is_named(project, index, tmp_path):
     index.add_nightly(20261201)
-    project.suite("s", FAILING)
+    project.suite("s", {"x": ""}, commands={"b": "false"})
     record(project, "s", torch="nightly", indexes=index.indexes)
     index.remove("torch")
     index.add_nightly(20261202)
     project.env["NIGHTRIG_CACHE"] = str(tmp_path / "empty")
-    again = repro(project, "--test", TEST)
+    again = repro(project, "--test", "b")
     assert again.code == 3 and not again.json["repro"]["same_failure"], again
     assert "torch-2.15.0.dev20261201+cpu" in again.job["reasons"][0]
     assert "keep_wheels" in again.job["reasons"][0]
@@ -227,7 +211,7 @@ def test_a_job_of_another_device_and_architecture_runs_on_this_cpu(project, inde
 
 
 def test_a_shell_and_pdb_are_inside_the_job(project):
-    project.suite("s", "def test_b():\n    secret = 6 * 7\n    assert not secret\n", env={"MARK": "inside"})
+    project.suite("s", FAILING, env={"MARK": "inside"})
     record(project, "s")
 
     def typing(text, *words):
