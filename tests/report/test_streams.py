@@ -157,3 +157,10 @@ def test_progress_on_a_terminal(monkeypatch, colour):
     for part in ("FAILED a - [bold]boom", "1/2, 1 failing", "1 job waiting"):
         assert part in terminal.getvalue()
     assert ("\x1b[31m" in terminal.getvalue()) == colour
+
+
+def test_a_failed_check_does_not_repeat_the_log_lines_of_its_message(tmp_path, capsys):
+    check = TestResult("nightrig::install", "failed", "uv failed:\nno wheel", detail="resolving\nno wheel")
+    print_summary(run_of(job_of("job", [check])), tmp_path)
+    shown = capsys.readouterr().out
+    assert shown.count("no wheel") == 1 and "| resolving" in shown

@@ -130,9 +130,11 @@ def _finding(run: RunResult, finding: Finding, limit: int) -> Iterator[Text]:
 def _message(test: TestResult) -> Iterator[Text]:
     """A failed check is all there is to know of its job, so it shows its fix and the end of its log."""
     if test.id.startswith(CHECK_PREFIX):
-        yield Text(f"      {_indented(test.message)}")
+        message = _indented(test.message)
+        yield Text(f"      {message}")
+        said = {line.strip() for line in message.split("\n")}
         log = readable(test.detail[-8000:]).strip("\n").splitlines()[-_LOG_LINES:]
-        yield from (Text(f"      | {label(line, 200)}", "dim") for line in log)
+        yield from (Text(f"      | {label(line, 200)}", "dim") for line in log if line.strip() not in said)
     elif message := headline(test.message):
         yield Text(f"      {message}")
 
