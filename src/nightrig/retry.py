@@ -8,12 +8,16 @@ T = TypeVar("T")
 
 
 def with_backoff(action: Callable[[], T], transient: Callable[[BaseException], bool]) -> T:
-    """Call `action` until it works, for up to NIGHTRIG_RETRY_SECONDS; then raise its last error."""
+    """Call `action` until it works, for up to NIGHTRIG_RETRY_SECONDS; then raise its last error.
+
+    There is always a second try, since one large transfer can use up that time by itself.
+    """
     import tenacity
 
+    seconds = float(os.environ.get("NIGHTRIG_RETRY_SECONDS") or 20)
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(transient),
         wait=tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25),
-        stop=tenacity.stop_before_delay(float(os.environ.get("NIGHTRIG_RETRY_SECONDS") or 20)),
+        stop=tenacity.stop_before_delay(seconds) & tenacity.stop_after_attempt(2),
         reraise=True,
     )(action)

@@ -87,3 +87,19 @@ def test_the_junit_corpus_gives_its_recorded_counts(project, shared):
         name: {outcome: count for outcome, count in counts.items() if count}
         for name, counts in expected.items()
     }
+
+
+def test_a_job_that_history_made_red_stays_red_without_that_history(project):
+    project.matrix("s")
+    for tests, out in ((TESTS, "first"), ("def test_a(): pass", "second")):
+        project.suite("s", tests)
+        code = project.run("--store", "store", "--out", out).code
+    assert code == 1
+    assert project.nightrig("report", "second").code == 1
+    assert project.nightrig("report", "second", "--out", "copy").code == 1
+
+
+def test_a_shard_of_an_empty_selection_is_not_a_pass(project):
+    project.suite("s", TESTS, pytest=["-k", "nothing"])
+    project.matrix("s")
+    assert project.run("--shard", "1/2").code == 1

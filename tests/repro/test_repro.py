@@ -149,8 +149,8 @@ def test_repeats_give_a_rate_and_a_last_pass_does_not_hide_a_failure(project, tm
     assert again.code == 1, again
     assert [(test["same"], test["passed"]) for test in again.json["repro"]["tests"]] == [(1, 1)]
     assert "the same failure in 1 of 2 tries (50%)" in again.err
-    judged = project.nightrig("report", "again", "--json")
-    assert (judged.code, outcomes(judged.job)) == (1, {"dice": "failed"}), judged
+    judged = project.nightrig("report", "again")
+    assert (judged.code, "is a repro" in judged.err) == (2, True), judged
     assert len(list((tmp_path / "store/history").rglob("*.json"))) == 1
 
 

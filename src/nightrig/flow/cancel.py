@@ -1,16 +1,17 @@
 """Ctrl-C and SIGTERM: stop the work, and be done within the 7.5 s that GitHub Actions allows."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
 from nightrig.errors import Cancelled
+from nightrig.prepare.waiting import in_background
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,27 +35,13 @@ def on_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def started(work: Callable[[], T]) -> Future[T]:
-    """`work` on a thread that does not keep the process alive."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 def side_by_side(work: Callable[[T], R], items: Iterable[T], limit: int) -> list[R]:
     """Start `work` on each item in order, `limit` at a time. An error is raised once all have ended."""
     slots = threading.Semaphore(limit)
     futures = []
     for item in items:
         slots.acquire()
-        futures.append(started(lambda item=item: work(item)))  # type: ignore[misc]
+        futures.append(in_background(functools.partial(work, item)))
         futures[-1].add_done_callback(lambda _: slots.release())
     for future in futures:
         future.exception()
@@ -63,7 +50,7 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T], limit: int) -> list
 
 def unless_cancelled(work: Callable[[], T], cancel: threading.Event, grace: float = GRACE) -> T:
     """Wait for `work`. After a cancel it has `grace` seconds; then it is left, and its children killed."""
-    future, done = started(work), threading.Event()
+    future, done = in_background(work), threading.Event()
     future.add_done_callback(lambda _: done.set())
     deadline = float("inf")
     while not done.wait(0.05):

@@ -15,7 +15,7 @@ from nightrig.errors import ConfigError, ExitCode
 from nightrig.flow import planning
 from nightrig.flow.cancel import on_signals
 from nightrig.flow.culprits import read_culprits, save_culprit
-from nightrig.flow.opening import RUNS
+from nightrig.flow.opening import RUNS, refuse_repro
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.runfolder import RunFolder, new_run, read_plan
 from nightrig.flow.stores import find_runs, open_run
@@ -26,7 +26,7 @@ from nightrig.values.events import event_line
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice, Plan, Planned
-from nightrig.values.result import RunResult
+from nightrig.values.result import JobResult, RunResult
 
 _JOINED = ("events.jsonl", "output.log")
 
@@ -44,6 +44,8 @@ def report(
     planned = _source(open_run(saved, host)) if saved else None
     runs, files = _inputs(paths, host, say if planned else None)
     runs = [run for run in runs if not planned or _answers_for(run, planned.plan, say)]
+    for run in runs:
+        refuse_repro(run.plan, run.store.url)
     alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
     plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
     here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
@@ -59,12 +61,25 @@ def report(
             folder.write_plan(plan)
         publisher = Publisher(project, folder, plan, planning.open_cache(host, folder.store))
         publisher.check()
-        results = []
+        compared, results = _compared(runs), []
         for job in plan.jobs:
-            results.append(publisher.judge(job))
+            before = None if job.error else compared.get(job.id)
+            nights = {record.run for record in publisher.records(job.id)} if before else set()
+            if before and before.comparison and before.comparison.previous not in nights:
+                say(f"{job.id} keeps its verdict: the history that it was judged by is not in this store")
+                results.append(before)
+            else:
+                results.append(publisher.judge(job))
             publisher.job_ended(results[-1])
         run, code = publisher.finish(results, cancel)
     return run, folder.path, code
+
+
+def _compared(runs: Sequence[_Source]) -> dict[str, JobResult]:
+    """Results that history had a say in. Without it, a job that lost most of its tests would pass."""
+    texts = ((run, run.store.get("run.json")) for run in runs if not run.plan.shard)
+    recorded = (decode(text, RunResult, f"{run.store.url}/run.json") for run, text in texts if text)
+    return {job.id: job for run in recorded for job in run.jobs if job.comparison}
 
 
 def _source(store: Store) -> _Source:

@@ -108,6 +108,7 @@ def _from_plan(request: Request) -> Opening:
 
 def _resumed(request: Request, folder: Path) -> Opening:
     plan = read_plan(RunFolder(folder).store)
+    refuse_repro(plan, str(folder))
     elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
     if request.plan or elsewhere or request.shard not in (None, plan.shard):
         raise ConfigError("--resume goes on with the run as it was begun: drop --plan, --out and --shard")
@@ -123,6 +124,13 @@ def _resumed(request: Request, folder: Path) -> Opening:
     unlocked = tuple(job.id for job in plan.jobs if not RunFolder(folder).job(job.id).lock())
     jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
     return Opening(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def refuse_repro(plan: Plan, place: str) -> None:
+    if plan.choice.repeats:
+        raise ConfigError(
+            f"{place} is a repro, which is not judged as a run: use the run {plan.choice.repeats}"
+        )
 
 
 def _asks_for(request: Request, plan: Plan) -> bool:

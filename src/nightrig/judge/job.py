@@ -63,6 +63,8 @@ def judge_job(
     comparison = compare(history, lock, facts, tests if ran and not partial else None)
 
     failures = _problems(attempts) + _flaky(tests, suite)
+    if ran and part and not any(each.total for attempt in attempts for each in attempt.all(Collected)):
+        failures += _too_few(0, min(suite.min_tests, 1))
     if ran and not part:
         executed = count_executed(tests)
         failures += _too_few(executed, min(suite.min_tests, 1) if partial else suite.min_tests)

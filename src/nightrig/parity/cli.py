@@ -200,7 +200,7 @@ def export(variables: dict[str, object]) -> None:
 def require(*modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise InfrastructureError(
-            f"{sys.executable} lacks {', '.join(missing)}. Install 'nightrig[parity]' in the environment "
+            f"{sys.executable} lacks {', '.join(missing)}. Install what is missing in the environment "
             "that has the torch and the backend to be checked, and run the command there."
         )
 

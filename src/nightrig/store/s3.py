@@ -6,6 +6,7 @@ import mimetypes
 import secrets
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, TypeVar, cast
+from urllib.parse import urlsplit
 
 import boto3
 from boto3.s3.transfer import TransferConfig
@@ -27,6 +28,8 @@ _TEXT = (".log", ".jsonl", ".txt", ".md")
 _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
     "AccessDenied": "allow these keys to get, put and list objects under this prefix",
+    "403": "check the keys, and that they may get and list objects under this prefix",
+    "ExpiredToken": "the temporary keys ran out: get new ones, that last as long as the run",
     "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL if the store is not AWS",
     "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY",
     "VirtualHostDomainRequired": "set `s3: {addressing_style: virtual}` in nightrig.yaml",
@@ -48,9 +51,8 @@ class S3Store(Store):
             raise ConfigError(f"s3://{location} names no bucket: write s3://bucket/prefix")
         try:
             client = _connect(settings)
-            if settings.addressing_style == "auto" and client.meta.endpoint_url.endswith(
-                ".myhuaweicloud.com"
-            ):
+            server = urlsplit(client.meta.endpoint_url).hostname or ""
+            if settings.addressing_style == "auto" and server.endswith(".myhuaweicloud.com"):
                 client = _connect(S3(settings.endpoint, settings.region, "virtual"))
         except (exceptions.BotoCoreError, ValueError) as error:
             raise ConfigError(f"the settings for s3://{location} are wrong: {error}") from None
