@@ -1,5 +1,6 @@
 """Checks one call on a device against the CPU."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,7 @@ from nightrig.parity.undefined import why_undefined
 
 REJECTED = "the CPU rejects the call"
 NO_GRADIENT = "the call has no gradient"
+_DATA_DEPENDENT = re.compile(r"unbacked sym|data.dependent", re.IGNORECASE)
 
 
 def check_call(call: Call, device: str, *, backward: bool = False, mode: str = modes.EAGER) -> Finding:
@@ -67,6 +69,8 @@ def _check(call: Call, device: str, backward: bool, mode: str) -> Finding:
 
 def _compile_failure(cpu: Reference, error: Exception) -> Finding:
     """What torch cannot capture even on the CPU says nothing about the device."""
+    if _DATA_DEPENDENT.search(str(error)):  # torch reads a CPU scalar while it captures, but no device's
+        return Finding(Status.INCOMPARABLE, f"the graph depends on a value: {describe_error(error)}")
     try:
         cpu.run(modes.prepare(cpu.function, modes.TRACED), Side())
     except Exception as own:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from nightrig.parity.sweep.operators import samples
 from nightrig.parity.sweep.selection import Cell
 
 _SAMPLES = 20
+_ELEMENTS_A_SAMPLE = 10_000
+"""An operator whose samples average more gets fewer of them, or grid_sampler_3d would take minutes."""
 _COMPILED_SHARE = 10
 """A compiled check takes one sample for this many eager ones: each is compiled anew."""
 
@@ -26,7 +29,9 @@ def calls_of(cell: Cell) -> list[Call]:
     count = settings.number("NIGHTRIG_PARITY_SAMPLES", _SAMPLES)
     if cell.mode != modes.EAGER:
         count = max(1, count // _COMPILED_SHARE)
-    return samples(cell.operator, cell.dtype, settings.seed(f"{cell.operator.name} {cell.dtype}"))[:count]
+    calls = samples(cell.operator, cell.dtype, settings.seed(f"{cell.operator.name} {cell.dtype}"))[:count]
+    totals = accumulate(sum(tensor.numel() for tensor in call.tensors().values()) for call in calls)
+    return calls[: max(1, sum(total <= count * _ELEMENTS_A_SAMPLE for total in totals))]
 
 
 def run_cell(cell: Cell, device: str) -> Iterator[Checked]:
