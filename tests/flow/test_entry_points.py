@@ -1,6 +1,8 @@
 """The ways in: nox from a checkout, and a wheel installed elsewhere."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,9 +65,14 @@ def test_init_then_run_from_a_wheel(installed, tmp_path, wheelhouse, torch_wheel
     project.env["PYTHONPATH"] = str(installed)
     where = [sys.executable, "-c", "from nightrig import places; print(places.builtin_folder())"]
     assert subprocess.check_output(where, env=os.environ | project.env, text=True).startswith(str(installed))
-    assert project.nightrig("init").code == 0
-    run = project.run("--device", "cpu,sim")
-    assert (run.code, run.json["counts"]) == (0, {"passed": 4}), run
+    done = project.shell(re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
+    assert done.code == 0, done
+    runs = [json.loads(file.read_text()) for file in sorted(project.path.glob("runs/*/run.json"))]
+    assert [(job["id"], job["counts"]) for run in runs for job in run["jobs"]] == [
+        ("cpu-2.13.0-example", {"passed": 2}),
+        ("sim-2.13.0-example", {"passed": 2}),
+    ]
+    assert (project.path / ".github" / "workflows" / "nightly.yml").is_file()
     mine = project.write("matrix.yaml", "mine")
     assert "kept matrix.yaml" in project.nightrig("init").err
     assert mine.read_text() == "mine"

@@ -87,6 +87,13 @@ class Folder:
     def nightrig(self, *words, **options):
         return finish(self.start(*words, **options))
 
+    def shell(self, script):
+        """Commands as the manual shows them, on a host with no engine."""
+        env = self.environment() | {"DOCKER_HOST": f"unix://{self.path}/none.sock"}
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return finish(subprocess.Popen(["bash", "-exc", script], cwd=self.path, env=env, text=True, **pipes))
+
     def run(self, *words, runtime="local", **options):
         return self.nightrig("run", "--runtime", runtime, "--json", *words, **options)
 

@@ -1,0 +1,2 @@
+matrix:
+  cpu: {torch: none, suite: sample}
