@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import HEADER, medians, row
+from measure import medians, row
 
 from nightrig.values.host import Cores
 
@@ -36,7 +36,6 @@ def plain(job: Attempt, *arguments: str) -> None:
 
 
 def main(folder: Path) -> None:
-    print(HEADER)
     trivial = Attempt(folder / "trivial", TRIVIAL, cores=Cores())
     ours, theirs = medians(lambda: supervised(trivial, 2000), lambda: plain(trivial))
     row("2,000 trivial tests, against pytest --junitxml", ours, theirs, 1.15)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measure import HEADER, row
+from measure import row
 
 STEPS = 4
 ROUNDS = 2
@@ -107,7 +107,6 @@ def main():
     def median(kind, name, steps):
         return statistics.median(step for run in runs[kind] for step in run[name][steps])
 
-    print(HEADER)
     for name in MODELS:
         for label, steps in (("first step", slice(1)), ("later steps", slice(1, None))):
             ours = median("recorded", name, steps)
