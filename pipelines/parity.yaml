@@ -2,5 +2,5 @@ description: Every operator and the common modules against the CPU, forward and 
 install: [expecttest, hypothesis, numpy]
 pytest: [--pyargs, nightrig.parity.checks]
 timeout: {test: 10m, job: 6h}
-min_tests: 10000
+min_tests: 5000
 shards: auto

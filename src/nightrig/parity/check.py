@@ -18,7 +18,7 @@ from nightrig.parity.undefined import why_undefined
 
 REJECTED = "the CPU rejects the call"
 NO_GRADIENT = "the call has no gradient"
-_DATA_DEPENDENT = re.compile(r"unbacked sym|data.dependent", re.IGNORECASE)
+_DATA_DEPENDENT = re.compile(r"unbacked sym|data.dependent|cannot access data pointer", re.IGNORECASE)
 
 
 def check_call(call: Call, device: str, *, backward: bool = False, mode: str = modes.EAGER) -> Finding:

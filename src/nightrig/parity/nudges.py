@@ -1,5 +1,6 @@
 """Measures what rounding does to a result, by running it in float64 with tiny random errors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,9 +35,7 @@ class Nudges(TorchDispatchMode):
         else:  # a custom operator may be made of steps that round
             with self:
                 result = func.redispatch(_CPU, *args, **(kwargs or {}))
-        if not (
-            func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default
-        ):
+        if _may_round(func, args):
             for each in result if isinstance(result, (list, tuple)) else (result,):
                 if _is_wide(each):
                     each.data.copy_(self(each))  # through `data`, so that autograd sees no write
@@ -58,6 +57,15 @@ def movement(nudged: Callable[[float], Tensor], precise: Tensor, rounding: float
         return slopes
     # A step, which excuses no error, is as high for a larger nudge. A steep slope is as steep.
     return torch.where(gentle | (slope(16 * _TINY) > slopes / 2), slopes, 0)
+
+
+def _may_round(operator: Any, args: Sequence[Any]) -> bool:
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    # The backward of a norm of infinite order looks for the element whose magnitude equals it.
+    selects = any(isinstance(each, float) and math.isinf(each) for each in args)
+    return not (
+        is_view or selects or operator in (torch.ops.aten._unsafe_view.default, torch.ops.aten.abs.default)
+    )
 
 
 def _is_wide(value: Any) -> bool:
