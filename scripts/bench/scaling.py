@@ -20,8 +20,8 @@ sys.stdout.writelines(["a line of a log, of a usual length".ljust(99, ".") + "\\
 with open("cases.xml", "w") as file:
     file.write("<testsuite>")
     for n in range(tests):
-        failure = f'<failure message="RuntimeError: op{n % 7} failed">{"frame " * 170}</failure>' * (n % 50 == 0)
-        file.write(f'<testcase classname="TestCommon" name="test_op{n}_float32" time="0.01">{failure}</testcase>')
+        failure = f'<failure message="op{n % 7} failed">{"frame " * 170}</failure>' * (n % 50 == 0)
+        file.write(f'<testcase classname="TestCommon" name="test_op{n}_float32">{failure}</testcase>')
     file.write("</testsuite>")
 """
 

@@ -2,7 +2,7 @@
 
     python scripts/bench/sweep.py [DEVICE]
 
-Without DEVICE it uses the simulated accelerator, with rounding noise so that the reference is needed.
+Without DEVICE it uses the simulated accelerator, with rounding noise so that the float64 reference is needed.
 The loop runs each sample on the CPU, on the CPU in float64 and on the device, and takes the largest errors.
 """
 

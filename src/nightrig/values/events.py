@@ -138,7 +138,7 @@ class Met(_Event, frozen=True, tag="met"):
 
 
 class End(_Event, frozen=True, tag="end"):
-    """The agent got to its end. Whether the device and the output were as required is judged over all shards."""
+    """The agent got to its end. Device use and `expect` are judged over all of a job's attempts."""
 
     device_used: bool = False
     matched: tuple[str, ...] = ()
