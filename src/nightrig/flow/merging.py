@@ -44,8 +44,8 @@ def report(
     planned = _source(open_run(saved, host)) if saved else None
     runs, files = _inputs(paths, host, say if planned else None)
     runs = [run for run in runs if not planned or _answers_for(run, planned.plan, say)]
-    for run in runs:
-        refuse_repro(run.plan, run.store.url)
+    for source in runs:
+        refuse_repro(source.plan, source.store.url)
     alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
     plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
     here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
