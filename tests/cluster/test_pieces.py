@@ -89,7 +89,7 @@ def test_any_id_gives_a_valid_name_and_a_label_of_its_own(text):
 
 def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "kubernetes", None)
-    with pytest.raises(ConfigError, match=r"nightrig\[kubernetes\]"):
+    with pytest.raises(ConfigError, match=r"pip install .*\[kubernetes\]"):
         Api(Kubernetes())
 
 

@@ -189,8 +189,8 @@ def test_a_huge_log_costs_bounded_memory_and_keeps_both_ends(project):
         """
     project.suite("s", loud)
     project.matrix("s")
-    peak = "import resource as r, sys; from nightrig.cli import main; main(sys.argv[1:]);"
-    peak += "print(r.getrusage(r.RUSAGE_SELF).ru_maxrss)"
+    peak = "import sys; from nightrig.cli import main; main(sys.argv[1:]);"
+    peak += "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
     words = ["run", "--runtime", "local", "--out", "out"]
     done = subprocess.run(
         [sys.executable, "-c", peak, *words],

@@ -76,3 +76,14 @@ def test_its_wheel_carries_the_entry_point(tmp_path, wheelhouse):
         assert "[torch.backends]\nnightrig_sim = nightrig_sim:_autoload" in wheel.read(points).decode()
         assert "nightrig_sim/kernel.py" in wheel.namelist()
     assert "torch.backends" not in (BACKEND.parents[1] / "pyproject.toml").read_text()
+
+
+def test_a_program_that_ends_with_backward_exits_cleanly(python):
+    """On one core, autograd's thread is usually still at work when the interpreter begins to exit."""
+    program = """if True:
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import torch
+        torch.rand(100).sim().requires_grad_().tanh().sum().backward()
+    """
+    assert [python("-c", program).returncode for _ in range(3)] == [0, 0, 0]

@@ -3,6 +3,10 @@
 `import torch` loads it through the `torch.backends` entry point, as it loads torch_npu.
 """
 
+import atexit
+
+from nightrig_sim.leaving import let_autograd_rest
+
 __all__ = ["planted"]
 
 
@@ -17,3 +21,4 @@ from nightrig_sim.faults import planted  # noqa: E402
 from nightrig_sim.registration import register  # noqa: E402
 
 register()
+atexit.register(let_autograd_rest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import sys
@@ -135,4 +136,7 @@ def start() -> None:
             bootstrap(thread)
 
     threading.Thread._bootstrap_inner = bootstrap_recorded  # type: ignore[attr-defined]
+    # Autograd's threads drop their copy of the mode just after `backward` returns. That takes the GIL, and
+    # aborts the process if the interpreter has begun to exit.
+    atexit.register(time.sleep, 0.1)
     Mode(recorder).__enter__()  # type: ignore[no-untyped-call]
