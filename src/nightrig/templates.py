@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 RUNNERS = ("pytest", "unittest", "commands")
+
+_FILLED: dict[tuple[bytes, tuple[tuple[str, str], ...]], object] = {}
+"""Most of a large matrix's jobs differ only in axes that a given profile or suite never mentions."""
 
 
 class TemplateError(ConfigError):
@@ -51,18 +54,31 @@ def render(text: str, variables: Mapping[str, object]) -> str:
         raise TemplateError(text, f"{error}; write {{{{ '{{{{' }}}} for literal braces") from None
 
 
-def filled(value: T, variables: Mapping[str, object]) -> T:
+def filled(value: T, variables: Axes) -> T:
     """`value` with every text in it rendered."""
-    return msgspec.convert(_fill(msgspec.to_builtins(value), variables), type(value))
+    data = msgspec.json.encode(value)
+    mentioned = tuple((name, variables[name]) for name in _words(data).intersection(variables))
+    if (data, mentioned) not in _FILLED:
+        rendered = _fill(msgspec.to_builtins(value), lambda text: render(text, variables))
+        _FILLED[data, mentioned] = msgspec.convert(rendered, type(value))
+    return cast(T, _FILLED[data, mentioned])
 
 
-def _fill(data: Any, variables: Mapping[str, object]) -> Any:
+@functools.cache
+def _words(data: bytes) -> frozenset[str]:
+    """Of the texts that are templates. They include every variable that those can read."""
+    texts: list[str] = []
+    _fill(msgspec.json.decode(data), texts.append)
+    return frozenset(re.findall(r"\w+", " ".join(text for text in texts if "{" in text)))
+
+
+def _fill(data: Any, change: Callable[[str], object]) -> Any:
     if isinstance(data, str):
-        return render(data, variables)
+        return change(data)
     if isinstance(data, dict):
-        return {key: _fill(item, variables) if item else item for key, item in data.items()}
+        return {key: _fill(item, change) if item else item for key, item in data.items()}
     if isinstance(data, list | tuple):
-        return [_fill(item, variables) for item in data]
+        return [_fill(item, change) for item in data]
     return data
 
 

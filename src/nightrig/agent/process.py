@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from nightrig.agent import parking, tree
 from nightrig.agent.output import Output
+from nightrig.agent.polling import ready
 from nightrig.agent.runners import CHANNEL_VARIABLE, PASSED, START
 
 Message = dict[str, Any]
@@ -148,7 +149,7 @@ class Process:
         return parking.parked(self.pid)
 
     def _wait(self, seconds: float) -> None:
-        for descriptor, _ in self._poll.poll(seconds * 1000):
+        for descriptor, _ in ready(self._poll, seconds):
             if descriptor == self._output.reader:
                 self._output.read()
             elif descriptor == self._alarm:
