@@ -37,7 +37,7 @@ def plain(job: Attempt, *arguments: str) -> None:
 
 def main(folder: Path) -> None:
     trivial = Attempt(folder / "trivial", TRIVIAL, cores=Cores())
-    ours, theirs = medians(lambda: supervised(trivial, 2000), lambda: plain(trivial))
+    ours, theirs = medians(lambda: supervised(trivial, 2000), lambda: plain(trivial), rounds=15)
     row("2,000 trivial tests, against pytest --junitxml", ours, theirs, 1.15)
 
     broken = Attempt(folder / "broken", crashing("ctypes.string_at(0)"), cores=Cores())
