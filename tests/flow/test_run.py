@@ -142,6 +142,17 @@ def test_when_the_store_fails_the_printed_command_finishes_the_upload(project, s
     assert f"late/history/cpu-none-s/{run.json['id']}.json" in s3.keys("late/")
 
 
+def test_when_the_reports_cannot_be_written_the_message_says_how_to_go_on(project):
+    obstacle = project.path / "out" / "junit.xml"
+    project.suite("s", f"import os\ndef test_a(): os.mkdir({str(obstacle)!r})")
+    project.matrix("s")
+    run = project.run("--out", "out")
+    assert run.code == 3, run
+    obstacle.rmdir()
+    resumed = project.nightrig(*shlex.split(run.err.rpartition(": nightrig ")[2]), "--json")
+    assert (resumed.code, resumed.json["counts"]) == (0, {"passed": 1}), resumed
+
+
 def test_secrets_reach_the_job_and_nothing_else(project, runtime, s3):
     secret = "s3cr3t-" + "0ddba11" * 3
     project.settings(secrets=["DEPLOY_KEY"], forward=["*"])

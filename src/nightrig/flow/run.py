@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from pathlib import Path
 
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
@@ -38,8 +39,16 @@ def run(request: Request) -> tuple[RunResult, Path, ExitCode]:
                 unless_cancelled(work.run_jobs, cancel, GRACE)
                 if request.bisect_seconds and not cancel.is_set():
                     unless_cancelled(work.bisect, cancel, GRACE)
-            result, code = publisher.finish(work.results(), cancel)
+            try:
+                result, code = publisher.finish(work.results(), cancel)
+            except OSError as error:
+                raise InfrastructureError(_mendable(error, folder)) from None
     return result, folder.path, code
+
+
+def _mendable(error: Exception, folder: RunFolder) -> str:
+    """For a full disk and the like, which lose no finished result."""
+    return f"{error}; once that is mended: nightrig run --resume {shlex.quote(str(folder.path))}"
 
 
 class _Work:
@@ -133,5 +142,4 @@ class _Work:
             self._executor.progress.finish(result, self._folder.job(job.id).log_file)
             self._publisher.job_ended(result, upload=not cancel.is_set())
         except (OSError, NightrigError) as error:
-            again = f"nightrig run --resume {self._folder.path}"
-            self._results[job.id] = self._publisher.judge(job, f"{error}; once that is mended: {again}")
+            self._results[job.id] = self._publisher.judge(job, _mendable(error, self._folder))
