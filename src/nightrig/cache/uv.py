@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from uv import find_uv_bin
+
 from nightrig.cache import urls
 from nightrig.cache.files import Files, checked_filename, used
 from nightrig.cache.network import Network, OutOfReach, inherited
@@ -64,6 +66,8 @@ class Uv:
     def __init__(self, files: Files, network: Network) -> None:
         self._files = files
         self._network = network
+        # Found now, before any thread starts: it reads sysconfig, whose first use is not thread-safe.
+        self._program = find_uv_bin()
 
     def sources(self, default_index: str = "") -> Sources:
         pip = self._network.pip
@@ -77,8 +81,6 @@ class Uv:
 
     def command(self, args: Sequence[str | Path], sources: Sources) -> tuple[list[str], dict[str, str]]:
         """The arguments and the whole environment of a uv process."""
-        from uv import find_uv_bin
-
         network = self._network
         used(self._files.folder / "uv")
         settings = {
@@ -95,7 +97,7 @@ class Uv:
             "UV_FIND_LINKS": ",".join(network.address(link).replace(",", "%2C") for link in sources.links),
             "SSL_CERT_DIR" if os.path.isdir(network.ca_bundle) else "SSL_CERT_FILE": network.ca_bundle,
         }
-        argv = [find_uv_bin(), *map(str, args)]
+        argv = [self._program, *map(str, args)]
         reads_index = argv[1:3] in (["pip", "install"], ["pip", "compile"], ["pip", "sync"])
         if sources.no_index and reads_index and "--no-index" not in argv:
             argv.append("--no-index")
