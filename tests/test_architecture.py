@@ -6,15 +6,26 @@ import sys
 
 import pytest
 
-from nightrig.places import PACKAGE
+from nightrig.paths import PACKAGE
 
-SHARED = {"nightrig", "values", "errors", "places", "retry", "templates", "cache", "devices", "agent"}
+SHARED = {
+    "nightrig",
+    "values",
+    "errors",
+    "paths",
+    "concurrency",
+    "retry",
+    "templates",
+    "cache",
+    "devices",
+    "agent",
+}
 ALSO = {
     "runtime": {"prepare"},
     # Baselines and triage rules are YAML files too.
     "judge": {"config"},
 }
-JOINERS = {"flow", "doctor", "cli", "__main__"}
+JOINERS = {"flow", "repro", "doctor", "cli", "__main__"}
 
 
 def module_name(file):

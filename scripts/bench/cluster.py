@@ -10,7 +10,7 @@ from pathlib import Path
 from measure import row
 
 from nightrig.cache import Cache
-from nightrig.prepare.waiting import in_background
+from nightrig.concurrency import in_background
 from nightrig.runtime import open_runtime
 from nightrig.values.attempt import Attempt, Order
 from nightrig.values.device import Device

@@ -82,8 +82,8 @@ def measured(side: str, folder: Path) -> tuple[float, float]:
 
 
 def baselines() -> None:
-    from nightrig.judge.baseline import Known, parse_baseline
-    from nightrig.judge.sheet import Draft, Sheet, write_sheet
+    from nightrig.judge.baselines.reading import Known, parse_baseline
+    from nightrig.judge.baselines.rewrite import Draft, Sheet, write_sheet
 
     def loader(data: bytes):
         return lambda: Known(parse_baseline(data, ""), {}, datetime.date.min, rerun_disabled=True)

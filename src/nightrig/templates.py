@@ -108,5 +108,8 @@ def _varied(suite: Suite, change: Variation) -> Suite:
         env=suite.env | change.env,
         expect=suite.expect if change.expect is None else change.expect,
         min_tests=suite.min_tests if change.min_tests is None else change.min_tests,
+        min_device_tests=suite.min_device_tests
+        if change.min_device_tests is None
+        else change.min_device_tests,
         **(runners if any(runner is not None for runner in runners.values()) else {}),
     )

@@ -10,10 +10,10 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from nightrig.concurrency import in_background
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.prepare.waiting import in_background
 from nightrig.runtime.kubernetes.jobs import RIGHTS
-from nightrig.values.attempt import Ending
+from nightrig.values.attempt import AttemptExit
 from nightrig.values.device import Access, Reading
 from nightrig.values.host import Kubernetes
 from support.cluster import RBAC
@@ -90,7 +90,7 @@ import hashlib
     copy = job.out / "artifacts/deep/big"
     wait_for(lambda: copy.exists() or job.future.done())
     node.cut_streams()
-    assert job.ending == Ending()
+    assert job.ending == AttemptExit()
     assert hashlib.sha256(copy.read_bytes()).digest() == hashlib.sha256(big * 20).digest()
     assert sorted(path.name for path in (job.out / "artifacts").iterdir()) == ["deep", "empty"]
 
@@ -110,7 +110,7 @@ seen = dict(env=dict(os.environ), shm=sh("stat -f -c '%T %b %S' /dev/shm").split
     job = Running(host, lock, code, access=access, devices=2).until_waiting()
     (made,), (pod,), (kept,) = (space.all(kind) for kind in ("jobs", "pods", "secrets"))
     (tmp_path / "go").touch()
-    assert job.ending == Ending()
+    assert job.ending == AttemptExit()
 
     seen, spec = json.loads((job.out / "artifacts/seen").read_text()), pod["spec"]
     assert seen["env"]["DB_PASSWORD"] == secret and "AWS_SECRET_ACCESS_KEY" not in seen["env"]
@@ -142,7 +142,7 @@ def test_waiting_behind_the_runs_own_pods_is_not_a_timeout(rig, lock, tmp_path):
     assert "unschedulable for 3 s" in other_arch.ending.error and "selector" in other_arch.ending.error
     assert not second.future.done()
     (tmp_path / "go").touch()
-    assert (first.ending, second.ending) == (Ending(), Ending())
+    assert (first.ending, second.ending) == (AttemptExit(), AttemptExit())
 
 
 def test_an_unschedulable_pod_is_named(rig, lock, space):
@@ -198,10 +198,10 @@ def test_a_cancel_deletes_its_waiting_jobs_at_once_and_no_other_part_of_the_run(
     other = Running(theirs, lock, "")
     wait_for(lambda: len(space.all("pods")) == 4)
     cancel.set()
-    assert ([job.ending for job in jobs], one_by_one) == ([Ending()] * 3, [])
+    assert ([job.ending for job in jobs], one_by_one) == ([AttemptExit()] * 3, [])
     assert len(space.all("jobs")) == 1
     other.cancel.set()
-    assert (other.ending, space.all("jobs")) == (Ending(), [])
+    assert (other.ending, space.all("jobs")) == (AttemptExit(), [])
     wait_for(lambda: not space.all("pods"))
 
 
@@ -229,7 +229,7 @@ def test_inside_a_pod_its_account_is_used(rig, lock, space, tmp_path, monkeypatc
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", space.cluster.url.rpartition(":")[2])
-    assert Running(rig(), lock, "").ending == Ending()
+    assert Running(rig(), lock, "").ending == AttemptExit()
 
 
 def test_the_shipped_role_has_just_the_rights_that_are_checked():

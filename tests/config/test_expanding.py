@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nightrig import places
+from nightrig import paths
+from nightrig.config.cells import combinations, job_id
+from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
-from nightrig.expand.cells import combinations, job_id
-from nightrig.flow.jobs import find_jobs
 from nightrig.values.job import Grid
 from nightrig.values.plan import Choice
 
@@ -108,7 +108,7 @@ def test_a_swapped_backend_is_built_from_source(jobs, place, git, ref, path):
 
 
 def test_every_shipped_suite_expands_on_every_shipped_device():
-    project = Project(places.builtin_folder())
+    project = Project(paths.builtin_folder())
     devices, suites = tuple(project.names("images")), tuple(project.names("pipelines"))
     found = find_jobs(project, Choice(devices=devices, suites=suites, torches=("nightly",)))
     assert len(found) == len(devices) * len(suites)

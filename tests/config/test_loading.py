@@ -7,11 +7,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.config.scalars import read_seconds
 from nightrig.config.yamlfile import MAX_BYTES, parse_yaml
 from nightrig.errors import ConfigError
-from nightrig.flow.jobs import find_jobs
 from nightrig.templates import suite_for
 from nightrig.values.host import Host
 from nightrig.values.job import Matrix

@@ -4,15 +4,15 @@ import jsonschema
 import pytest
 import yaml
 
-from nightrig import places
+from nightrig import paths
 from nightrig.config.schema import FILES, schema_of
 
-ROOT = places.builtin_folder()
+ROOT = paths.builtin_folder()
 SHIPPED = {
-    "matrix": [ROOT / "matrix.yaml", places.PACKAGE / "starter" / "matrix.yaml"],
-    "suite": [*ROOT.glob("pipelines/*.yaml"), *places.PACKAGE.glob("starter/pipelines/*.yaml")],
+    "matrix": [ROOT / "matrix.yaml", paths.PACKAGE / "starter" / "matrix.yaml"],
+    "suite": [*ROOT.glob("pipelines/*.yaml"), *paths.PACKAGE.glob("starter/pipelines/*.yaml")],
     "device": list(ROOT.glob("images/*.yaml")),
-    "triage": [places.PACKAGE / "judge" / "rules.yaml"],
+    "triage": [paths.PACKAGE / "judge" / "rules.yaml"],
 }
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.flow.cleaning import remove_runs
-from nightrig.flow.job import retries_left
-from nightrig.flow.jobs import find_jobs
+from nightrig.flow.job_runner import retries_left
 from nightrig.flow.merging import report
-from nightrig.flow.opening import Request, open_request
-from nightrig.flow.runfolder import RunFolder, read_plan
+from nightrig.flow.run_folder import RunFolder, read_plan
+from nightrig.flow.run_setup import RunRequest, open_request
 from nightrig.values.events import Begin, Collected, End, Exit, Result, event_line
 from nightrig.values.plan import Choice, Plan, Planned
 
@@ -82,7 +82,7 @@ def test_a_plan_with_no_time_is_damaged():
 )
 def test_resume_refuses_a_choice_that_it_would_not_honour(options, words):
     with pytest.raises(ConfigError, match=words):
-        open_request(Request(resume=write_run("run").path, **options))
+        open_request(RunRequest(resume=write_run("run").path, **options))
 
 
 def test_a_named_device_with_no_job_left_is_refused():
@@ -98,7 +98,7 @@ def test_a_host_without_the_matrixs_accelerator_is_not_passed_over_in_silence(ot
     Path("images").mkdir()
     Path("images/gone.yaml").write_text(f"extends: cpu\ntype: gone\nhost:\n  node: {Path.cwd()}/gone{{chip}}")
     Path("matrix.yaml").write_text(f"matrix:\n {other}: &a {{torch: none, suite: smoke}}\n gone: *a")
-    opening = open_request(Request())
+    opening = open_request(RunRequest())
     assert opening.plan.choice.devices == (chosen,)
     assert any("no gone chip" in note for note in opening.notes) == said
 

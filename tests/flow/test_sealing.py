@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.flow import masking
-from nightrig.flow.jobfolder import JobFolder
+from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.masking import Mask
 from nightrig.values.events import Begin, End, Exit, Result, event_line
 

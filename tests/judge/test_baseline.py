@@ -4,7 +4,7 @@ import json
 import pytest
 
 from nightrig.errors import ConfigError
-from nightrig.judge.baseline import malformed_keys, parse_baseline, skips_for
+from nightrig.judge.baselines.reading import malformed_keys, parse_baseline, skips_for
 from support.judging import TODAY, attempt, judged, lock_of, statuses
 
 

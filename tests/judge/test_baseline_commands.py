@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from nightrig.cli import main
 from nightrig.judge import judge_run
-from nightrig.judge.baseline import parse_baseline
-from nightrig.judge.review import Observed
-from nightrig.judge.sheet import Draft, Sheet, read_sheet, write_sheet
-from nightrig.judge.update import update
+from nightrig.judge.baselines.reading import parse_baseline
+from nightrig.judge.baselines.review import Observed
+from nightrig.judge.baselines.rewrite import Draft, Sheet, read_sheet, write_sheet
+from nightrig.judge.baselines.update import update
 from nightrig.values.attempt import Shard
 from nightrig.values.base import encode, write_atomically
 from nightrig.values.baseline import Entry

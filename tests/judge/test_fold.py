@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.judge import exit_code, judge_job, judge_run
-from nightrig.judge.progress import preceding, progress_of
+from nightrig.judge.attempts import preceding, progress_of
 from nightrig.judge.triage import load_rules
 from nightrig.values.attempt import Shard
 from nightrig.values.events import (

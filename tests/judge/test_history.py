@@ -7,7 +7,7 @@ from nightrig.cli import main
 from nightrig.judge.changes import between
 from nightrig.judge.history import durations, record_of
 from nightrig.store import open_store
-from nightrig.store.history import read_history, write_history
+from nightrig.store.records import read_history, write_history
 from nightrig.values.attempt import Shard
 from nightrig.values.events import Begin, Check, End, Exit, Problem, Result
 from nightrig.values.host import S3

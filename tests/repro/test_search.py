@@ -5,8 +5,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nightrig.flow.replaying.nights import torch_named
-from nightrig.flow.replaying.search import MISS, find_turn, repeats_for
+from nightrig.repro.nights import torch_named
+from nightrig.repro.search import MISS, find_turn, repeats_for
 
 
 def search(count, first_bad, broken):

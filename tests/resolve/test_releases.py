@@ -3,6 +3,7 @@ import time
 import pytest
 
 from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.resolve import torch_index
 from nightrig.values.base import encode
 from nightrig.values.device import Access, Backend, Device
 from nightrig.values.host import Host
@@ -94,9 +95,8 @@ def test_a_sibling_that_pins_this_torch_beats_a_newer_one_that_merely_allows_it(
 
 
 def test_no_index_keeps_away_from_pytorch_s_own(bench, index, monkeypatch):
-    from nightrig.resolve import places
 
-    monkeypatch.setattr(places, "_PYTORCH", f"{index.url}/whl/")
+    monkeypatch.setattr(torch_index, "_PYTORCH", f"{index.url}/whl/")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     bench.indexes["default"] = ""
     index.add_release("2.13.0")

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.errors import ConfigError, SetupError
-from nightrig.resolve.places import parse_page
 from nightrig.resolve.requirements import Requirements
+from nightrig.resolve.torch_index import parse_page
 from nightrig.values.suite import Source, Variation
 from support.index import sdist, torch, wheel
 from support.jobs import layer

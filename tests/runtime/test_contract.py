@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from nightrig.values.attempt import Ending, Order
+from nightrig.values.attempt import AttemptExit, Order
 from nightrig.values.device import Access, Device
 from support.runtimes import orchestrator, processes_with, told, write_wheel
 from support.services import wait_for
@@ -111,7 +111,7 @@ def test_cancel_asks_first_and_then_kills(rig, plain, handler):
         ending = pool.submit(rig.runtime.run, *staged, cancel)
         wait_for(lambda: told(staged))
         cancel.set()
-        assert ending.result() == Ending()
+        assert ending.result() == AttemptExit()
     assert told(staged) == {"term": handler != "signal.SIG_IGN"}
     wait_for(lambda: not processes_with(mark))
 

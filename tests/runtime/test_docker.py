@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from nightrig.concurrency import in_background
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare import owner
-from nightrig.prepare.waiting import in_background
 from nightrig.values.attempt import Order
 from nightrig.values.device import Access
 from nightrig.values.suite import Suite

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
-from nightrig.flow.jobs import find_jobs
 from nightrig.prepare import system, variables
 from nightrig.prepare.container import Mount
 from nightrig.prepare.registry import Registry

@@ -8,7 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from nightrig.places import PACKAGE
+from nightrig.paths import PACKAGE
 from nightrig.values import events
 from nightrig.values.attempt import Order
 from nightrig.values.base import encode

@@ -3,7 +3,7 @@
 import datetime
 
 from nightrig.judge import judge_job
-from nightrig.judge.baseline import parse_baseline
+from nightrig.judge.baselines.reading import parse_baseline
 from nightrig.judge.triage import load_rules
 from nightrig.values.attempt import Shard
 from nightrig.values.device import Device

@@ -73,7 +73,7 @@ def choice_of(args: argparse.Namespace) -> "Choice":
 
 def _anchored(text: str, flag: str) -> str:
     """A path on the command line starts at the current folder, not at the matrix's."""
-    from nightrig.expand.swaps import is_folder, split_target
+    from nightrig.config.overrides import is_folder, split_target
 
     suite, place = split_target(text)
     if not is_folder(place):

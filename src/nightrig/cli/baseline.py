@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from nightrig.errors import ConfigError, ExitCode
 
 if TYPE_CHECKING:
-    from nightrig.judge.review import Observed
-    from nightrig.judge.sheet import Sheet
+    from nightrig.judge.baselines.review import Observed
+    from nightrig.judge.baselines.rewrite import Sheet
 
 EXAMPLES = """
 nightrig baseline update runs/20260615-020000-ab12
@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _update(args: argparse.Namespace) -> int:
-    from nightrig.judge.update import update
+    from nightrig.judge.baselines.update import update
 
     sheets = []
     for path, jobs in _jobs_by_file(args).items():
@@ -76,8 +76,8 @@ def _update(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from nightrig.judge.baseline import parse_baseline
-    from nightrig.judge.review import findings
+    from nightrig.judge.baselines.reading import parse_baseline
+    from nightrig.judge.baselines.review import findings
     from nightrig.report.text import label, plain
 
     if not args.run and not args.file:
@@ -94,9 +94,9 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _import(args: argparse.Namespace) -> int:
-    from nightrig.judge.baseline import is_disabled_list, malformed_keys, parse_baseline
-    from nightrig.judge.sheet import Draft, Sheet, write_sheet
-    from nightrig.judge.update import merge
+    from nightrig.judge.baselines.reading import is_disabled_list, malformed_keys, parse_baseline
+    from nightrig.judge.baselines.rewrite import Draft, Sheet, write_sheet
+    from nightrig.judge.baselines.update import merge
 
     data = _read(args.source)
     if not is_disabled_list(data):
@@ -115,8 +115,8 @@ def _import(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from nightrig.judge.baseline import holds, parse_baseline
-    from nightrig.judge.disabled import export_disabled
+    from nightrig.judge.baselines.disabled_tests import export_disabled
+    from nightrig.judge.baselines.reading import holds, parse_baseline
 
     if wrong := [axis for axis in args.axis if "=" not in axis]:
         raise ConfigError(f"--axis {wrong[0]}: write NAME=VALUE, such as device=npu")
@@ -135,9 +135,9 @@ def _export(args: argparse.Namespace) -> int:
 
 def _jobs_by_file(args: argparse.Namespace) -> "dict[Path, list[Observed]]":
     from nightrig.config.project import Project
-    from nightrig.flow.runfolder import read_plan
+    from nightrig.flow.run_folder import read_plan
     from nightrig.flow.stores import open_run
-    from nightrig.judge.review import Observed
+    from nightrig.judge.baselines.review import Observed
     from nightrig.templates import suite_for
     from nightrig.values.base import decode
     from nightrig.values.lock import Lock
@@ -186,8 +186,8 @@ def _in_project(root: Path, name: str) -> Path:
 
 
 def _open_sheet(path: Path) -> "Sheet":
-    from nightrig.judge.baseline import is_disabled_list
-    from nightrig.judge.sheet import read_sheet
+    from nightrig.judge.baselines.reading import is_disabled_list
+    from nightrig.judge.baselines.rewrite import read_sheet
 
     data = _read(path) if path.exists() else b""
     if path.suffix == ".json" or is_disabled_list(data):
@@ -199,8 +199,8 @@ def _open_sheet(path: Path) -> "Sheet":
 
 
 def _save(sheet: "Sheet", path: Path) -> None:
-    from nightrig.judge.baseline import parse_baseline
-    from nightrig.judge.sheet import write_sheet
+    from nightrig.judge.baselines.reading import parse_baseline
+    from nightrig.judge.baselines.rewrite import write_sheet
     from nightrig.values.base import write_atomically
 
     data = write_sheet(sheet)

@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
-    from nightrig.flow.replaying import culprit
-    from nightrig.flow.replaying.bisect import Request, bisect
     from nightrig.report.text import plain
+    from nightrig.repro import culprit
+    from nightrig.repro.bisect import Request, bisect
     from nightrig.values.base import encode
 
     request = Request(

@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
-    from nightrig.flow.replaying.debug import debug
+    from nightrig.repro.debug import debug
 
     return debug(Project.find(args.matrix), args.run, args.crash, args.job, args.runtime, args.store)

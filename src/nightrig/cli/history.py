@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from nightrig.errors import ConfigError, ExitCode, suggest
 
 if TYPE_CHECKING:
-    from nightrig.judge.story import Story
+    from nightrig.judge.history import Story
     from nightrig.values.history import Record
     from nightrig.values.result import Change
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.flow.stores import history_store
-    from nightrig.store.history import read_history, recorded_jobs
+    from nightrig.store.records import read_history, recorded_jobs
 
     if args.nights < 1:
         raise ConfigError("--nights takes a number from 1")
@@ -76,7 +76,7 @@ def _show_jobs(histories: "Iterable[list[Record]]", as_json: bool) -> None:
 
 
 def _show_test(test: str, histories: "Iterable[list[Record]]", as_json: bool) -> None:
-    from nightrig.judge.story import story_of
+    from nightrig.judge.history import story_of
 
     stories = []
     similar: set[str] = set()

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from nightrig import places
+from nightrig import paths
 from nightrig.cli.arguments import say
 from nightrig.errors import ConfigError
 
@@ -47,7 +47,7 @@ def _write_schemas(folder: Path) -> None:
 
 def _files() -> dict[str, bytes]:
     """A starter's Python files end in .txt, so that no tool takes them for part of nightrig."""
-    starter = places.PACKAGE / "starter"
+    starter = paths.PACKAGE / "starter"
     files = sorted(file for file in starter.rglob("*") if file.is_file())
     own = {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}
-    return own | {_WORKFLOW: (places.builtin_folder() / _WORKFLOW).read_bytes()}
+    return own | {_WORKFLOW: (paths.builtin_folder() / _WORKFLOW).read_bytes()}

@@ -36,15 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from nightrig.config.jobs import find_jobs
     from nightrig.config.project import Project
-    from nightrig.flow.jobs import find_jobs
 
     project, choice = Project.find(args.matrix), arguments.choice_of(args)
     jobs = find_jobs(project, choice)
     plan: Plan | None = None
     locks: dict[str, Lock] = {}
     if args.resolve or args.out:
-        from nightrig.flow.saving import resolve_plan
+        from nightrig.flow.planning import resolve_plan
 
         plan, locks = resolve_plan(project, jobs, choice, args.out, args.store, args.refresh, arguments.say)
     failed = [job for job in plan.jobs if job.error] if plan else []
@@ -79,7 +79,7 @@ def _as_data(jobs: list["Job"], plan: "Plan | None", locks: dict[str, "Lock"]) -
 
 
 def _emit(jobs: list["Job"], plan: "Plan | None") -> None:
-    from nightrig.expand.runners import github_matrix
+    from nightrig.config.github_matrix import github_matrix
 
     matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
     print(matrix)

@@ -51,9 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
-    from nightrig.flow.replaying import outcome
-    from nightrig.flow.replaying.repro import Request, interact, repro
     from nightrig.report.text import plain
+    from nightrig.repro import outcome
+    from nightrig.repro.repro import Request, interact, repro
 
     project = Project.find(args.matrix)
     request = Request(

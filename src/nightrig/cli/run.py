@@ -62,10 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from nightrig.flow.opening import Request
     from nightrig.flow.run import run
+    from nightrig.flow.run_setup import RunRequest
 
-    request = Request(
+    request = RunRequest(
         matrix=args.matrix,
         choice=arguments.choice_of(args),
         plan=args.plan,

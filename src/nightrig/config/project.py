@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from nightrig import places
+from nightrig import paths
 from nightrig.config import checks
 from nightrig.config.yamlfile import Document, load_yaml
 from nightrig.errors import ConfigError, suggest
@@ -28,7 +28,7 @@ class Project:
     def __init__(self, root: Path, matrix_file: Path | None = None) -> None:
         self.root = root.absolute()
         self.matrix_file = matrix_file or _yaml_file(self.root, "matrix") or self.root / "matrix.yaml"
-        self._roots = list(dict.fromkeys([self.root, places.builtin_folder()]))
+        self._roots = list(dict.fromkeys([self.root, paths.builtin_folder()]))
         self._names: dict[Folder, list[str]] = {}
         self._templates: dict[str, str] = {}
         self._suites: dict[str, Suite] = {}
@@ -86,7 +86,7 @@ class Project:
 
     def host(self) -> Host:
         """The first nightrig.yaml found. Its relative paths start at its own folder."""
-        for folder in (self.root, places.config_folder()):
+        for folder in (self.root, paths.config_folder()):
             if file := _yaml_file(folder, "nightrig"):
                 return _anchored(load_yaml(file, Host), folder)
         return Host()
@@ -141,7 +141,7 @@ def _merge_suites(parent: Data, child: Data) -> Data:
         return {key: value for key, value in data.items() if key not in keys}
 
     if any(runner in child for runner in RUNNERS):
-        chosen = (*RUNNERS, "min_tests")
+        chosen = (*RUNNERS, "min_tests", "min_device_tests")
         by_device = {name: without(change, *chosen) for name, change in parent.get("by_device", {}).items()}
         parent = without(parent, *chosen) | {"by_device": by_device}
     if any(kind in (child.get("source") or {}) for kind in ("git", "pypi", "path")):

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from nightrig import devices, places
+from nightrig import devices, paths
 from nightrig.cache import Cache
+from nightrig.config.jobs import find_jobs, host_arch
 from nightrig.config.matrix import load_matrix
 from nightrig.config.project import Project
 from nightrig.doctor import chips, machine, services
 from nightrig.doctor.finding import Finding
 from nightrig.errors import ConfigError
-from nightrig.flow.jobs import find_jobs, host_arch
 from nightrig.templates import device_for, filled
 from nightrig.values.device import Device
 from nightrig.values.job import Indexes, Job
@@ -24,7 +24,7 @@ __all__ = ["Finding", "examine"]
 def examine(project: Project, names: Sequence[str], runtime: str, store: str) -> list[Finding]:
     """It needs no matrix. With one, it checks just what the chosen devices' jobs need."""
     host = project.host()
-    cache = Cache(places.cache_folder(), host)
+    cache = Cache(paths.cache_folder(), host)
     grids, indexes = load_matrix(project) if project.matrix_file.exists() else ({}, Indexes())
     jobs = {
         name: find_jobs(project, Choice(devices=(name,))) if name in grids else []

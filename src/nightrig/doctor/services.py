@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from nightrig.cache import Cache, urls
+from nightrig.cache import Cache
+from nightrig.cache.urls import scrub
 from nightrig.config.project import Project
 from nightrig.doctor.finding import Finding
 from nightrig.errors import InfrastructureError, NightrigError
@@ -58,7 +59,7 @@ def default_index(cache: Cache, url: str) -> Iterator[Finding]:
         fix = f"{_NETWORK}; or choose an index with PIP_INDEX_URL, or `wheelhouses` with PIP_NO_INDEX=1."
         yield Finding("index", "problem", f"pytest cannot be found: {error}", fix)
     else:
-        yield Finding("index", "ok", f"{urls.scrub(url) or 'the default index or a wheelhouse'} has pytest")
+        yield Finding("index", "ok", f"{scrub(url) or 'the default index or a wheelhouse'} has pytest")
 
 
 def torch_index(cache: Cache, kind: str, url: str, needed: bool) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import open_cache
-from nightrig.flow.runfolder import RunFolder, read_plan
+from nightrig.flow.run_folder import RunFolder, read_plan
 from nightrig.runtime import open_runtime
 from nightrig.values.base import Say
 from nightrig.values.host import Host

@@ -15,17 +15,55 @@ from nightrig import devices
 from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, NightrigError
-from nightrig.flow.jobfolder import JobFolder, untrusted
+from nightrig.flow.job_folder import JobFolder, untrusted
 from nightrig.flow.masking import Mask
-from nightrig.flow.orders import order_for
 from nightrig.report.progress import Progress
 from nightrig.runtime import Detached, Runtime, fill_inbox, secret_values
-from nightrig.templates import device_for
-from nightrig.values.attempt import Attempt, Ending, Order, Prepared, Selection
+from nightrig.templates import device_for, suite_for
+from nightrig.values.attempt import Attempt, AttemptExit, Order, Prepared, Selection
 from nightrig.values.device import Access, Device
 from nightrig.values.events import Begin, Exit, Table, parse_events
+from nightrig.values.host import Cores
 from nightrig.values.job import Axes
 from nightrig.values.lock import Lock
+from nightrig.values.suite import Command, Suite
+
+
+def effective_suite(lock: Lock, on_cpu: bool = False) -> Suite:
+    if on_cpu:
+        return suite_for(lock.suite, "cpu", lock.settings | {"device": "cpu"})
+    return suite_for(lock.suite, lock.device.type, lock.settings)
+
+
+def order_for(lock: Lock, name: str, selection: Selection, cores: Cores, on_cpu: bool = False) -> Order:
+    """`on_cpu` keeps the lock's packages, hides the accelerator, and takes the suite's CPU settings."""
+    suite, device = effective_suite(lock, on_cpu), lock.device
+    commands = {key: Command(c) if isinstance(c, str) else c for key, c in (suite.commands or {}).items()}
+    return Order(
+        attempt=name,
+        pytest=suite.pytest,
+        unittest=suite.unittest,
+        commands=None if suite.commands is None else commands,
+        setup=suite.setup,
+        cwd=suite.cwd,
+        env=device.env | suite.env | (device.cpu_env if on_cpu else {}),
+        expect=suite.expect,
+        timeout=suite.timeout,
+        retries=suite.retries,
+        max_crashes=suite.max_crashes,
+        selection=selection,
+        seed=lock.seed,
+        torch=lock.torch,
+        constraints=tuple(
+            f"{w.name}=={w.version}" for w in lock.wheels if w.layer == "torch" and not w.built
+        ),
+        device="cpu" if on_cpu else device.type,
+        backend=device.backend.module if device.backend and not on_cpu else "",
+        toolkit=device.toolkit,
+        log_variable=device.log_variable,
+        fatal=() if on_cpu else device.fatal,
+        cores=cores,
+    )
 
 
 class Executor:
@@ -89,7 +127,7 @@ class Executor:
         control: bool = False,
         previous: Sequence[Table] = (),
         inputs: Sequence[Path] = (),
-    ) -> Ending:
+    ) -> AttemptExit:
         """Lease, run and seal. What goes wrong is in the sealed events, and is not raised.
 
         `inputs` are files that move into the attempt's input folder.
@@ -103,7 +141,7 @@ class Executor:
                 attempt, facts = held.enter_context(self._leased(Attempt(run, lock, order)))
             except NightrigError as error:
                 folder.begin(replace(begin, time=time.time()))
-                ending = Ending(error="" if isinstance(error, Cancelled) else str(error))
+                ending = AttemptExit(error="" if isinstance(error, Cancelled) else str(error))
             else:
                 begin = replace(begin, time=time.time(), facts=facts)
                 self.progress.event(lock.job, begin)
@@ -122,7 +160,7 @@ class Executor:
             self._seal(folder, name, ending)
         return ending is not None
 
-    def _seal(self, folder: JobFolder, name: str, ending: Ending) -> None:
+    def _seal(self, folder: JobFolder, name: str, ending: AttemptExit) -> None:
         folder.seal(name, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set()))
 
     def _leases(self, settings: Axes) -> devices.Leases:
@@ -161,7 +199,7 @@ class Executor:
         outbox: Path,
         previous: Sequence[Table],
         inputs: Sequence[Path],
-    ) -> Ending:
+    ) -> AttemptExit:
         with (
             tempfile.TemporaryDirectory(prefix="nightrig-in-") as name,
             self._watching(attempt.lock.job, outbox),
@@ -176,7 +214,7 @@ class Executor:
             try:
                 return self.runtime.run(attempt, prepared, inbox, outbox, self.cancel)
             except ConfigError as error:
-                return Ending(error=str(error))
+                return AttemptExit(error=str(error))
 
     @contextlib.contextmanager
     def _watching(self, job: str, outbox: Path) -> Iterator[None]:

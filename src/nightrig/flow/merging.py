@@ -10,14 +10,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from nightrig.concurrency import on_signals
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
 from nightrig.flow import planning
-from nightrig.flow.cancel import on_signals
 from nightrig.flow.culprits import read_culprits, save_culprit
-from nightrig.flow.opening import RUNS, refuse_repro
 from nightrig.flow.publishing import Publisher
-from nightrig.flow.runfolder import RunFolder, new_run, read_plan
+from nightrig.flow.run_folder import RunFolder, new_run, read_plan
+from nightrig.flow.run_setup import RUNS, refuse_repro
 from nightrig.flow.stores import find_runs, open_run
 from nightrig.report.foreign import read_junit
 from nightrig.store import Store

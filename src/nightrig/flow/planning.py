@@ -1,19 +1,24 @@
 """Resolve: a plan's jobs get their locks, and the run folder gets all that those locks need."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from nightrig import places
+from nightrig import paths
 from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, NightrigError, SetupError
-from nightrig.flow.orders import effective_suite
-from nightrig.flow.runfolder import RunFolder, new_run
-from nightrig.judge.baseline import parse_baseline
+from nightrig.flow.executor import effective_suite
+from nightrig.flow.publishing import HISTORY_NIGHTS
+from nightrig.flow.run_folder import RunFolder, new_run
+from nightrig.flow.stores import history_store
+from nightrig.judge.baselines.reading import parse_baseline
 from nightrig.judge.history import durations
+from nightrig.runtime import open_runtime
 from nightrig.store import Store
+from nightrig.store.records import read_history
 from nightrig.values.base import Say
 from nightrig.values.history import Record
 from nightrig.values.host import Host
@@ -28,7 +33,7 @@ def open_cache(host: Host, *stores: Store | None) -> Cache:
     def elsewhere(sha256: str, destination: Path) -> bool:
         return any(store.download(f"blobs/{sha256}", destination) for store in stores if store)
 
-    return Cache(places.cache_folder(), host, elsewhere)
+    return Cache(paths.cache_folder(), host, elsewhere)
 
 
 def new_plan(project: Project, jobs: Sequence[Job], choice: Choice) -> Plan:
@@ -104,3 +109,33 @@ def copy_blobs(lock: Lock | None, source: Store, folder: RunFolder) -> None:
     for blob in lock.blobs if lock else ():
         if not folder.store.exists(f"blobs/{blob}"):
             source.download(f"blobs/{blob}", folder.path / "blobs" / blob)
+
+
+def resolve_plan(
+    project: Project,
+    jobs: Sequence[Job],
+    choice: Choice,
+    out: Path | None,
+    store: str,
+    refresh: bool,
+    say: Say,
+) -> tuple[Plan, dict[str, Lock]]:
+    host = project.host()
+    cache = open_cache(host)
+    pin = open_runtime("auto", host, cache).pin if out else lambda lock: lock
+    plan, locks = lock_jobs(new_plan(project, jobs, choice), jobs, cache, pin, say, refresh)
+    if out:
+        folder, history = RunFolder(out), history_store(project, store)
+        with folder.held():
+            folder.make_room()
+            folder.write_plan(plan)
+            save_locks(
+                folder,
+                plan,
+                locks,
+                cache,
+                lambda job: read_history(history, job, None, HISTORY_NIGHTS),
+                saved=True,
+            )
+        say(f"saved the plan {plan.id}; run it with: nightrig run --plan {shlex.quote(str(out))}")
+    return plan, {lock.job: lock for lock in locks}

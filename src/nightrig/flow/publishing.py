@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from nightrig.cache import Cache
+from nightrig.concurrency import unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
-from nightrig.flow.cancel import unless_cancelled
 from nightrig.flow.culprits import with_culprits
-from nightrig.flow.orders import effective_suite
-from nightrig.flow.runfolder import REPORTS, RunFolder
+from nightrig.flow.executor import effective_suite
+from nightrig.flow.run_folder import REPORTS, RunFolder
 from nightrig.flow.stores import history_store
 from nightrig.judge import exit_code, judge_job, judge_run
-from nightrig.judge.baseline import parse_baseline
+from nightrig.judge.baselines.reading import parse_baseline
 from nightrig.judge.history import record_of
 from nightrig.judge.triage import load_rules
 from nightrig.report import write_job_junit, write_reports
-from nightrig.store.history import read_history, write_history
+from nightrig.store.records import read_history, write_history
 from nightrig.values.baseline import Baseline
 from nightrig.values.events import Begin, Check, Event, Exit, Infrastructure
 from nightrig.values.history import Record

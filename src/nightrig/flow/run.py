@@ -5,15 +5,15 @@ import os
 import shlex
 from pathlib import Path
 
+from nightrig.concurrency import GRACE, in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
-from nightrig.flow.cancel import GRACE, on_signals, side_by_side, unless_cancelled
 from nightrig.flow.executor import Executor
-from nightrig.flow.job import JobRun
+from nightrig.flow.job_runner import JobRun
 from nightrig.flow.masking import Mask
-from nightrig.flow.opening import Opening, Request, open_request
 from nightrig.flow.publishing import Publisher
-from nightrig.flow.runfolder import RunFolder
+from nightrig.flow.run_folder import RunFolder
+from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
 from nightrig.flow.stores import history_store
 from nightrig.report.progress import display
 from nightrig.runtime import open_runtime, secret_values
@@ -21,7 +21,7 @@ from nightrig.values.plan import Planned
 from nightrig.values.result import JobResult, RunResult
 
 
-def run(request: Request) -> tuple[RunResult, Path, ExitCode]:
+def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
     opening = open_request(request)
     project, plan, host = opening.project, opening.plan, opening.project.host()
     folder = RunFolder(opening.folder, Mask(secret_values(host)))
@@ -52,7 +52,9 @@ def _mendable(error: Exception, folder: RunFolder) -> str:
 
 
 class _Work:
-    def __init__(self, request: Request, opening: Opening, executor: Executor, publisher: Publisher) -> None:
+    def __init__(
+        self, request: RunRequest, opening: RunSetup, executor: Executor, publisher: Publisher
+    ) -> None:
         self._request = request
         self._opening = opening
         self._executor = executor
@@ -106,11 +108,11 @@ class _Work:
 
     def run_jobs(self) -> None:
         jobs = self._publisher.plan.jobs
-        side_by_side(self._run_job, jobs, self._request.parallel or self._parallel(jobs))
+        in_parallel(self._run_job, jobs, self._request.parallel or self._parallel(jobs))
 
     def bisect(self) -> None:
         """After all jobs, so that it delays no test."""
-        from nightrig.flow.replaying.unattended import bisect_new
+        from nightrig.repro.unattended import bisect_new
 
         request, jobs = self._request, list(self._results.values())
         plan = self._publisher.plan

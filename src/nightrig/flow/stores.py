@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from nightrig import places
+from nightrig import paths
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.store import Store, open_store
@@ -15,7 +15,7 @@ _MARKS = ("run.json", "plan.json")
 def history_store(project: Project, url: str | None) -> Store:
     """The store of `--store` or nightrig.yaml. Without one, the project's history lives in the cache."""
     host = project.host()
-    own = places.cache_folder() / "history" / digest(str(project.root.resolve()))[:16]
+    own = paths.cache_folder() / "history" / digest(str(project.root.resolve()))[:16]
     return open_store(url or host.store or str(own), host.s3)
 
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec.structs import force_setattr
 
 from nightrig.values.attempt import Shard
+from nightrig.values.base import Value
 from nightrig.values.events import (
     Begin,
     Check,
@@ -16,15 +17,17 @@ from nightrig.values.events import (
     Exit,
     Infrastructure,
     Problem,
+    Process,
     Result,
     Start,
 )
+from nightrig.values.result import FAILING
 
 E = TypeVar("E", bound=Event)
 
 
 @dataclass(eq=False)
-class Transcript:
+class AttemptLog:
     """What one attempt reported."""
 
     begin: Begin
@@ -72,7 +75,7 @@ class Transcript:
         for event in self.all(Collected):
             yield from event.tests
 
-    def extends(self, other: "Transcript") -> bool:
+    def extends(self, other: "AttemptLog") -> bool:
         """Whether this is a copy of the other, taken at the same time or later."""
         return (
             self.results[: len(other.results)] == other.results
@@ -82,9 +85,9 @@ class Transcript:
         )
 
 
-def transcripts(events: Iterable[Event]) -> list[Transcript]:
+def transcripts(events: Iterable[Event]) -> list[AttemptLog]:
     """The attempts in order. One that is given twice, as when a folder is merged twice, counts once."""
-    kept: list[Transcript] = []
+    kept: list[AttemptLog] = []
     places: dict[str, list[int]] = {}
     for attempt in _split(events):
         namesakes = places.setdefault(attempt.begin.attempt, [])
@@ -100,9 +103,9 @@ def transcripts(events: Iterable[Event]) -> list[Transcript]:
     return kept
 
 
-def _split(events: Iterable[Event]) -> list[Transcript]:
-    found: list[Transcript] = []
-    current: Transcript | None = None
+def _split(events: Iterable[Event]) -> list[AttemptLog]:
+    found: list[AttemptLog] = []
+    current: AttemptLog | None = None
     ids: dict[str, str] = {}
     for event in events:
         if type(event) is Start:
@@ -112,10 +115,10 @@ def _split(events: Iterable[Event]) -> list[Transcript]:
             force_setattr(event, "id", ids.get(event.id, event.id))
             current.results.append(event)
         elif isinstance(event, Begin):
-            found.append(current := Transcript(event))
+            found.append(current := AttemptLog(event))
         else:
             if current is None:
-                found.append(current := Transcript(Begin(attempt=""), headless=True))
+                found.append(current := AttemptLog(Begin(attempt=""), headless=True))
             _add(current, event)
             if isinstance(event, Collected):
                 ids = dict(zip(event.tests, event.tests, strict=True))
@@ -124,7 +127,7 @@ def _split(events: Iterable[Event]) -> list[Transcript]:
     return found
 
 
-def _add(attempt: Transcript, event: Event) -> None:
+def _add(attempt: AttemptLog, event: Event) -> None:
     match event:
         case Result():
             attempt.results.append(event)
@@ -134,3 +137,38 @@ def _add(attempt: Transcript, event: Event) -> None:
             attempt.exit = event
         case _:
             attempt.others.append(event)
+
+
+class ShardProgress(Value, frozen=True):
+    done: tuple[str, ...]
+    """The tests with a real result."""
+    finished: bool
+    """Its last attempt got to its end, and the infrastructure held."""
+
+
+def progress_of(events: Iterable[Event]) -> dict[tuple[Shard, ...], ShardProgress]:
+    done: dict[tuple[Shard, ...], dict[str, None]] = {}
+    finished: dict[tuple[Shard, ...], bool] = {}
+    for attempt in transcripts(events):
+        if attempt.begin.purpose == "tests" and not attempt.headless:
+            real = (result.id for result in attempt.results if result.outcome != "not_run")
+            done.setdefault(attempt.path, {}).update(dict.fromkeys(real))
+            finished[attempt.path] = attempt.finished
+    return {path: ShardProgress(tuple(tests), finished[path]) for path, tests in done.items()}
+
+
+def preceding(events: Iterable[Event], test_id: str) -> tuple[str, ...]:
+    """The tests that ran before this one in the process where it first failed; none if it never did."""
+    before: dict[str, None] = {}
+    control = False
+    for event in events:
+        if isinstance(event, Begin):
+            control = event.purpose == "control"
+        if isinstance(event, Begin | Process):
+            before = {}
+        elif isinstance(event, Result) and not control and event.outcome != "not_run":
+            if event.id != test_id:
+                before[event.id] = None
+            elif event.outcome in FAILING:
+                return tuple(before)
+    return ()

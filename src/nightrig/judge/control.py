@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from nightrig.judge.attempts import Transcript
+from nightrig.judge.attempts import AttemptLog
 from nightrig.judge.outcomes import fold_tests
 from nightrig.judge.triage import classify, signature
 from nightrig.values.events import Check, Crash
@@ -46,7 +46,7 @@ def cpu_id(test_id: str, device_type: str) -> str:
 
 
 def with_control(
-    groups: tuple[Group, ...], controls: Sequence[Transcript], lock: Lock, rules: Rules
+    groups: tuple[Group, ...], controls: Sequence[AttemptLog], lock: Lock, rules: Rules
 ) -> tuple[Group, ...]:
     sound = [attempt for attempt in controls if not attempt.all(Check)]
     results = {test.id: test for test in fold_tests(sound)}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from nightrig.judge.attempts import Transcript
+from nightrig.judge.attempts import AttemptLog
 from nightrig.values.events import Facts, Table
 
 
-def merge_facts(attempts: Sequence[Transcript]) -> dict[str, str]:
+def merge_facts(attempts: Sequence[AttemptLog]) -> dict[str, str]:
     """Where attempts differ, as in their chips, every value is given."""
     values: dict[str, set[str]] = {}
     for attempt in attempts:
@@ -37,7 +37,7 @@ def _merged(parts: list[Table]) -> Table:
     return Table(parts[0].title, key + columns, merged)
 
 
-def wall_time(attempts: Sequence[Transcript]) -> float:
+def wall_time(attempts: Sequence[AttemptLog]) -> float:
     """Seconds during which some attempt ran: shards overlap, and the wait for a resume does not count."""
     total = reached = 0.0
     spans = [(each.begin.time, each.exit.time) for each in attempts if each.begin.time and each.exit]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from nightrig.judge import shards
-from nightrig.judge.attempts import Transcript, transcripts
-from nightrig.judge.baseline import Known
+from nightrig.judge.attempts import AttemptLog, transcripts
+from nightrig.judge.baselines.reading import Known
 from nightrig.judge.control import with_control
 from nightrig.judge.evidence import merge_facts, merge_tables, wall_time
 from nightrig.judge.history import compare, sharp_drop
@@ -100,7 +100,7 @@ def judge_job(
     )
 
 
-def _checks(attempts: list[Transcript], unfinished: list[Transcript]) -> tuple[list[Check], list[str]]:
+def _checks(attempts: list[AttemptLog], unfinished: list[AttemptLog]) -> tuple[list[Check], list[str]]:
     """The failed checks that stand, and notes on those that tainted no result and held on a later attempt."""
     checks: list[Check] = []
     notes: list[str] = []
@@ -115,8 +115,8 @@ def _checks(attempts: list[Transcript], unfinished: list[Transcript]) -> tuple[l
 
 
 def _errors(
-    attempts: list[Transcript],
-    unfinished: list[Transcript],
+    attempts: list[AttemptLog],
+    unfinished: list[AttemptLog],
     root: shards.ShardPath,
     *,
     whole: bool,
@@ -139,12 +139,12 @@ def _errors(
     return [reason] if (reason := shards.disagreement(attempts, whole and not explained)) else []
 
 
-def _explained(attempt: Transcript) -> bool:
+def _explained(attempt: AttemptLog) -> bool:
     """Whether the attempt fails the job by itself, as one whose runner would not start does."""
     return bool(attempt.all(Problem))
 
 
-def _problems(attempts: list[Transcript]) -> list[str]:
+def _problems(attempts: list[AttemptLog]) -> list[str]:
     problems = []
     for attempt in attempts:
         problems += [problem.message for problem in attempt.all(Problem)]
@@ -172,7 +172,7 @@ def _too_few(executed: int, least: int) -> list[str]:
     return [f"only {executed} executed, and min_tests is {least}"]
 
 
-def _requirements(attempts: list[Transcript], suite: Suite, lock: Lock) -> list[str]:
+def _requirements(attempts: list[AttemptLog], suite: Suite, lock: Lock) -> list[str]:
     """Which of `uses_device` and `expect` no attempt met, whether or not it got to its end."""
     reports: list[Met | End] = [met for attempt in attempts for met in attempt.all(Met)]
     reports += [attempt.end for attempt in attempts if attempt.end]

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from nightrig.judge.attempts import Transcript
+from nightrig.judge.attempts import AttemptLog
 from nightrig.values.events import Check, Result
 from nightrig.values.result import CHECK_PREFIX, FAILING, Outcome, TestResult
 
 _REAL_FAILURES = FAILING - {"not_run"}
 
 
-def fold_tests(attempts: Sequence[Transcript]) -> list[TestResult]:
+def fold_tests(attempts: Sequence[AttemptLog]) -> list[TestResult]:
     """One result for each test that was collected or reported, in the order of collection.
 
     A failure that a finished attempt ended with stands: a pass in another, as in a `repro`, is no retry.

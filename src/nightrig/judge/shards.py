@@ -6,7 +6,7 @@ Shard paths form a tree. A node is covered by a finished attempt of its own, or 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nightrig.judge.attempts import Transcript
+from nightrig.judge.attempts import AttemptLog
 from nightrig.values.attempt import Shard
 from nightrig.values.events import Collected
 
@@ -25,7 +25,7 @@ def overlap(one: ShardPath, other: ShardPath) -> bool:
     return True
 
 
-def outstanding(attempts: Sequence[Transcript]) -> list[Transcript]:
+def outstanding(attempts: Sequence[AttemptLog]) -> list[AttemptLog]:
     """The unfinished attempts whose work no later one completed."""
     finished = [(place, attempt.path) for place, attempt in enumerate(attempts) if attempt.finished]
     covered = _covered(path for _, path in finished)
@@ -41,7 +41,7 @@ def outstanding(attempts: Sequence[Transcript]) -> list[Transcript]:
     ]
 
 
-def missing(attempts: Sequence[Transcript], root: ShardPath) -> list[ShardPath]:
+def missing(attempts: Sequence[AttemptLog], root: ShardPath) -> list[ShardPath]:
     """The shards under `root` for which no attempt was even begun."""
     covered = _covered(attempt.path for attempt in attempts if attempt.finished)
     begun = {attempt.path[:depth] for attempt in attempts for depth in range(len(attempt.path) + 1)}
@@ -54,7 +54,7 @@ def missing(attempts: Sequence[Transcript], root: ShardPath) -> list[ShardPath]:
     return [path for path in (root, *parts) if path not in begun and not _within(path, covered)]
 
 
-def disagreement(attempts: Sequence[Transcript], whole: bool) -> str:
+def disagreement(attempts: Sequence[AttemptLog], whole: bool) -> str:
     """What is wrong with the sets of tests that finished attempts collected, if anything."""
     lists = [event for attempt in attempts if attempt.finished for event in attempt.all(Collected)]
     if len({(event.digest, event.total) for event in lists}) > 1:

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from msgspec.structs import replace
 
-from nightrig.judge.baseline import Known
+from nightrig.judge.baselines.reading import Known
 from nightrig.judge.history import failing_since
 from nightrig.values.history import Record
 from nightrig.values.result import FAILING, PASSING, TestResult

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from nightrig.places import builtin_folder
+from nightrig.paths import builtin_folder
 from nightrig.prepare import system
 from nightrig.templates import render
 from nightrig.values.lock import Lock

@@ -15,11 +15,11 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nightrig.concurrency import cancellable, in_background, result
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare import owner, terminal
 from nightrig.prepare.container import OWNER_LABEL, Container
-from nightrig.prepare.steps import LOG_LIMIT, Outcome
-from nightrig.prepare.waiting import cancellable, in_background, result
+from nightrig.prepare.steps import LOG_LIMIT, StepResult
 from nightrig.retry import with_backoff
 
 _GRACE = 2.3
@@ -185,12 +185,12 @@ class Engine:
         network: str,
         proxies: dict[str, str],
         cancel: threading.Event,
-    ) -> Outcome:
+    ) -> StepResult:
         """The engine keeps proxy arguments out of the image's history."""
         log: collections.deque[str] = collections.deque(maxlen=2000)
         running = [""]
 
-        def follow() -> Outcome:
+        def follow() -> StepResult:
             options = {"network_mode": network or None, "buildargs": proxies, "rm": True, "forcerm": True}
             with _asking(f"build {name}"):
                 for message in self._api.build(
@@ -199,10 +199,10 @@ class Engine:
                     if cancel.is_set():
                         raise Cancelled
                     if problem := _problem(message):
-                        return Outcome(1, "".join(log) + problem[-200:])
+                        return StepResult(1, "".join(log) + problem[-200:])
                     log.append(re.sub(r"\x1b\[\d*m", "", message.get("stream", "")))
                     running.extend(re.findall(r"^ ---> Running in (\w+)$", log[-1]))
-            return Outcome(0, "".join(log))
+            return StepResult(0, "".join(log))
 
         try:
             return cancellable(follow, cancel)
@@ -213,7 +213,7 @@ class Engine:
 
     def run(
         self, container: Container, cancel: threading.Event, then: Callable[[str], object] | None = None
-    ) -> Outcome:
+    ) -> StepResult:
         """Runs it to its end and removes it. `then` is given its name in between, if it succeeded."""
         running = in_background(lambda: self._run(container, cancel, then))
         try:
@@ -246,7 +246,7 @@ class Engine:
         with contextlib.suppress(Cancelled):
             cancellable(lambda: wait(self._removals.copy()), cancel)
 
-    def _stop(self, name: str, running: Future[Outcome]) -> None:
+    def _stop(self, name: str, running: Future[StepResult]) -> None:
         with contextlib.suppress(Refused), _asking("stop a container"):
             self._api.kill(name, "SIGTERM")
         if not wait([running], _GRACE).done:
@@ -255,7 +255,7 @@ class Engine:
 
     def _run(
         self, container: Container, cancel: threading.Event, then: Callable[[str], object] | None
-    ) -> Outcome:
+    ) -> StepResult:
         name = container.name
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
         try:
@@ -274,7 +274,7 @@ class Engine:
                     state = self._api.inspect_container(name)["State"]
             if then and not status and not cancel.is_set():
                 then(name)
-            return Outcome(status, log, bool(state.get("OOMKilled")))
+            return StepResult(status, log, bool(state.get("OOMKilled")))
         finally:
             removal = in_background(lambda: self.remove(name))
             if then and not cancel.is_set():

@@ -20,9 +20,9 @@ from typing import NamedTuple
 import msgspec
 
 from nightrig.cache import Cache
+from nightrig.concurrency import claimed, exclusively
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import process, steps, system, variables
-from nightrig.prepare.waiting import claimed, exclusively
 from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, with_backend
 from nightrig.values.attempt import Prepared
 from nightrig.values.base import Say, digest, write_atomically
@@ -141,7 +141,7 @@ class Environments:
             self._step(step, root, supply, holding).require("making the environment")
 
     def _workshop(self, supply: Supply, wheels: Sequence[Wheel]) -> Workshop:
-        def run(step: steps.Step) -> steps.Outcome:
+        def run(step: steps.Step) -> steps.StepResult:
             with self.cache.files.scratch() as root:
                 self._install(root, supply, wheels)
                 return self._step(step, root, supply)
@@ -150,7 +150,7 @@ class Environments:
 
     def _step(
         self, step: steps.Step, root: Path, supply: Supply, holding: Sequence[int] = ()
-    ) -> steps.Outcome:
+    ) -> steps.StepResult:
         with self.cache.files.scratch() as home:
             settings = {
                 **variables.of_this_machine(),
@@ -162,7 +162,7 @@ class Environments:
             }
             command = step.command(supply.lock.device.activate)
             outcome = process.run(command, settings, supply.cancel, holding=holding)
-        return steps.Outcome(outcome.status, variables.masked(outcome.log, self.host))
+        return steps.StepResult(outcome.status, variables.masked(outcome.log, self.host))
 
 
 def _manifest(root: Path, but: bytes = b"") -> Manifest:

@@ -12,13 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
+from nightrig.concurrency import cancellable, exclusively
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import dockerfile
 from nightrig.prepare.bases import Bases
 from nightrig.prepare.engine import Engine, Image, Refused, tag_of
 from nightrig.prepare.layers import BACKEND_LABEL, REPOSITORY, Layer, Layers, from_dockerfile, image_name
 from nightrig.prepare.registry import Registry
-from nightrig.prepare.waiting import cancellable, exclusively
 from nightrig.prepare.wheels import Supply, locked_backend, rebuilt_notes, with_backend
 from nightrig.values.attempt import Prepared
 from nightrig.values.base import Say

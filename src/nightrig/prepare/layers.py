@@ -44,7 +44,7 @@ def from_dockerfile(engine: Engine, host: Host, name: str, text: str, cancel: th
     known = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
     proxies = {key: value for key, value in variables.proxies(host).items() if key.lower() in known}
     outcome = engine.build(name, files, host.network, proxies, cancel)
-    steps.Outcome(outcome.status, variables.masked(outcome.log, host)).require(
+    steps.StepResult(outcome.status, variables.masked(outcome.log, host)).require(
         "installing the image's system packages (behind a proxy, set network and ca_bundle in nightrig.yaml)"
     )
 
@@ -129,7 +129,7 @@ class Layers:
         outcome.require(f"building {name} on {self.supply.lock.base_image}")
 
     def _workshop(self, image: str) -> Workshop:
-        def run(step: steps.Step) -> steps.Outcome:
+        def run(step: steps.Step) -> steps.StepResult:
             command, mounts = self._command(step)
             bundle = variables.ca_bundle(self.host)
             container = Container(
@@ -145,7 +145,7 @@ class Layers:
                 network=self.host.network,
             )
             outcome = self.engine.run(container, self.supply.cancel)
-            return steps.Outcome(
+            return steps.StepResult(
                 outcome.status, variables.masked(outcome.log, self.host), outcome.out_of_memory
             )
 

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 
+from nightrig.concurrency import in_background, result
 from nightrig.errors import Cancelled
-from nightrig.prepare.steps import LOG_LIMIT, Outcome
-from nightrig.prepare.waiting import in_background, result
+from nightrig.prepare.steps import LOG_LIMIT, StepResult
 
 GRACE = 2.5
 """Seconds between SIGTERM and SIGKILL. The agent needs two."""
@@ -24,7 +24,7 @@ def run(
     *,
     holding: Sequence[int] = (),
     terminal: bool = False,
-) -> Outcome:
+) -> StepResult:
     """Standard input is the lifeline, and a new session keeps Ctrl-C away, unless on the `terminal`."""
     with tempfile.TemporaryFile() as log:
         output = None if terminal else log
@@ -51,4 +51,4 @@ def run(
                 with contextlib.suppress(ProcessLookupError):
                     (os.kill if terminal else os.killpg)(process.pid, signal.SIGKILL)
         log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_LIMIT))
-        return Outcome(process.returncode, log.read().decode(errors="replace"))
+        return StepResult(process.returncode, log.read().decode(errors="replace"))

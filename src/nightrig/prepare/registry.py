@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nightrig.concurrency import cancellable
 from nightrig.errors import ConfigError
 from nightrig.prepare.engine import Engine, Image, Refused, repository, tag_of
-from nightrig.prepare.waiting import cancellable
 from nightrig.values.base import Say
 
 

@@ -120,7 +120,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     status: int
     log: str
     out_of_memory: bool = False

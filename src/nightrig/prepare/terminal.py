@@ -9,7 +9,7 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 
-from nightrig.prepare.waiting import POLL, in_background
+from nightrig.concurrency import POLL, in_background
 
 
 def present() -> bool:

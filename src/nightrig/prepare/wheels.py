@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from nightrig.cache import Cache, archives
+from nightrig.concurrency import cancellable, exclusively
 from nightrig.errors import Cancelled, InfrastructureError, NightrigError, SetupError
 from nightrig.prepare import steps, system
-from nightrig.prepare.waiting import cancellable, exclusively
 from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.lock import Lock, Wheel
 
-Workshop = Callable[[steps.Step], steps.Outcome]
+Workshop = Callable[[steps.Step], steps.StepResult]
 """Runs a step in a throwaway copy of the job's environment."""
 
 
@@ -205,7 +205,7 @@ class _Order:
     package: str = ""
 
 
-def _is_the_hosts_fault(outcome: steps.Outcome) -> bool:
+def _is_the_hosts_fault(outcome: steps.StepResult) -> bool:
     killed = outcome.status < 0 or outcome.status in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
     full = "No space left on device" in outcome.log
     return killed or full or outcome.out_of_memory or outcome.status == steps.UNFIT

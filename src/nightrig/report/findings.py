@@ -9,7 +9,7 @@ from nightrig.values.result import FAILING, Change, Group, JobResult, RunResult,
 
 
 @dataclass(frozen=True)
-class Finding:
+class FailureGroup:
     """The new, or the known, failures of one group."""
 
     job: JobResult
@@ -52,8 +52,8 @@ class Finding:
 @dataclass(frozen=True)
 class JobView:
     job: JobResult
-    new: Sequence[Finding]
-    known: Sequence[Finding]
+    new: Sequence[FailureGroup]
+    known: Sequence[FailureGroup]
     fixed: Sequence[TestResult]
     flaky: Sequence[TestResult]
 
@@ -82,9 +82,9 @@ def view(job: JobResult) -> JobView:
     members = [(group, [failing.pop(id) for id in group.tests if id in failing]) for group in job.groups]
     members.append((Group("unknown", tuple(failing)), list(failing.values())))
 
-    def findings(known: bool) -> list[Finding]:
+    def findings(known: bool) -> list[FailureGroup]:
         split = ((group, [t for t in tests if (t.status == "known") == known]) for group, tests in members)
-        return [Finding(job, group, tests) for group, tests in split if tests]
+        return [FailureGroup(job, group, tests) for group, tests in split if tests]
 
     fixed = [test for test in notable if test.status == "fixed"]
     flaky = [test for test in notable if test.outcome == "flaky" or test.status == "flaky"]
@@ -103,7 +103,7 @@ def views(run: RunResult) -> list[JobView]:
     ]
 
 
-def size(findings: Sequence[Finding]) -> int:
+def size(findings: Sequence[FailureGroup]) -> int:
     return sum(len(finding.tests) for finding in findings)
 
 

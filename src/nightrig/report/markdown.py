@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from nightrig.report import commands, findings, support
-from nightrig.report.findings import Finding, JobView
+from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, prose, table
 from nightrig.report.text import counted, elapsed, ends, headline, label, tally
 from nightrig.values.events import Crash
@@ -111,7 +111,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
             yield from _crash(run, job, crash)
 
 
-def _finding(run: RunResult, finding: Finding) -> Iterator[str]:
+def _finding(run: RunResult, finding: FailureGroup) -> Iterator[str]:
     yield f"#### {escape(finding.title)} ({counted(len(finding.tests), 'test')})"
     if remarks := [f"**{name.capitalize()}:** {prose(text, 600)}" for name, text in finding.remarks()]:
         yield _bullets(remarks)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from nightrig.report import commands, findings
-from nightrig.report.findings import Finding, JobView
+from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.text import counted, disarm, elapsed, headline, label, readable, tally
 from nightrig.values.events import Crash, Table
 from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult, TestResult
@@ -113,7 +113,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
         yield Text(f"\n... and {counted(len(troubled) - _GROUPS, 'more job')}", "dim")
 
 
-def _finding(run: RunResult, finding: Finding, limit: int) -> Iterator[Text]:
+def _finding(run: RunResult, finding: FailureGroup, limit: int) -> Iterator[Text]:
     yield Text()
     yield Text.assemble("  ", (finding.title, "bold"), f" ({counted(len(finding.tests), 'test')})")
     for name, remark in finding.remarks():

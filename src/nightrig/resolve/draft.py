@@ -6,18 +6,18 @@ import msgspec
 from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
-from nightrig.cache import urls
+from nightrig.cache.urls import portable, scrub
 from nightrig.cache.uv import Link, Unsolvable
 from nightrig.errors import ConfigError
-from nightrig.resolve.builds import git_version, locked
-from nightrig.resolve.family import NAMES, SIBLINGS, Family, is_triton
-from nightrig.resolve.lookups import Lookups
+from nightrig.resolve.memo import Memo
 from nightrig.resolve.packages import Packages
-from nightrig.resolve.projects import Project, sdist_build_requires
+from nightrig.resolve.pyproject import PyProject, sdist_build_requires
 from nightrig.resolve.requirements import parse
-from nightrig.resolve.solver import ARCHIVE, WANTED, Problem, Solver
+from nightrig.resolve.solver import ARCHIVE, WANTED, Solver, SolveRequest
 from nightrig.resolve.sources import Trees
 from nightrig.resolve.target import Target
+from nightrig.resolve.torch_wheels import NAMES, SIBLINGS, TorchWheels, is_triton
+from nightrig.resolve.wheel_metadata import git_version, locked
 from nightrig.templates import suite_for
 from nightrig.values.base import digest
 from nightrig.values.device import Access, Device
@@ -27,7 +27,7 @@ from nightrig.values.suite import Suite
 
 
 class Draft:
-    def __init__(self, lookups: Lookups, job: Job) -> None:
+    def __init__(self, lookups: Memo, job: Job) -> None:
         self.job = job
         self.target = Target.of(job.settings)
         self.notes: list[str] = []
@@ -38,7 +38,7 @@ class Draft:
         self.siblings = {text: "" for text in self._suite.install if text in SIBLINGS}
         """Those known to be needed. `solve` may find more."""
 
-    def solve(self, family: Family) -> bool:
+    def solve(self, family: TorchWheels) -> bool:
         """False if the job turns out to need other siblings than it was given: torch must be chosen again."""
         self._family = family
         source, backend = self._suite.source, self.job.device.backend
@@ -77,7 +77,7 @@ class Draft:
             settings=self._public_axes(job.settings),
             suite=self._public_suite(),
             device=self._public_device(),
-            indexes=Indexes(*map(urls.portable, msgspec.structs.astuple(job.indexes))),
+            indexes=Indexes(*map(portable, msgspec.structs.astuple(job.indexes))),
             template=job.template,
             torch=torch.version if torch else "",
             torch_commit=commit
@@ -117,17 +117,17 @@ class Draft:
         cache, backend = self._lookups.cache, self.job.device.backend
         lines: list[str] = []
         if self._source and self._packages.installs_source:
-            lines += Project(cache.unpacked(self._source), "the source").build_requires()
+            lines += PyProject(cache.unpacked(self._source), "the source").build_requires()
         if self._backend and backend:
             named = [str(parse(line, "backend.build_requires")) for line in backend.build_requires]
-            lines += named or Project(cache.unpacked(self._backend), "the backend").build_requires()
+            lines += named or PyProject(cache.unpacked(self._backend), "the backend").build_requires()
         for wheel in wheels:
             if not wheel.filename.endswith(".whl"):
                 lines += sdist_build_requires(self._lookups, wheel)
         if not lines:
             return []
         prefer = {wheel.name: wheel.version for wheel in wheels if wheel.layer == "dependencies"}
-        problem = Problem(tuple(sorted(set(lines))), chosen=(), prefer=prefer)
+        problem = SolveRequest(tuple(sorted(set(lines))), chosen=(), prefer=prefer)
         try:
             links = self._solver.solve(problem, f"the build requirements of {self.job.id}", self.notes)
         except Unsolvable as error:
@@ -142,7 +142,7 @@ class Draft:
         source = suite.source and replace(
             suite.source,
             git=shown(suite.source.git),
-            pypi=urls.scrub(suite.source.pypi),
+            pypi=scrub(suite.source.pypi),
             path=shown(suite.source.path),
             patches=tuple(map(shown, suite.source.patches)),
         )
@@ -164,4 +164,4 @@ class Draft:
         return replace(device, host=Access(), backend=backend, install=self._public_lines(device.install))
 
     def _public_lines(self, lines: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(re.sub(r"(?<=\s)/\S+$", lambda m: self._trees.shown(m[0]), urls.scrub(x)) for x in lines)
+        return tuple(re.sub(r"(?<=\s)/\S+$", lambda m: self._trees.shown(m[0]), scrub(x)) for x in lines)

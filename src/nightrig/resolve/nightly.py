@@ -7,16 +7,16 @@ from packaging.version import Version
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Link
 from nightrig.errors import InfrastructureError, NightrigError
-from nightrig.resolve.builds import Build, DamagedWheel
-from nightrig.resolve.family import Family, Incomplete, Siblings, gather
-from nightrig.resolve.lookups import side_by_side
-from nightrig.resolve.places import Place
+from nightrig.resolve.memo import side_by_side
+from nightrig.resolve.torch_index import TorchIndex
+from nightrig.resolve.torch_wheels import Incomplete, Siblings, TorchWheels, gather
+from nightrig.resolve.wheel_metadata import Build, DamagedWheel
 
 
 class Nights:
     """The nightlies of one index, as one job can use them. A night is a version without its local tag."""
 
-    def __init__(self, place: Place, siblings: Siblings) -> None:
+    def __init__(self, place: TorchIndex, siblings: Siblings) -> None:
         self.place = place
         self._siblings = siblings
         self.passed_over: list[str] = []
@@ -50,12 +50,12 @@ class Nights:
         raise InfrastructureError(f"{self.place} has no torch nightly for {self.place.target}")
 
 
-def choose(jobs: Mapping[str, Nights]) -> dict[str, Family | NightrigError]:
+def choose(jobs: Mapping[str, Nights]) -> dict[str, TorchWheels | NightrigError]:
     newest = dict(zip(jobs, side_by_side(Nights.newest, list(jobs.values())), strict=True))
     able = {job: night for job, night in newest.items() if isinstance(night, Version)}
     common = _common([jobs[job] for job in able], min(able.values())) if able else None
 
-    def family(job: str) -> Family:
+    def family(job: str) -> TorchWheels:
         nights, own = jobs[job], newest[job]
         if isinstance(own, NightrigError):
             raise own
@@ -68,7 +68,7 @@ def choose(jobs: Mapping[str, Nights]) -> dict[str, Family | NightrigError]:
             notes.append(
                 f"{common} is the newest nightly that suits every job; alone, this one would get {own}."
             )
-        return Family(nights.builds(common or own), nights.place.url, tuple(notes))
+        return TorchWheels(nights.builds(common or own), nights.place.url, tuple(notes))
 
     return dict(zip(jobs, side_by_side(family, list(jobs)), strict=True))
 

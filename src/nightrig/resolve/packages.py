@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nightrig.cache import urls
+from nightrig.cache.urls import is_web, local_path, scrub
 from nightrig.cache.uv import Link, Unsolvable
 from nightrig.errors import ConfigError, SetupError
-from nightrig.resolve.builds import Build, read_build
-from nightrig.resolve.family import NAMES, SIBLINGS, Family, accepts
-from nightrig.resolve.lookups import Lookups
-from nightrig.resolve.projects import Project
+from nightrig.resolve.memo import Memo
+from nightrig.resolve.pyproject import PyProject
 from nightrig.resolve.requirements import GitLine, Line, Requirements, parse
-from nightrig.resolve.solver import Problem, Solver
+from nightrig.resolve.solver import Solver, SolveRequest
 from nightrig.resolve.sources import Trees
 from nightrig.resolve.target import Target
+from nightrig.resolve.torch_wheels import NAMES, SIBLINGS, TorchWheels, accepts
+from nightrig.resolve.wheel_metadata import Build, read_build
 from nightrig.values.job import Job
 from nightrig.values.lock import Tree
 from nightrig.values.suite import Suite
@@ -26,15 +26,15 @@ from nightrig.values.suite import Suite
 _CAP = re.compile(rf"(?:depends? on|requires?) ({'|'.join(NAMES)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]")
 
 
-def pip_constraints(lookups: Lookups) -> list[Line]:
+def pip_constraints(lookups: Memo) -> list[Line]:
     def read() -> list[Line]:
         found = Requirements((Path("/"),))
         for location in lookups.cache.network.pip.constraints:
             page = lookups.cache.network.page(location)
             if not page:
-                raise ConfigError(f"pip's constraint file {urls.scrub(location)} does not exist")
+                raise ConfigError(f"pip's constraint file {scrub(location)} does not exist")
             name = f"pip's constraint file {location.rpartition('/')[2]}"
-            found.add_file(page[1], name, urls.local_path(location).parent, constraint=True)
+            found.add_file(page[1], name, local_path(location).parent, constraint=True)
         return found.constraints
 
     return lookups.once("constraints", read)
@@ -43,10 +43,10 @@ def pip_constraints(lookups: Lookups) -> list[Line]:
 class Packages:
     def __init__(
         self,
-        lookups: Lookups,
+        lookups: Memo,
         job: Job,
         suite: Suite,
-        family: Family,
+        family: TorchWheels,
         source: Tree | None,
         backend: Tree | None,
     ) -> None:
@@ -114,7 +114,7 @@ class Packages:
             wanted.add(text, "the device's install")
         wanted.add("pytest", "nightrig")
         if backend:
-            project = Project(self._lookups.cache.unpacked(backend), "the backend")
+            project = PyProject(self._lookups.cache.unpacked(backend), "the backend")
             for text in project.dependencies():
                 if not re.match(r"torch(?![\w.-])", text):
                     wanted.add(text, project.origin)
@@ -130,7 +130,7 @@ class Packages:
         folder = self._lookups.cache.unpacked(source)
         if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
             raise ConfigError("install has `.`, and the source has no pyproject.toml or setup.py at its top")
-        project = Project(folder, "the source")
+        project = PyProject(folder, "the source")
         if project.name == "torch":
             raise ConfigError(
                 "install has `.`, and the source is torch itself, which the matrix chooses: remove it"
@@ -161,7 +161,7 @@ class Packages:
                     f"The matrix's torch takes precedence over {line.requirement} in {line.origin}."
                 )
 
-    def _problem(self, wanted: Requirements) -> Problem:
+    def _problem(self, wanted: Requirements) -> SolveRequest:
         def texts(lines: Sequence[Line]) -> tuple[str, ...]:
             return tuple(str(line.requirement) for line in lines)
 
@@ -171,8 +171,8 @@ class Packages:
             chosen += (self._backend_release(f"{backend.package}=={self._job.backend_version}"),)
         elif backend and not (backend.git or backend.path):
             requirements += (backend.package,)
-        from_index = bool(self._family.builds) and urls.is_web(self._family.builds[0].link.url)
-        return Problem(
+        from_index = bool(self._family.builds) and is_web(self._family.builds[0].link.url)
+        return SolveRequest(
             requirements,
             tuple(wanted.options),
             texts(wanted.constraints),
@@ -185,7 +185,7 @@ class Packages:
 
     def _backend_release(self, pin: str) -> Build:
         """The backend without its own requirement on torch, which no nightly would satisfy."""
-        problem = Problem((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
+        problem = SolveRequest((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
         try:
             (link,) = self._solver.solve(problem, pin, self.notes)
         except Unsolvable as error:

@@ -10,20 +10,18 @@ from packaging.version import Version
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Unsolvable
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.resolve.builds import Build, read_build
-from nightrig.resolve.family import Family, Incomplete, Siblings, gather
-from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
-from nightrig.resolve.places import Place
-from nightrig.resolve.solver import Problem, Solver
+from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
+from nightrig.resolve.solver import Solver, SolveRequest
 from nightrig.resolve.target import Target
+from nightrig.resolve.torch_index import TorchIndex
+from nightrig.resolve.torch_wheels import Incomplete, Siblings, TorchWheels, gather
+from nightrig.resolve.wheel_metadata import Build, read_build
 from nightrig.values.device import Device
 from nightrig.values.job import Indexes
 
 
 class PinnedTorch:
-    def __init__(
-        self, lookups: Lookups, target: Target, device: Device, indexes: Indexes, wanted: str
-    ) -> None:
+    def __init__(self, lookups: Memo, target: Target, device: Device, indexes: Indexes, wanted: str) -> None:
         self._lookups = lookups
         self._target = target
         self._device = device
@@ -32,24 +30,24 @@ class PinnedTorch:
         self._matches = _matcher(wanted)
         self._is_nightly = wanted.startswith("nightly") or Version(wanted).is_devrelease
         url = indexes.nightly if self._is_nightly else indexes.release
-        self._index = Place(lookups, target, url, fail_fast=not self._is_nightly)
+        self._index = TorchIndex(lookups, target, url, fail_fast=not self._is_nightly)
 
-    def find(self, siblings: Siblings, notes: list[str]) -> Family:
-        def ask(_: bool) -> Answer[Family]:
+    def find(self, siblings: Siblings, notes: list[str]) -> TorchWheels:
+        def ask(_: bool) -> Answer[TorchWheels]:
             family = self._search(siblings)
             return Answer(family, HOUR if family.notes else None, local_files(b.link for b in family.builds))
 
         device = (self._device.variant, self._device.default_index)
         where = (self._index.url, self._lookups.surroundings(self._default))
         inputs = ["torch", self._wanted, siblings, self._target, device, where]
-        return self._lookups.remembered(inputs, Family, ask, notes)
+        return self._lookups.remembered(inputs, TorchWheels, ask, notes)
 
-    def _search(self, siblings: Siblings) -> Family:
+    def _search(self, siblings: Siblings) -> TorchWheels:
         reasons: list[str] = []
         if builds := self._in_wheelhouse(siblings, reasons):
-            return Family(builds, self._index.url if builds[0].version.local else "")
+            return TorchWheels(builds, self._index.url if builds[0].version.local else "")
         try:
-            return Family(self._on_index(siblings), self._index.url)
+            return TorchWheels(self._on_index(siblings), self._index.url)
         except OutOfReach as error:
             reasons.append(str(error))
         may_fall_back = self._device.default_index and not self._is_nightly
@@ -58,7 +56,7 @@ class PinnedTorch:
                 f"PyTorch's index is out of reach, so torch {builds[0].version} is the default index's "
                 f"{builds[0].variant(self._target)} build."
             )
-            return Family(builds, notes=(note,))
+            return TorchWheels(builds, notes=(note,))
         together = f" with {' and '.join(siblings)}, which must come from the same place," if siblings else ""
         key = "nightly" if self._is_nightly else "release"
         raise OutOfReach(
@@ -67,7 +65,7 @@ class PinnedTorch:
         )
 
     def _in_wheelhouse(self, siblings: Siblings, reasons: list[str]) -> tuple[Build, ...]:
-        place = Place(self._lookups, self._target)
+        place = TorchIndex(self._lookups, self._target)
         builds = [read_build(self._lookups, x) for v, x in place.wheels("torch").items() if self._matches(v)]
         for build in sorted(builds, key=lambda build: build.variant(self._target) != self._device.variant):
             if self._suits(build, str(place), reasons):
@@ -93,7 +91,7 @@ class PinnedTorch:
 
     def _on_default_index(self, siblings: Siblings, reasons: list[str]) -> tuple[Build, ...]:
         names = ("torch", *siblings)
-        problem = Problem(
+        problem = SolveRequest(
             (f"torch=={self._wanted}", *map("".join, siblings.items())), ("--only-binary", ",".join(names))
         )
         try:

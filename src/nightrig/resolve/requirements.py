@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from nightrig.cache import urls
+from nightrig.cache.urls import is_web, scrub
 from nightrig.errors import ConfigError
 
 MAX_FILES = 200
@@ -113,7 +113,7 @@ class Requirements:
             self.options += [f"{option}={name}" for name in re.findall(r"[^,\s]+", value)]
         else:
             raise ConfigError(
-                f"{origin}: {option} {urls.scrub(value)} is not supported; -r, -c, -e and --no-binary are"
+                f"{origin}: {option} {scrub(value)} is not supported; -r, -c, -e and --no-binary are"
             )
 
     def _include(self, name: str, origin: str, beside: Path | None, constraint: bool) -> None:
@@ -124,9 +124,7 @@ class Requirements:
         )
         path, root = next(found, (None, None))
         if not path or not root:
-            raise ConfigError(
-                f"{origin}: there is no file {urls.scrub(name)} in the source or beside matrix.yaml"
-            )
+            raise ConfigError(f"{origin}: there is no file {scrub(name)} in the source or beside matrix.yaml")
         if len(self._read) == MAX_FILES or path.stat().st_size > MAX_BYTES:
             raise ConfigError(
                 f"{origin}: a suite may read {MAX_FILES} requirement files of {MAX_BYTES >> 20} MiB"
@@ -137,7 +135,7 @@ class Requirements:
 
 
 def parse(text: str, origin: str) -> Requirement:
-    shown = urls.scrub(text)
+    shown = scrub(text)
     try:
         requirement = Requirement(text)
     except InvalidRequirement as error:
@@ -146,7 +144,7 @@ def parse(text: str, origin: str) -> Requirement:
                 f"{origin}: {shown!r} is not a requirement: {str(error).splitlines()[0]}"
             ) from None
         requirement = None
-    if not requirement or not urls.is_web(requirement.url or "https://") or requirement.name.endswith(".whl"):
+    if not requirement or not is_web(requirement.url or "https://") or requirement.name.endswith(".whl"):
         raise ConfigError(
             f"{origin}: {shown!r} cannot be locked. Write `.` for the source, `NAME @ https://...` or "
             "`NAME @ git+URL@REF`; or put its wheel in a wheelhouse, and write its name"

@@ -13,12 +13,12 @@ from nightrig.cache import Cache
 from nightrig.errors import ConfigError, NightrigError
 from nightrig.resolve import nightly
 from nightrig.resolve.draft import Draft
-from nightrig.resolve.family import Family
-from nightrig.resolve.lookups import Lookups, side_by_side
+from nightrig.resolve.memo import Memo, side_by_side
 from nightrig.resolve.pinned import PinnedTorch
-from nightrig.resolve.places import Place
 from nightrig.resolve.target import Target
 from nightrig.resolve.tools import Tools, find_tools
+from nightrig.resolve.torch_index import TorchIndex
+from nightrig.resolve.torch_wheels import TorchWheels
 from nightrig.values.base import Say
 from nightrig.values.job import Job
 from nightrig.values.lock import Lock
@@ -32,7 +32,7 @@ def resolve(
     jobs: Sequence[Job], cache: Cache, say: Say, refresh: bool = False
 ) -> dict[str, Lock | NightrigError]:
     """A job that cannot be resolved gets its error, and stops no other. `refresh` ignores earlier answers."""
-    lookups = Lookups(cache, say, refresh)
+    lookups = Memo(cache, say, refresh)
     # The tools depend on no requirement, so they are looked up meanwhile.
     tools = threading.Thread(target=side_by_side, args=(lambda job: _tools(lookups, job), jobs), daemon=True)
     tools.start()
@@ -73,13 +73,13 @@ def _torch(draft: Draft) -> str:
     return draft.job.settings["torch"]
 
 
-def _nights(lookups: Lookups, draft: Draft) -> nightly.Nights:
-    return nightly.Nights(Place(lookups, draft.target, draft.job.indexes.nightly), draft.siblings)
+def _nights(lookups: Memo, draft: Draft) -> nightly.Nights:
+    return nightly.Nights(TorchIndex(lookups, draft.target, draft.job.indexes.nightly), draft.siblings)
 
 
-def _solve(lookups: Lookups, nightlies: dict[str, Family | NightrigError], draft: Draft) -> bool:
+def _solve(lookups: Memo, nightlies: dict[str, TorchWheels | NightrigError], draft: Draft) -> bool:
     job = draft.job
-    family = Family() if _torch(draft) == "none" else nightlies.get(job.id)
+    family = TorchWheels() if _torch(draft) == "none" else nightlies.get(job.id)
     if family is None:
         pinned = PinnedTorch(lookups, draft.target, job.device, job.indexes, _torch(draft))
         family = pinned.find(draft.siblings, draft.notes)
@@ -88,11 +88,11 @@ def _solve(lookups: Lookups, nightlies: dict[str, Family | NightrigError], draft
     return draft.solve(family)
 
 
-def _tools(lookups: Lookups, job: Job) -> Tools:
+def _tools(lookups: Memo, job: Job) -> Tools:
     return find_tools(lookups, Target.of(job.settings), job.indexes.default)
 
 
-def _finish(lookups: Lookups, draft: Draft) -> Lock:
+def _finish(lookups: Memo, draft: Draft) -> Lock:
     tools = _tools(lookups, draft.job)
     draft.notes += tools.notes
     return draft.finish(tools.links)

@@ -14,14 +14,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nightrig.cache import urls
 from nightrig.cache.network import OutOfReach, patiently
+from nightrig.cache.urls import is_web, local_path
 from nightrig.cache.uv import Link, Sources, Unsolvable
 from nightrig.errors import ConfigError
-from nightrig.resolve.builds import Build
-from nightrig.resolve.family import NAMES
-from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
+from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
 from nightrig.resolve.target import Target
+from nightrig.resolve.torch_wheels import NAMES
+from nightrig.resolve.wheel_metadata import Build
 from nightrig.values.base import Value
 from nightrig.values.lock import Tree
 
@@ -31,7 +31,7 @@ ARCHIVE = "blob:"
 """Begins the URL of a solution's link to the archive of a git requirement."""
 
 
-class Problem(Value, frozen=True):
+class SolveRequest(Value, frozen=True):
     requirements: tuple[str, ...]
     options: tuple[str, ...] = ()
     constraints: tuple[str, ...] = ()
@@ -54,13 +54,15 @@ class Problem(Value, frozen=True):
 
 
 class Solver:
-    def __init__(self, lookups: Lookups, target: Target, default_index: str) -> None:
+    def __init__(self, lookups: Memo, target: Target, default_index: str) -> None:
         self._lookups = lookups
         self._cache = lookups.cache
         self._target = target
         self._default = self._cache.network.remember(default_index)
 
-    def solve(self, problem: Problem, what: str, notes: list[str], life: float = HOUR) -> tuple[Link, ...]:
+    def solve(
+        self, problem: SolveRequest, what: str, notes: list[str], life: float = HOUR
+    ) -> tuple[Link, ...]:
         """One file for each package. Wheelhouses that hold everything are used without any index."""
 
         def ask(has_old_answer: bool) -> Answer[tuple[Link, ...]]:
@@ -73,7 +75,7 @@ class Solver:
         inputs = ["solve", problem, self._target, self._lookups.surroundings(self._default)]
         return self._lookups.remembered(inputs, tuple[Link, ...], ask, notes)
 
-    def afresh(self, problem: Problem, fail_fast: bool) -> tuple[Link, ...]:
+    def afresh(self, problem: SolveRequest, fail_fast: bool) -> tuple[Link, ...]:
         if self._cache.wheels.wheelhouses():
             with contextlib.suppress(Unsolvable, OutOfReach):
                 return self.offline(problem)
@@ -88,19 +90,19 @@ class Solver:
                 )
                 raise OutOfReach(f"{error}{detail}") from None
 
-    def offline(self, problem: Problem, indexes: bool = False) -> tuple[Link, ...]:
+    def offline(self, problem: SolveRequest, indexes: bool = False) -> tuple[Link, ...]:
         """From the wheelhouses alone, or with the indexes that are folders too."""
         host = self._cache.solver.sources(self._default)
-        local = [url for url in (host.index, *host.extra) if indexes and url and not urls.is_web(url)]
+        local = [url for url in (host.index, *host.extra) if indexes and url and not is_web(url)]
         wheelhouses = tuple(folder.as_uri() for folder in self._cache.wheels.wheelhouses())
         return self._compile(problem, Sources("".join(local[:1]), tuple(local[1:]), wheelhouses, not local))
 
     def on_index(
-        self, problem: Problem, wheelhouses: bool = True, fail_fast: bool = False
+        self, problem: SolveRequest, wheelhouses: bool = True, fail_fast: bool = False
     ) -> tuple[Link, ...]:
         sources = self._cache.solver.sources(self._default)
         if not wheelhouses:
-            sources = replace(sources, links=tuple(filter(urls.is_web, sources.links)))
+            sources = replace(sources, links=tuple(filter(is_web, sources.links)))
         try:
             return patiently(lambda: self._compile(problem, sources), fail_fast=fail_fast)
         except Unsolvable as error:
@@ -115,7 +117,7 @@ class Solver:
             except OutOfReach:
                 raise error from None
 
-    def _is_settled(self, problem: Problem, links: tuple[Link, ...]) -> bool:
+    def _is_settled(self, problem: SolveRequest, links: tuple[Link, ...]) -> bool:
         """Whether no new release on an index could change this solution."""
         lines = (*problem.requirements, *problem.constraints, *problem.overrides)
         exact = {line.lower().replace("_", "-") for line in lines}
@@ -124,11 +126,11 @@ class Solver:
         return all(
             link in chosen
             or f"{link.name}=={link.version}" in exact
-            or (link.url.startswith("file:") and urls.local_path(link.url).parent in wheelhouses)
+            or (link.url.startswith("file:") and local_path(link.url).parent in wheelhouses)
             for link in _files(links)
         )
 
-    def _compile(self, problem: Problem, sources: Sources) -> tuple[Link, ...]:
+    def _compile(self, problem: SolveRequest, sources: Sources) -> tuple[Link, ...]:
         with self._cache.files.scratch() as scratch:
             requirements = [*problem.requirements, *self._local_requirements(problem, scratch)]
             chosen = {build.link.name: build for build in problem.chosen or ()}
@@ -156,7 +158,7 @@ class Solver:
                 and Path(package.get("directory", {}).get("path", "")).name != "source"
             )
 
-    def _local_requirements(self, problem: Problem, scratch: Path) -> list[str]:
+    def _local_requirements(self, problem: SolveRequest, scratch: Path) -> list[str]:
         lines = []
         if problem.source:
             self._cache.checkout(problem.source, scratch / "source")

@@ -7,22 +7,23 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.version import Version
 
-from nightrig.cache import archives, git, urls
+from nightrig.cache import archives, git
 from nightrig.cache.cache import PatchError
+from nightrig.cache.urls import local_path, scrub
 from nightrig.cache.uv import Unsolvable
 from nightrig.errors import ConfigError
-from nightrig.places import builtin_folder
-from nightrig.resolve.builds import git_version, locked
-from nightrig.resolve.lookups import Lookups
+from nightrig.paths import builtin_folder
+from nightrig.resolve.memo import Memo
 from nightrig.resolve.requirements import GitLine, parse
-from nightrig.resolve.solver import Problem, Solver
+from nightrig.resolve.solver import Solver, SolveRequest
+from nightrig.resolve.wheel_metadata import git_version, locked
 from nightrig.values.device import Backend
 from nightrig.values.lock import Tree, Wheel
 from nightrig.values.suite import Source
 
 
 class Trees:
-    def __init__(self, lookups: Lookups, root: Path, notes: list[str]) -> None:
+    def __init__(self, lookups: Memo, root: Path, notes: list[str]) -> None:
         self._lookups = lookups
         self._cache = lookups.cache
         self._root = root
@@ -95,7 +96,7 @@ class Trees:
     def shown(self, location: str) -> str:
         """A location as a lock may name it."""
         if not os.path.isabs(location):
-            return urls.scrub(location)
+            return scrub(location)
         path = Path(location)
         return str(path.relative_to(self._root)) if path.is_relative_to(self._root) else path.name
 
@@ -111,7 +112,7 @@ class Trees:
         if git.is_remote(location):
             return self._cache.network.remember(location)
         if not self._path(location).exists():
-            raise ConfigError(f"{urls.scrub(location)} is neither the URL of a git repository nor a folder")
+            raise ConfigError(f"{scrub(location)} is neither the URL of a git repository nor a folder")
         return self._path(location).resolve().as_uri()
 
     def _git(self, location: str, ref: str, only: tuple[str, ...]) -> Tree:
@@ -130,16 +131,14 @@ class Trees:
 
     def _sdist(self, text: str, solver: Solver) -> Tree:
         requirement = parse(text, "source.pypi")
-        problem = Problem((str(requirement),), ("--no-deps", f"--no-binary={requirement.name}"))
+        problem = SolveRequest((str(requirement),), ("--no-deps", f"--no-binary={requirement.name}"))
         try:
             (link,) = solver.solve(problem, f"the source archive of {requirement.name}", self._notes)
         except (Unsolvable, ValueError) as error:
-            raise ConfigError(
-                f"source.pypi: there is no source archive of {urls.scrub(text)}: {error}"
-            ) from None
+            raise ConfigError(f"source.pypi: there is no source archive of {scrub(text)}: {error}") from None
         file = locked(self._lookups, link, "suite")
         if not file.url:
-            self._cache.add(urls.local_path(link.url))
+            self._cache.add(local_path(link.url))
         return Tree("pypi", file.url, file.name, version=file.version, sha256=file.sha256)
 
     def _archived(self, tree: Tree, part: str = ".") -> Tree:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.uv import Link, Unsolvable
-from nightrig.resolve.lookups import HOUR, Answer, Lookups, local_files
-from nightrig.resolve.solver import Problem, Solver
+from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
+from nightrig.resolve.solver import Solver, SolveRequest
 from nightrig.resolve.target import Target
 from nightrig.values.base import Value
 
@@ -25,10 +25,10 @@ class Tools(Value, frozen=True):
         return [text] if self.missing else []
 
 
-def find_tools(lookups: Lookups, target: Target, default_index: str) -> Tools:
+def find_tools(lookups: Memo, target: Target, default_index: str) -> Tools:
     solver = Solver(lookups, target, default_index)
 
-    def one_by_one(solve: Callable[[Problem], tuple[Link, ...]]) -> tuple[Link, ...]:
+    def one_by_one(solve: Callable[[SolveRequest], tuple[Link, ...]]) -> tuple[Link, ...]:
         links: tuple[Link, ...] = ()
         names: list[str] = []
         for name in TOOLS:
@@ -52,5 +52,5 @@ def find_tools(lookups: Lookups, target: Target, default_index: str) -> Tools:
     return lookups.remembered(["tools", target, lookups.surroundings(default_index)], Tools, ask)
 
 
-def _problem(*names: str) -> Problem:
-    return Problem(names, ("--only-binary=:all:",))
+def _problem(*names: str) -> SolveRequest:
+    return SolveRequest(names, ("--only-binary=:all:",))

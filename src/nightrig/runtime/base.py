@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say
 from nightrig.values.lock import Lock
 
@@ -26,7 +26,7 @@ class Runtime(Protocol):
 
     def run(
         self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
-    ) -> Ending:
+    ) -> AttemptExit:
         """Blocks while output appears in `outbox`. Within 4 s of a cancel, nothing is left running."""
 
     def sweep(self) -> None:
@@ -40,5 +40,5 @@ class Runtime(Protocol):
 class Detached(Protocol):
     """A runtime whose attempts go on when the orchestrator is killed."""
 
-    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> Ending | None:
+    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> AttemptExit | None:
         """Goes on with the `run` that had this outbox. None if that had not begun."""

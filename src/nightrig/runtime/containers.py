@@ -10,7 +10,7 @@ from nightrig.prepare import owner
 from nightrig.prepare.engine import Engine
 from nightrig.prepare.images import Images
 from nightrig.runtime import launch, settings
-from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
@@ -37,7 +37,7 @@ class DockerRuntime:
 
     def run(
         self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
-    ) -> Ending:
+    ) -> AttemptExit:
         try:
             image = prepared.place
             if attempt.order.interactive in ("gdb", "core"):
@@ -58,9 +58,9 @@ class DockerRuntime:
             )
             return launch.ending(attempt, self.engine.run(container, cancel), self.host)
         except Cancelled:
-            return Ending()
+            return AttemptExit()
         except (InfrastructureError, OSError) as error:
-            return Ending(error=str(error))
+            return AttemptExit(error=str(error))
         finally:
             self.engine.settle(cancel)
 

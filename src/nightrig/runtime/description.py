@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from nightrig.places import cache_folder
+from nightrig.paths import cache_folder
 from nightrig.prepare import dockerfile, steps
 from nightrig.prepare.container import ROOT, Container
 from nightrig.runtime import launch, settings

@@ -5,7 +5,7 @@ import functools
 import shutil
 from pathlib import Path
 
-from nightrig.places import PACKAGE
+from nightrig.paths import PACKAGE
 from nightrig.values.attempt import Order
 from nightrig.values.base import encode
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightrig.prepare import variables
-from nightrig.prepare.steps import UNFIT, Outcome, preamble
-from nightrig.values.attempt import Attempt, Ending
+from nightrig.prepare.steps import UNFIT, StepResult, preamble
+from nightrig.values.attempt import Attempt, AttemptExit
 from nightrig.values.host import Host
 
 _LIFELINE = """\
@@ -102,10 +102,10 @@ def notes(host: Host) -> tuple[str, ...]:
     )
 
 
-def ending(attempt: Attempt, outcome: Outcome, host: Host) -> Ending:
+def ending(attempt: Attempt, outcome: StepResult, host: Host) -> AttemptExit:
     """The agent exits 0 whatever the tests did. On a terminal, the status is that of the user's shell."""
     if outcome.status == 0 or (attempt.order.interactive and outcome.status != UNFIT):
-        return Ending(out_of_memory=outcome.out_of_memory)
+        return AttemptExit(out_of_memory=outcome.out_of_memory)
     if outcome.status == UNFIT:
         error = outcome.tail() or "the job's environment could not be entered"
     elif outcome.out_of_memory:
@@ -113,4 +113,4 @@ def ending(attempt: Attempt, outcome: Outcome, host: Host) -> Ending:
     else:
         how = f"signal {-outcome.status}" if outcome.status < 0 else f"status {outcome.status}"
         error = f"the job's supervisor ended early, with {how}\n{outcome.tail()}".strip()
-    return Ending(error=variables.masked(error, host), out_of_memory=outcome.out_of_memory)
+    return AttemptExit(error=variables.masked(error, host), out_of_memory=outcome.out_of_memory)

@@ -9,12 +9,12 @@ import threading
 from pathlib import Path
 
 from nightrig.cache import Cache
+from nightrig.concurrency import cancellable
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare import owner, process, variables
 from nightrig.prepare.environments import Environments
-from nightrig.prepare.waiting import cancellable
 from nightrig.runtime import launch
-from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
@@ -47,7 +47,7 @@ class LocalRuntime:
 
     def run(
         self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
-    ) -> Ending:
+    ) -> AttemptExit:
         try:
             with tempfile.TemporaryDirectory("", "nightrig-", _neutral_folder(), True) as work:
                 (Path(work) / "owner").write_text(owner.me())
@@ -58,9 +58,9 @@ class LocalRuntime:
                 finally:
                     _kill_leftovers(Path(work))
         except Cancelled:
-            return Ending()
+            return AttemptExit()
         except (InfrastructureError, OSError) as error:
-            return Ending(error=str(error))
+            return AttemptExit(error=str(error))
 
     def _run(
         self,
@@ -70,7 +70,7 @@ class LocalRuntime:
         outbox: Path,
         work: Path,
         cancel: threading.Event,
-    ) -> Ending:
+    ) -> AttemptExit:
         outbox.mkdir(parents=True, exist_ok=True)
         (work / "tmp").mkdir()
         if source := prepared.lock.source:

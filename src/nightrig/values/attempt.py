@@ -99,7 +99,7 @@ class Prepared(Value, frozen=True):
     notes: tuple[str, ...] = ()
 
 
-class Ending(Value, frozen=True):
+class AttemptExit(Value, frozen=True):
     """How an attempt ended, as seen from outside it."""
 
     error: str = ""

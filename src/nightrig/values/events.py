@@ -81,6 +81,12 @@ class Result(_Event, frozen=True, tag="result"):
     """Head and tail of what a test that did not pass printed."""
     crash: str = ""
     """The `Crash.name` with its evidence."""
+    used_device: bool | None = None
+    """Whether the test worked on the device. None where that cannot be observed."""
+    ran: bool = True
+    """False for an outcome that was decided without running the test, as by `xfail(run=False)`."""
+    teardown: str = ""
+    """The error that the test's teardown raised, whatever the outcome of the test itself."""
 
 
 class Check(_Event, frozen=True, tag="check"):

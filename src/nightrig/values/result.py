@@ -39,6 +39,10 @@ class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The first run of the unbroken series in which it has failed, if history has one."""
     earlier: tuple[Result, ...] = ()
     """The tries before the last."""
+    used_device: bool | None = None
+    """Whether the test worked on the device. None, and absent from JSON, where that cannot be observed."""
+    was: str = ""
+    """The failure that the baseline recorded, if the test now fails in another way."""
 
 
 class Group(Value, frozen=True):
@@ -94,6 +98,8 @@ class JobResult(Value, frozen=True):
     verdict: Verdict
     counts: dict[str, int] = {}
     """By outcome; only those that occur."""
+    passed_on_device: int | None = None
+    """How many of the passed tests worked on the device. None where that cannot be observed."""
     reasons: tuple[str, ...] = ()
     """Why the job is not green, other than its failed tests."""
     notes: tuple[str, ...] = ()

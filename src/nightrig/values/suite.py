@@ -42,6 +42,7 @@ class Variation(Value, frozen=True):
     commands: dict[str, str | Command] | None = None
     expect: tuple[str, ...] | None = None
     min_tests: Annotated[int, Meta(ge=0)] | None = None
+    min_device_tests: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Suite(Value, frozen=True):
@@ -63,6 +64,9 @@ class Suite(Value, frozen=True):
     fail_on_flaky: Annotated[bool, doc("Fail the job if a test passes only on a retry.")] = False
     max_crashes: Annotated[int, Meta(ge=1), doc("Consecutive crashes after which the rest is not run.")] = 10
     min_tests: Annotated[int, Meta(ge=0), doc("Fewer executed tests fail the job.")] = 1
+    min_device_tests: Annotated[
+        int, Meta(ge=0), doc("An accelerator job fails if fewer tests than this pass on the device.")
+    ] = 0
     baseline: Annotated[str, doc("Known failures, relative to matrix.yaml.")] = ""
     uses_device: Annotated[bool, doc("Fail an accelerator job that never touches the device.")] = True
     devices: Annotated[int, Meta(ge=1), doc("Chips for the job, or for each shard.")] = 1

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from nightrig.prepare.waiting import in_background
+from nightrig.concurrency import in_background
 from nightrig.runtime.kubernetes.api import Api, Object, Refused
 
 _LABEL = "nightrig.batch"

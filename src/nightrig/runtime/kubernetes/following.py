@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightrig.errors import Cancelled, InfrastructureError
-from nightrig.prepare.steps import LOG_LIMIT, Outcome
+from nightrig.prepare.steps import LOG_LIMIT, StepResult
 from nightrig.runtime import launch
 from nightrig.runtime.kubernetes import manifests, transfer
 from nightrig.runtime.kubernetes.api import Api, Refused
 from nightrig.runtime.kubernetes.manifests import COURIER, JOB
 from nightrig.runtime.kubernetes.pods import Pod, Pods
-from nightrig.values.attempt import Attempt, Ending
+from nightrig.values.attempt import Attempt, AttemptExit
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 
@@ -64,7 +64,7 @@ class Follower:
                 self._await_containers(pod, waited)
             self._pause(self.pods.pace)
 
-    def ending(self, parcel: Callable[[Pod], bytes] | None) -> Ending:
+    def ending(self, parcel: Callable[[Pod], bytes] | None) -> AttemptExit:
         """Hands over the input if the pod lacks it, and fetches the output until there is no more."""
         fetched = self._fetch((lambda: parcel(self._pod())) if parcel else None)
         ended = self._pod().state(JOB, "terminated")
@@ -140,39 +140,39 @@ class Follower:
                 self._tell(f"running on node {pod.node}")
         return False
 
-    def _own_ending(self) -> Ending:
+    def _own_ending(self) -> AttemptExit:
         ended = self._pod().state(JOB, "terminated") or {}
         log = ended.get("message", "")
         with contextlib.suppress(FileNotFoundError), (self.outbox / manifests.LAUNCH_LOG).open("rb") as file:
             log += file.read(LOG_LIMIT).decode(errors="replace")
-        outcome = Outcome(ended["exitCode"], log, ended.get("reason") == "OOMKilled")
+        outcome = StepResult(ended["exitCode"], log, ended.get("reason") == "OOMKilled")
         return launch.ending(self.attempt, outcome, self.host)
 
-    def _loss(self, pod: Pod) -> Ending:
+    def _loss(self, pod: Pod) -> AttemptExit:
         where = f"pod {pod.name}" + f" on node {pod.node}" * bool(pod.node)
         if pod.disruption:
-            return Ending(error=f"{where} was evicted ({pod.disruption})", resumable=True)
+            return AttemptExit(error=f"{where} was evicted ({pod.disruption})", resumable=True)
         if pod.deleted:
             return self._deletion(where)
         if pod.failure and pod.failure[0]:
             # If a node turns a pod away, say because a chip has just failed, another may take it.
-            return Ending(error=f"{where} failed ({': '.join(pod.failure)})", resumable=not pod.started)
+            return AttemptExit(error=f"{where} failed ({': '.join(pod.failure)})", resumable=not pod.started)
         ended = pod.state(COURIER, "terminated") or {}
         if ended.get("exitCode") == manifests.ORPHANED:
             error = (
                 f"{where} stopped itself, having heard nothing from nightrig for kubernetes.orphan_timeout"
             )
-            return Ending(error=error, resumable=True)
+            return AttemptExit(error=error, resumable=True)
         how = f"{ended.get('reason', 'no reason given')} {ended.get('message', '')}".strip()
-        return Ending(error=f"{where} lost its {COURIER} container before the output was fetched: {how}")
+        return AttemptExit(error=f"{where} lost its {COURIER} container before the output was fetched: {how}")
 
-    def _deletion(self, where: str) -> Ending:
+    def _deletion(self, where: str) -> AttemptExit:
         job = self.api.job(self.name)
         if not job or "deletionTimestamp" in job["metadata"]:
-            return Ending(error=f"Job {self.name} was deleted from the cluster")
+            return AttemptExit(error=f"Job {self.name} was deleted from the cluster")
         if any(each.get("reason") == "DeadlineExceeded" for each in job["status"].get("conditions", ())):
-            return Ending(error=f"Job {self.name} passed its deadline, which counts its wait for a node")
-        return Ending(error=f"{where} was deleted", resumable=True)
+            return AttemptExit(error=f"Job {self.name} passed its deadline, which counts its wait for a node")
+        return AttemptExit(error=f"{where} was deleted", resumable=True)
 
     def _pod(self) -> Pod:
         pod = self.pods.of(self.name)

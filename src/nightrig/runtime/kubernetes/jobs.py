@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from nightrig.cache import Cache
+from nightrig.concurrency import in_background
 from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
 from nightrig.prepare import variables
 from nightrig.prepare.engine import Engine
 from nightrig.prepare.images import Images
-from nightrig.prepare.waiting import in_background
 from nightrig.runtime import launch, settings
 from nightrig.runtime.kubernetes import manifests, transfer
 from nightrig.runtime.kubernetes.api import Api, Refused
@@ -21,7 +21,7 @@ from nightrig.runtime.kubernetes.batch import Batch
 from nightrig.runtime.kubernetes.driver import required_driver
 from nightrig.runtime.kubernetes.following import Follower
 from nightrig.runtime.kubernetes.pods import Pod, Pods
-from nightrig.values.attempt import Attempt, Ending, Prepared
+from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say, write_atomically
 from nightrig.values.events import Facts, event_line
 from nightrig.values.host import Host
@@ -95,16 +95,16 @@ class KubernetesRuntime:
 
     def run(
         self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
-    ) -> Ending:
+    ) -> AttemptExit:
         if attempt.order.interactive:
-            return Ending(error="a terminal cannot be attached to a Job: use --runtime docker")
+            return AttemptExit(error="a terminal cannot be attached to a Job: use --runtime docker")
         name = manifests.new_name(attempt.lock.job)
         job = manifests.job(name, attempt, prepared.place, self._host)
         say = self._voices.get(attempt.lock.job, lambda _: None)
         write_atomically(outbox / _NAME_FILE, name.encode())
         created = in_background(lambda: self._batch(cancel).create(job))
 
-        def work() -> Ending:
+        def work() -> AttemptExit:
             if secret := manifests.secret(created.result(), self._host):
                 self._api.create_secret(secret)
             follower = self._follower(attempt, name, outbox, say, cancel)
@@ -113,16 +113,16 @@ class KubernetesRuntime:
 
         return self._see_through(name, work, cancel, created)
 
-    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> Ending | None:
+    def rejoin(self, attempt: Attempt, outbox: Path, say: Say, cancel: threading.Event) -> AttemptExit | None:
         if not (outbox / _NAME_FILE).is_file():
             return None
         name = (outbox / _NAME_FILE).read_text()
 
-        def work() -> Ending:
+        def work() -> AttemptExit:
             follower = self._follower(attempt, name, outbox, say, cancel)
             pod = follower.pods.of(name)
             if not pod or not pod.started:
-                return Ending(error=f"Job {name} had no running pod when the run was resumed")
+                return AttemptExit(error=f"Job {name} had no running pod when the run was resumed")
             say(f"reattaching to Job {name}")
             return follower.ending(None)
 
@@ -160,10 +160,10 @@ class KubernetesRuntime:
     def _see_through(
         self,
         name: str,
-        work: Callable[[], Ending],
+        work: Callable[[], AttemptExit],
         cancel: threading.Event,
         created: Future[Any] | None = None,
-    ) -> Ending:
+    ) -> AttemptExit:
         """However `work` ends, the Job is deleted. A cancel waits for no request but that one."""
         batch = self._batch(cancel)
         cancelled = batch.cancelled
@@ -180,6 +180,6 @@ class KubernetesRuntime:
         wait([deleting, cancelled], return_when=FIRST_COMPLETED)
         wait([working, deleting], _CANCEL_SECONDS)
         try:
-            return Ending() if interrupted else cast(Ending, working.result())
+            return AttemptExit() if interrupted else cast(AttemptExit, working.result())
         except (NightrigError, OSError) as error:
-            return Ending(error=variables.masked(str(error), self._host))
+            return AttemptExit(error=variables.masked(str(error), self._host))

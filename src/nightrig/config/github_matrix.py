@@ -1,0 +1,56 @@
+"""Jobs as a GitHub Actions matrix: which runner each needs, and never more legs than GitHub allows."""
+
+import math
+from collections.abc import Sequence
+
+from nightrig.config.cells import driver_word
+from nightrig.errors import ConfigError
+from nightrig.values.job import Job
+
+MAX_LEGS = 256
+_HOSTED = ("ubuntu-latest",)
+_ARCHITECTURES = {"x86_64": "X64", "aarch64": "ARM64"}
+_PREPARING_MINUTES = 240
+"""A leg's time beyond its suites' own limits: for images, a backend's build, a free chip and uploads."""
+_MAX_MINUTES = 5 * 24 * 60
+
+Labels = tuple[str, ...]
+
+
+def runner_labels(job: Job) -> Labels:
+    labels = job.device.host.runner_labels
+    if not labels:
+        return _HOSTED
+    if "arch" in job.axes:
+        labels += (_ARCHITECTURES[job.axes["arch"]],)
+    if job.axes.get("driver"):
+        labels += (f"driver-{driver_word(job.axes['driver'])}",)
+    return labels
+
+
+def github_matrix(jobs: Sequence[Job]) -> dict[str, list[dict[str, object]]]:
+    """One leg for each job; past the limit, jobs that need the same runner share legs."""
+    groups: dict[Labels, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(runner_labels(job), []).append(job)
+    if len(groups) > MAX_LEGS:
+        raise ConfigError(f"the jobs need {len(groups)} kinds of runner, and GitHub allows {MAX_LEGS} legs")
+    size = 1
+    while sum(math.ceil(len(group) / size) for group in groups.values()) > MAX_LEGS:
+        size += 1
+    legs = [
+        _leg(group[start : start + size], labels)
+        for labels, group in groups.items()
+        for start in range(0, len(group), size)
+    ]
+    return {"include": legs}
+
+
+def _leg(jobs: list[Job], labels: Labels) -> dict[str, object]:
+    minutes = sum(_PREPARING_MINUTES + math.ceil(job.suite.timeout.job / 60) for job in jobs)
+    return {
+        "name": jobs[0].id + (f"-and-{len(jobs) - 1}-more" if jobs[1:] else ""),
+        "jobs": ",".join(job.id for job in jobs),
+        "runner": list(labels),
+        "minutes": min(minutes, _MAX_MINUTES),
+    }

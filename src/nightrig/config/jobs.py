@@ -1,0 +1,199 @@
+"""Which backend fits a cell: a release from the vendor's table, or a build from source."""
+
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from nightrig.config.cells import combinations, job_id, with_values
+from nightrig.config.matrix import load_matrix, value_problem
+from nightrig.config.overrides import split_target, swapped_backend, swapped_suite
+from nightrig.config.project import Folder, Project
+from nightrig.errors import ConfigError, suggest
+from nightrig.templates import TemplateError, device_for, filled, suite_for
+from nightrig.values.device import Backend, Device
+from nightrig.values.job import Axes, Grid, Indexes, Job
+from nightrig.values.plan import Choice
+
+VERSION = re.compile(r"\d+(\.\d+)+[\w.+]*")
+
+
+def choose_backend(device: Device, settings: Axes) -> tuple[Backend | None, str, tuple[str, ...]]:
+    """The backend, its release (empty for a build from source), and what the run should say of it."""
+    backend, torch, asked = device.backend, settings["torch"], settings.get("backend", "")
+    if backend is None or torch == "none":
+        if asked:
+            raise ConfigError(f"{settings['device']} with torch {torch} has no backend to set to {asked}")
+        return None, "", ()
+    if VERSION.fullmatch(asked):
+        return backend, asked, ()
+    if asked:
+        return swapped_backend(backend, asked), "", ()
+    if torch.startswith("nightly") or not device.releases:
+        return backend, "", ()
+    release = re.sub(r"^(\d+\.\d+)$", r"\1.0", torch.partition("+")[0])
+    rows = [
+        r for r in device.releases if all(settings.get(a, "").lower() == v.lower() for a, v in r.when.items())
+    ]
+    for row in rows:
+        if release in row.torch:
+            return backend, row.torch[release], (row.note,) if row.note else ()
+    if _source_accepts(backend, release):
+        return backend, "", ()
+    raise ConfigError(_refusal(device, backend, settings, release, [t for row in rows for t in row.torch]))
+
+
+def _source_accepts(backend: Backend, torch: str) -> bool:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        return bool(backend.source_torch) and SpecifierSet(backend.source_torch).contains(torch, True)
+    except InvalidSpecifier:
+        raise ConfigError(
+            f"source_torch: {backend.source_torch!r} is not a specifier such as >=2.13"
+        ) from None
+
+
+def _refusal(device: Device, backend: Backend, settings: Axes, torch: str, fitting: list[str]) -> str:
+    def named(axes: Axes) -> str:
+        return " ".join(f"{axis} {value}" for axis, value in axes.items())
+
+    cell = named({axis: settings.get(axis, "") for row in device.releases for axis in row.when})
+    elsewhere = [named(row.when) for row in device.releases if torch in row.torch and not row.note]
+    return (
+        f"no {backend.package} release fits torch {torch} on {cell}."
+        + (f" {cell} takes torch {', '.join(fitting)}." if fitting else "")
+        + (f" torch {torch} needs {' or '.join(elsewhere)}." if elsewhere else "")
+        + " Exclude the cell, or choose the backend yourself with the axis `backend: VERSION`"
+    )
+
+
+class _Cell(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def axes(self) -> Axes: ...
+
+
+C = TypeVar("C", bound=_Cell)
+
+
+def matrix_devices(project: Project) -> list[str]:
+    return list(load_matrix(project)[0])
+
+
+def find_jobs(project: Project, choice: Choice) -> list[Job]:
+    grids, indexes = _grids(project, choice)
+    cells: dict[str, tuple[Axes, Grid]] = {}
+    for device, grid in grids.items():
+        grid = with_values(with_values(grid, "suite", choice.suites), "torch", choice.torches)
+        for cell in combinations(grid):
+            axes = _complete({"device": device, **cell}, grid)
+            other, _ = cells.setdefault(job_id(axes), (axes, grid))
+            if other != axes:
+                raise ConfigError(f"{grid.where}: {other} and {axes} get the same id: rename one value")
+    _check_only(choice.only, list(cells))
+    jobs = [_job(project, choice, indexes, name, *cells[name]) for name in choice.only or cells]
+    if not jobs:
+        raise ConfigError(f"{project.matrix_file}: no job is left: look at `exclude`, --suite and --torch")
+    for axis, values in _chosen(choice) if not choice.only else ():
+        for value in set(values) - {job.axes[axis] for job in jobs}:
+            raise ConfigError(
+                f"{project.matrix_file}: no job is left for --{axis} {value}: look at `exclude`"
+            )
+    if choice.backend and not any(_takes(project.device(job.axes["device"]), choice.backend) for job in jobs):
+        raise ConfigError(f"no selected job has a backend that --backend {choice.backend} can replace")
+    suites = {job.axes["suite"] for job in jobs}
+    for target, _ in map(split_target, choice.sources + choice.patches):
+        if target and target not in suites:
+            raise ConfigError(f"no selected job has the suite {target!r}; {suggest(target, suites)}")
+    return jobs
+
+
+def select(jobs: Sequence[C], choice: Choice) -> list[C]:
+    """Those of a saved plan's jobs that the command line asks for."""
+    _check_only(choice.only, [job.id for job in jobs])
+    chosen = [job for job in jobs if not choice.only or job.id in choice.only]
+    for axis, values in _chosen(choice):
+        present = {job.axes[axis] for job in chosen if axis in job.axes}
+        for value in set(values) - present:
+            raise ConfigError(
+                f"the plan has no job with {axis} {value!r}; it has: {', '.join(sorted(present))}"
+            )
+        chosen = [job for job in chosen if not values or job.axes.get(axis) in values]
+    return chosen
+
+
+def _chosen(choice: Choice) -> list[tuple[str, tuple[str, ...]]]:
+    return [("device", choice.devices), ("suite", choice.suites), ("torch", choice.torches)]
+
+
+def _check_only(only: tuple[str, ...], ids: list[str]) -> None:
+    for name in set(only) - set(ids):
+        listed = "".join(f"\n  {known}" for known in ids[:50]) + ("\n  ..." if len(ids) > 50 else "")
+        raise ConfigError(f"no job {name!r}. The jobs are:{listed}")
+
+
+def _grids(project: Project, choice: Choice) -> tuple[dict[str, Grid], Indexes]:
+    """With --device, --suite and --torch all given, a job needs no entry in the matrix, and no matrix."""
+    for axis, values in (("suite", choice.suites), ("torch", choice.torches)):
+        for value in values:
+            if problem := value_problem(project, axis, value):
+                raise ConfigError(f"--{axis}: {problem}")
+    spelled_out = bool(choice.devices and choice.suites and choice.torches)
+    grids, indexes = (
+        ({}, Indexes()) if spelled_out and not project.matrix_file.exists() else load_matrix(project)
+    )
+    for device in choice.devices:
+        if device not in project.names("images"):
+            raise ConfigError(
+                f"--device: {project.unknown('images', device)} The matrix has: {', '.join(grids)}"
+            )
+        if device not in grids and not spelled_out:
+            raise ConfigError(
+                f"the matrix has no {device} job, only jobs for: {', '.join(grids) or 'no device'}."
+                " Add one, or also pass --suite and --torch"
+            )
+    return {device: grids.get(device, Grid({})) for device in choice.devices or grids}, indexes
+
+
+def _complete(axes: Axes, grid: Grid) -> Axes:
+    for axis, example in (("torch", "`torch: nightly` (or `none`)"), ("suite", "`suite: NAME`")):
+        if axis not in axes:
+            raise ConfigError(f"{grid.where}: the job {axes} has no {axis}: add {example}")
+    return axes
+
+
+def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Axes, grid: Grid) -> Job:
+    profile = project.device(axes["device"])
+    host = {"python": f"{sys.version_info.major}.{sys.version_info.minor}", "arch": host_arch()}
+    settings = host | profile.axes | axes
+    suite = swapped_suite(axes["suite"], project.suite(axes["suite"]), choice.sources, choice.patches)
+    filling: tuple[Folder, str] = "images", axes["device"]
+    try:
+        device = device_for(profile, settings)
+        filling = "pipelines", axes["suite"]
+        suite_for(suite, device.type, settings)
+    except TemplateError as error:
+        raise ConfigError(f"{project.locate(*filling, error.text)}: {error}") from None
+    try:
+        asked = {"backend": choice.backend} if _takes(device, choice.backend) else {}
+        backend, release, notes = choose_backend(device, settings | asked)
+        indexes = filled(indexes, settings | {"variant": device.variant})
+    except ConfigError as error:
+        raise ConfigError(f"{grid.where}: {name}: {error}") from None
+    device = replace(device, backend=backend)
+    template = project.template(device.template)
+    return Job(name, axes, settings, suite, device, release, indexes, project.root, template, notes)
+
+
+def _takes(device: Device, backend: str) -> bool:
+    """A bare ref is for backends that have a repository."""
+    return bool(backend and device.backend and (device.backend.git or not backend.startswith("@")))
+
+
+def host_arch() -> str:
+    return {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())

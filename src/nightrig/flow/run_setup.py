@@ -1,0 +1,164 @@
+"""The three ways into a run: from the matrix, from a saved plan, or from where an earlier one stopped."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nightrig import devices
+from nightrig.config.jobs import find_jobs, matrix_devices, select
+from nightrig.config.project import Project
+from nightrig.errors import ConfigError
+from nightrig.flow.planning import new_plan
+from nightrig.flow.run_folder import RunFolder, read_plan
+from nightrig.flow.stores import open_run
+from nightrig.store import Store
+from nightrig.values.attempt import Shard
+from nightrig.values.base import digest
+from nightrig.values.job import Job
+from nightrig.values.plan import Choice, Plan
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """The command line of `run`."""
+
+    matrix: Path | None = None
+    choice: Choice = Choice()  # noqa: RUF009
+    plan: str = ""
+    resume: Path | None = None
+    out: Path | None = None
+    store: str = ""
+    runtime: str = ""
+    shard: Shard | None = None
+    parallel: int = 0
+    device_ids: tuple[str, ...] = ()
+    control_seconds: float = 300
+    bisect_seconds: float = 0
+    rerun_disabled: bool = False
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    project: Project
+    plan: Plan
+    folder: Path
+    jobs: tuple[Job, ...] = ()
+    """Those that still have to be resolved."""
+    source: Store | None = None
+    """The saved plan whose locks are copied."""
+    in_place: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def open_request(request: RunRequest) -> RunSetup:
+    if request.resume:
+        return _resumed(request, request.resume)
+    return _from_plan(request) if request.plan else _from_matrix(request)
+
+
+def _from_matrix(request: RunRequest) -> RunSetup:
+    project, choice = Project.find(request.matrix), request.choice
+    notes: tuple[str, ...] = ()
+    if not (choice.devices or choice.only):
+        device, notes = _host_device(project)
+        choice = replace(choice, devices=(device,))
+    jobs = find_jobs(project, choice)
+    plan = _with_options(new_plan(project, jobs, choice), request)
+    return RunSetup(project, plan, request.out or _default_folder(plan), tuple(jobs), notes=notes)
+
+
+def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
+    """Of the matrix's devices, the one that this host has. A host whose driver died looks like a CPU's."""
+    profiles = {name: project.device(name) for name in matrix_devices(project)}
+    if not profiles:
+        raise ConfigError(f"{project.matrix_file} has no job: add a device under `matrix`")
+    if len(profiles) == 1:
+        return next(iter(profiles)), ()
+    found = devices.host_device(profiles)
+    real = [name for name, profile in profiles.items() if profile.type != "cpu" and not profile.simulated]
+    if found not in profiles:
+        return [*real, *profiles][0], ()  # The check of the host then says what is missing.
+    if found in real or not real:
+        return found, ()
+    return found, (f"this host has no {' or '.join(real)} chip, so only the cpu jobs run; --device chooses",)
+
+
+def _from_plan(request: RunRequest) -> RunSetup:
+    if request.choice.is_experiment:
+        raise ConfigError("a saved plan's sources are locked: give --source, --patch and --backend to `plan`")
+    project = Project.find(request.matrix)
+    source = open_run(request.plan, project.host())
+    saved = read_plan(source)
+    jobs = tuple(select(saved.jobs, request.choice))
+    ids = [job.id for job in jobs]
+    some = "" if len(jobs) == len(saved.jobs) else ids[0] if len(ids) == 1 else digest(ids)[:8]
+    plan = _with_options(replace(saved, jobs=jobs, shard=None, part=some, store=""), request)
+    folder = request.out or _default_folder(plan)
+    if os.path.abspath(folder) != source.url:
+        return RunSetup(project, plan, folder, source=source)
+    if plan.part or source.exists("run.json"):
+        raise ConfigError(f"running in {folder} would change the saved plan: choose another --out")
+    return RunSetup(project, plan, folder, in_place=True)
+
+
+def _resumed(request: RunRequest, folder: Path) -> RunSetup:
+    plan = read_plan(RunFolder(folder).store)
+    refuse_repro(plan, str(folder))
+    elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
+    if request.plan or elsewhere or request.shard not in (None, plan.shard):
+        raise ConfigError("--resume goes on with the run as it was begun: drop --plan, --out and --shard")
+    if not _asks_for(request, plan):
+        raise ConfigError(
+            f"--resume goes on with the jobs that {folder} began with: drop the options that choose others"
+        )
+    began = Path(plan.matrix)
+    project = Project.find(request.matrix or (began if began.is_file() else None))
+    plan = replace(
+        plan, store=_absolute(request.store) or plan.store, runtime=request.runtime or plan.runtime or "auto"
+    )
+    unlocked = tuple(job.id for job in plan.jobs if not RunFolder(folder).job(job.id).lock())
+    jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
+    return RunSetup(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def refuse_repro(plan: Plan, place: str) -> None:
+    if plan.choice.repeats:
+        raise ConfigError(
+            f"{place} is a repro, which is not judged as a run: use the run {plan.choice.repeats}"
+        )
+
+
+def _asks_for(request: RunRequest, plan: Plan) -> bool:
+    """The first command line may be repeated. Other choices would get a verdict on jobs they do not name."""
+    asked, began = request.choice, plan.choice
+    swaps = (asked.sources, began.sources), (asked.patches, began.patches), (asked.backend, began.backend)
+    return (
+        all(not now or now == then for now, then in swaps)
+        and request.rerun_disabled <= plan.rerun_disabled
+        and len(select(plan.jobs, asked)) == len(plan.jobs)
+    )
+
+
+def _with_options(plan: Plan, request: RunRequest) -> Plan:
+    shard = request.shard if request.shard and request.shard.count > 1 else None
+    return replace(
+        plan,
+        shard=shard,
+        part="-".join(filter(None, [plan.part, f"{shard.index}of{shard.count}" if shard else ""])),
+        rerun_disabled=request.rerun_disabled,
+        runtime=request.runtime or "auto",
+        store=_absolute(request.store),
+    )
+
+
+def _absolute(store: str) -> str:
+    return os.path.abspath(os.path.expanduser(store)) if store and "://" not in store else store
+
+
+def _default_folder(plan: Plan) -> Path:
+    return RUNS / "-".join(filter(None, [plan.id, plan.part]))

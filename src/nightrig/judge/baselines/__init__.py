@@ -1,0 +1,1 @@
+"""Reads baselines of known failures, compares results with them, and updates them."""

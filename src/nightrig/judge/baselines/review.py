@@ -1,0 +1,74 @@
+"""Holds a baseline against the results of the jobs that use it."""
+
+import datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nightrig.agent.matching import Disabled, Patterns
+from nightrig.judge.baselines.reading import applies, holds, malformed_keys
+from nightrig.values.baseline import Baseline, Entry
+from nightrig.values.job import Axes
+from nightrig.values.result import PASSING, JobResult, Outcome
+
+Hits = dict[tuple[str, bool], set[Outcome]]
+"""For each id, glob or disabled key, with its entry's `exact`: the outcomes of the tests that it matches."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One job of a run, with the settings that conditions are matched against."""
+
+    job: JobResult
+    settings: Axes
+
+    def hits(self, entries: Iterable[Entry]) -> Hits:
+        own = [entry for entry in entries if applies(entry, self.settings)]
+        wide = self._hits(Patterns, (key for entry in own if not entry.exact for key in entry.tests))
+        wide |= self._hits(Disabled, (key for entry in own for key in entry.disabled))
+        found: Hits = {(key, False): outcomes for key, outcomes in wide.items()}
+        if exact := {key for entry in own if entry.exact for key in entry.tests}:
+            # A file that could not be collected has passed once its tests are there.
+            files = exact.intersection(test.id.partition("::")[0] for test in self.job.tests)
+            found |= {(file, True): {"passed"} for file in files}
+            found |= {(test.id, True): {test.outcome} for test in self.job.tests if test.id in exact}
+        return found
+
+    def _hits(
+        self, matcher: Callable[[dict[str, str]], Patterns | Disabled], keys: Iterable[str]
+    ) -> dict[str, set[Outcome]]:
+        """A matcher names one key for a test, so keys that another hides are found in a further round."""
+        left, tests = dict.fromkeys(keys, ""), self.job.tests
+        found: dict[str, set[Outcome]] = {}
+        while left and tests:
+            match = matcher(left).match
+            matched = [(test, key) for test in tests if (key := match(test.id)) is not None]
+            for test, key in matched:
+                found.setdefault(key, set()).add(test.outcome)
+            left = {key: "" for key in left if key not in found}
+            tests = tuple(test for test, _ in matched)
+        return found
+
+
+def findings(baseline: Baseline, jobs: Sequence[Observed], today: datetime.date) -> Iterator[tuple[str, str]]:
+    """Each key that needs a look, and why. An entry for jobs that were not in the run is not judged."""
+    malformed = dict.fromkeys(malformed_keys(baseline))
+    yield from ((key, "is malformed: write `test_name (__main__.ClassName)`") for key in malformed)
+    hits = [(each, each.hits(baseline.known)) for each in jobs]
+    for entry in baseline.known:
+        keys = [key for key in entry.tests + entry.disabled if key not in malformed]
+        own = [found for each, found in hits if applies(entry, each.settings)]
+        if entry.expired(today):
+            yield from ((key, f"expired on {entry.expires}") for key in keys)
+        elif axis := _unknown_axis(entry, jobs):
+            yield from ((key, f"depends on the axis `{axis}`, which no job of the run has") for key in keys)
+        elif own:
+            for key in keys:
+                outcomes = {outcome for found in own for outcome in found.get((key, entry.exact), ())}
+                if outcomes <= PASSING:
+                    yield key, "matches only tests that pass" if outcomes else "matches nothing"
+
+
+def _unknown_axis(entry: Entry, jobs: Sequence[Observed]) -> str:
+    unknown = [axis for axis in entry.when if not any(axis in each.settings for each in jobs)]
+    rest = {axis: values for axis, values in entry.when.items() if axis not in unknown}
+    return unknown[0] if unknown and any(holds(rest, each.settings) for each in jobs) else ""
