@@ -5,8 +5,8 @@ import sys
 import pytest
 import zstandard
 
-from nightrig.agent import cores, stacks
-from nightrig.agent.elf import read_core
+from nightrig.agent.crashes import cores, stacks
+from nightrig.agent.crashes.cores import read_core
 from nightrig.values.events import Crash
 from nightrig.values.host import Cores
 from nightrig.values.suite import Command, Timeouts

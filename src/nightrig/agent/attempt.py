@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -11,12 +12,11 @@ import tempfile
 import threading
 from pathlib import Path
 
-from nightrig.agent import packages, preflight, tree
+from nightrig.agent import packages, preflight, process_tree
 from nightrig.agent.commands import run_commands
 from nightrig.agent.events import Events
 from nightrig.agent.job import CheckFailed, DeviceLost, Job
 from nightrig.agent.supervisor import run_suite
-from nightrig.agent.tables import write_tables
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CANCELLED = 130
@@ -28,7 +28,7 @@ class _Cancelled(BaseException):
 
 
 def main(inbox: Path, outbox: Path) -> int:
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     outbox.mkdir(parents=True, exist_ok=True)
     events = Events(outbox / "events.jsonl")
     scratch = Path(tempfile.mkdtemp(prefix="nightrig-agent-"))
@@ -46,7 +46,7 @@ def main(inbox: Path, outbox: Path) -> int:
         return _INFRASTRUCTURE
     finally:
         _ignore_stop_signals()
-        tree.kill()
+        process_tree.kill()
         shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -66,7 +66,7 @@ def _attempt(job: Job) -> None:
     except DeviceLost as failure:
         job.events.write("infrastructure", message=str(failure))
         job.tell(failure)
-    tree.kill()
+    process_tree.kill()
     job.output.cut()
     write_tables(job)
     job.events.write("end", faults=job.events.faults, **job.met())
@@ -84,7 +84,7 @@ def _prepare(job: Job) -> None:
         if order.setup:
             preflight.run_setup(job)
             packages.require_torch(job, "after set-up")
-            job.trail.forget_device()
+            job.process_log.forget_device()
         facts["toolkit"] = preflight.toolkit_version(job)
         if not order.interactive:
             facts["device_name"] = preflight.require_device(job, children=True)
@@ -130,3 +130,29 @@ def _stop_when_asked() -> None:
 def _ignore_stop_signals() -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+
+
+_LARGEST = 16 << 20
+
+
+def write_tables(job: Job) -> None:
+    for path in sorted(job.artifacts.glob("*.table.json")):
+        try:
+            table = _read(path)
+        except (OSError, ValueError, RecursionError) as error:
+            job.output.say(f"--- {path.name} is left out of the summary: {error}")
+        else:
+            job.events.write("table", **table)
+
+
+def _read(path: Path) -> dict[str, object]:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > _LARGEST:
+        raise ValueError(f"it must be a plain file of at most {_LARGEST >> 20} MiB")
+    table = json.loads(path.read_bytes())
+    if not isinstance(table, dict) or not isinstance(table.get("rows"), list):
+        raise ValueError("it must be an object with `title`, `columns` and `rows`")
+    title, columns, rows = table.get("title"), table.get("columns"), table["rows"]
+    for cells in ([title], columns, *rows):
+        if not isinstance(cells, list) or not all(isinstance(cell, str) for cell in cells):
+            raise ValueError("its title and every cell must be strings")
+    return {"title": title, "columns": columns, "rows": rows}

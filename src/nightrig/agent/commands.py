@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 
 from nightrig.agent import preflight
+from nightrig.agent.crashes.fatal_handler import FATAL_SIGNALS
 from nightrig.agent.events import FAILING, Result
 from nightrig.agent.job import Job
 from nightrig.agent.ledger import Ledger
 from nightrig.agent.order import Command
 from nightrig.agent.output import Search
-from nightrig.agent.parking import FATAL
-from nightrig.agent.process import Ending, Process
+from nightrig.agent.process import Process, ProcessExit
 from nightrig.agent.text import last_line
 
-_SHELL_DEATHS = {128 + number for number in (*FATAL, signal.SIGKILL)}
+_SHELL_DEATHS = {128 + number for number in (*FATAL_SIGNALS, signal.SIGKILL)}
 
 
 def command_of(test: str, commands: dict[str, Command]) -> str:
@@ -87,17 +87,17 @@ def _with_cases(ledger: Ledger, result: Result, report: Path, shown: str) -> tup
     return result, any(outcome in FAILING for outcome in last.values())
 
 
-def _result(job: Job, process: Process, ending: Ending, name: str, expected: Search) -> Result:
+def _result(job: Job, process: Process, ending: ProcessExit, name: str, expected: Search) -> Result:
     if ending.timed_out or ending.signal or ending.code in _SHELL_DEATHS:
         overrun = job.overrun("test")
-        death = job.examine(process, ending, name)
+        death = job.crashes.examine(process, ending, name)
         outcome = "timeout" if ending.timed_out else "crashed"
         message = overrun if ending.timed_out else f"the command ended with {death.cause}"
         return Result(name, outcome, 0, message, death.python_stack, death.output, death.crash)
     output = job.output.cut()
-    crash = job.child_crashes(process, name, output)
+    crash = job.crashes.child_crashes(process, name, output)
     if ending.code:
-        cause = "out of memory" if job.ran_out_of_memory() else last_line(output)
+        cause = "out of memory" if job.crashes.ran_out_of_memory() else last_line(output)
         message = f"exit {ending.code}{': ' * bool(cause)}{cause}"
         return Result(name, "failed", message=message, output=output, crash=crash)
     if expected.missing:

@@ -5,31 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from nightrig.agent import runners, tree
-from nightrig.agent.cores import CoreFinder, CoreKeeper
-from nightrig.agent.elf import Core
+from nightrig.agent import process_tree, runners
+from nightrig.agent.crashes.investigator import CrashInvestigator
 from nightrig.agent.environment import suite_environment
 from nightrig.agent.events import Events
-from nightrig.agent.evidence import Evidence, Scene
-from nightrig.agent.memory import OomCounter
 from nightrig.agent.order import Order
 from nightrig.agent.output import Output, Search
-from nightrig.agent.parking import FATAL
-from nightrig.agent.process import Ending, Process, child_alarm, signal_name
-from nightrig.agent.text import decoded
-from nightrig.agent.tools import Tools
-from nightrig.agent.trail import Trail
-
-_INSPECTED_PROCESSES = 4
-_DUMP_PATIENCE = 1.0
+from nightrig.agent.process import Process, child_alarm
+from nightrig.agent.process_log import ProcessLog
 
 
 class CheckFailed(Exception):
@@ -44,13 +32,6 @@ class DeviceLost(Exception):
     """Nothing more can be said about the tests on this chip."""
 
 
-class Death(NamedTuple):
-    cause: str
-    crash: str
-    python_stack: str
-    output: str
-
-
 class Job:
     def __init__(self, inbox: Path, outbox: Path, scratch: Path, events: Events) -> None:
         self.inbox, self.scratch, self.events = inbox, scratch, events
@@ -61,26 +42,30 @@ class Job:
         self.artifacts.mkdir(exist_ok=True)
         self.env = suite_environment(order, self.cwd, inbox, self.artifacts, scratch)
         self.output = Output(outbox / "output.log")
-        self.trail = Trail(Path(self.env["NIGHTRIG_TRAIL"]))
+        self.process_log = ProcessLog(Path(self.env["NIGHTRIG_TRAIL"]))
         self.expected = Search(order.expect)
         self._met: dict[str, object] = self.met()
         self.deadline = time.monotonic() + order.timeout["job"]
         self.services: list[int] = []
         """What set-up left running. It lives until the attempt ends."""
         self.wrong_torches: set[str] = set()
-        self._tools = Tools(os.environ.get("NIGHTRIG_TOOLS"))
-        self._cores = CoreFinder(order.cores, self.cwd, self.trail)
-        keeper = CoreKeeper(order.cores, order.known_signatures, self._tools)
-        logs = self.cwd / self.env[order.log_variable] if order.log_variable in self.env else None
-        self.evidence = Evidence(outbox / "crashes", order.attempt, events, self._tools, keeper, logs)
+        self.crashes = CrashInvestigator(
+            order,
+            source=self.source,
+            cwd=self.cwd,
+            env=self.env,
+            outbox=outbox,
+            scratch=scratch,
+            events=events,
+            output=self.output,
+            process_log=self.process_log,
+            services=lambda: self.services,
+        )
         self._alarm = child_alarm()
-        self._oom = OomCounter()
-        self._oom_kills = 0
-        self._dumps = (scratch / "dumps").open("a+b", buffering=0)
 
     def met(self) -> dict[str, object]:
         """Which of the suite's requirements its tests have met so far."""
-        return {"device_used": self.trail.device_used(), "matched": list(self.expected.found)}
+        return {"device_used": self.process_log.device_used(), "matched": list(self.expected.found)}
 
     def record_met(self) -> None:
         if (met := self.met()) != self._met:
@@ -110,114 +95,48 @@ class Job:
     def runner_command(self, task: str, **settings: object) -> list[str]:
         """`settings` and the ones added here are `runners.Settings`."""
         path = self.scratch / "runner.json"
-        common = {"source": str(self.source), "dumps": self._dumps.name, "probes": bool(self.order.torch)}
+        common = {
+            "source": str(self.source),
+            "dumps": str(self.crashes.dump_file),
+            "probes": bool(self.order.torch),
+        }
         path.write_text(json.dumps({"task": task, **common, **settings}))
         return [sys.executable, str(Path(runners.__file__).with_name("__main__.py")), str(path)]
 
     @contextlib.contextmanager
     def runner(self, task: str, arguments: Sequence[str] = (), **settings: object) -> Iterator[Process]:
-        self._cores.allow()
-        parks = bool(self._cores.obstacle)
-        command = [*self.runner_command(task, parks=parks, **settings), *arguments]
-        with self._started(command, talks=True, parks=parks) as process:
+        handler = not self.crashes.allow_cores()
+        command = [*self.runner_command(task, fatal_handler=handler, **settings), *arguments]
+        with self._started(command, is_runner=True, has_fatal_handler=handler) as process:
             yield process
 
     @contextlib.contextmanager
     def shell(self, script: str) -> Iterator[Process]:
-        self._cores.allow()
+        self.crashes.allow_cores()
         with self._started(
-            ["bash", "-e", "-o", "pipefail", "-c", script], talks=False, parks=False
+            ["bash", "-e", "-o", "pipefail", "-c", script], is_runner=False, has_fatal_handler=False
         ) as process:
             yield process
 
     @contextlib.contextmanager
-    def _started(self, command: list[str], *, talks: bool, parks: bool) -> Iterator[Process]:
+    def _started(self, command: list[str], *, is_runner: bool, has_fatal_handler: bool) -> Iterator[Process]:
         self.mark()
-        process = Process(command, self.cwd, self.env, self.output, self._alarm, talks=talks, parks=parks)
+        process = Process(
+            command,
+            self.cwd,
+            self.env,
+            self.output,
+            self._alarm,
+            is_runner=is_runner,
+            has_fatal_handler=has_fatal_handler,
+        )
+        self.crashes.watch(process)
         yield process
-        tree.kill(self.services)
+        process_tree.kill(self.services)
         process.close()
-        self._record_children(self._cores.remaining(process), process, "", self.output.cut())
+        self.crashes.after_exit(process)
 
     def mark(self) -> None:
         """A test or step begins: earlier output and out-of-memory kills are not its own."""
         self.output.cut()
-        self._oom_kills = self._oom.read()
-
-    def ran_out_of_memory(self) -> bool:
-        return self._oom.read() > self._oom_kills
-
-    def child_crashes(self, process: Process, test: str, output: str) -> str:
-        """Records the cores that the process's children left. Gives the first crash's name."""
-        self._take_dump()
-        cores = self._cores.recent(process)
-        return self._record_children(cores, process, test, output) if cores else ""
-
-    def examine(self, process: Process, ending: Ending, test: str, cause: str = "") -> Death:
-        """Takes the stacks of a process that is still there, kills it, and records the evidence."""
-        number = ending.signal or (ending.code - 128 if not process.talks and ending.code > 128 else 0)
-        if number == signal.SIGKILL and self.ran_out_of_memory():
-            cause = "out of memory"
-        cause = cause or (signal_name(number) if number else ending.cause)
-        live, dump = self._inspect(process, ending) if ending.alive else ("", self._take_dump())
-        tree.kill(self.services)
-        output = self.output.cut()
-        fatal = number in FATAL or ending.dumped
-        cores = self._cores.remaining(process)
-        own = self._own_core(cores, process, number) if fatal else None
-        note = ""
-        if fatal and not own:
-            note = self._cores.obstacle or "No core was found: its folder was unwritable, removed or unknown."
-        thread = ending.parked_thread or process.pid
-        if fatal and "Fatal Python error" in output:
-            dump = dump or output
-        scene = Scene(cause, test, output, process.started, dump, live, thread, own, note=note)
-        recorded = self.evidence.record(scene)
-        self._record_children([core for core in cores if core != own], process, test, output)
-        self.output.say(recorded.python_stack.rstrip())
-        return Death(cause, recorded.name, recorded.python_stack, output)
-
-    def _own_core(self, cores: list[Core], process: Process, number: int) -> Core | None:
-        """A shell reports the signal of its last command as its own status."""
-
-        def pick(found: list[Core]) -> Core | None:
-            fitting = (core.pid == process.pid if process.talks else core.signal == number for core in found)
-            return next((core for core, fits in zip(found, fitting) if fits), None)
-
-        return (
-            pick(cores)
-            or pick(self._cores.search(self.source, process))
-            or pick(self._cores.search(Path(self.env.get("TMPDIR") or tempfile.gettempdir()), process))
-        )
-
-    def _record_children(self, cores: list[Core], process: Process, test: str, output: str) -> str:
-        scenes = [
-            Scene(signal_name(core.signal), test, output, process.started, core=core, child=True)
-            for core in cores
-        ]
-        return next(iter([self.evidence.record(scene).name for scene in scenes]), "")
-
-    def _inspect(self, process: Process, ending: Ending) -> tuple[str, str]:
-        """The stack tools' view and faulthandler's. A hang is often a child's, so children count too."""
-        if ending.parked_thread:
-            return self._tools.live_stacks(process.pid), self._take_dump()
-        others = [pid for pid in tree.descendants(self.services) if pid != process.pid]
-        pids = [process.pid, *others] if process.talks else [*reversed(others), process.pid]
-        live = "".join(map(self._tools.live_stacks, pids[:_INSPECTED_PROCESSES]))
-        return live, self._request_dump(process) if process.talks else ""
-
-    def _request_dump(self, process: Process) -> str:
-        self._take_dump()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, runners.DUMP_SIGNAL)
-        dump, deadline = "", time.monotonic() + _DUMP_PATIENCE
-        while time.monotonic() < deadline:
-            time.sleep(0.05)
-            more = self._take_dump()
-            if dump and not more:
-                break
-            dump += more
-        return dump
-
-    def _take_dump(self) -> str:
-        return decoded(self._dumps.readall())
+        self.crashes.begin_test()

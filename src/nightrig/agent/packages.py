@@ -43,14 +43,14 @@ def require_torch(job: Job, when: str) -> None:
     if version != wanted:
         found = f"torch {version}" if version else "no torch"
         raise CheckFailed("torch-version", f"{when}, {found} is installed; the lock has {wanted}")
-    job.trail.read()
+    job.process_log.read()
     require_imported_torch(job, when)
 
 
 def require_imported_torch(job: Job, when: str) -> None:
     """Raises once for each other version that the trail has shown."""
     wanted = job.order.torch
-    for version, origin in job.trail.torches.items():
+    for version, origin in job.process_log.torches.items():
         if wanted and version not in job.wrong_torches and not _same_build(version, wanted):
             job.wrong_torches.add(version)
             message = f"{when}, torch {version} had been imported; the lock has {wanted}"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from nightrig.agent import tree
+from nightrig.agent import process_tree
 from nightrig.agent.job import CheckFailed, DeviceLost, Job
-from nightrig.agent.process import Ending
+from nightrig.agent.process import ProcessExit
 from nightrig.agent.text import last_line
 
 _TOOLKIT_LIMIT = 60
@@ -17,14 +17,14 @@ def run_setup(job: Job) -> None:
         with job.shell(script) as process:
             ending = process.wait(job.deadline)
             if ending.timed_out or ending.signal:
-                death = job.examine(process, ending, "")
+                death = job.crashes.examine(process, ending, "")
                 raise CheckFailed("setup", f"`{script}` ended with {death.cause}", death.output, death.crash)
             output = job.output.cut()
             if ending.code:
                 raise CheckFailed(
                     "setup", f"`{script}` exited with {ending.code}: {last_line(output)}", output
                 )
-            job.services = tree.descendants()
+            job.services = process_tree.descendants()
 
 
 def toolkit_version(job: Job) -> str:
@@ -45,13 +45,13 @@ def require_device(job: Job, *, children: bool = False) -> str:
     stage, problem, name = "import", "", ""
     with job.runner("preflight", children=children) as process:
         deadline = job.limit(order.timeout["startup"])
-        while not isinstance(step := process.next(deadline), Ending):
+        while not isinstance(step := process.next(deadline), ProcessExit):
             stage, problem, name = step["stage"], step["problem"], step["name"]
             deadline = job.limit(min(order.timeout["startup"], _DEVICE_LIMIT))
         if problem or (stage == "done" and step.clean):
             output, crash = job.output.cut(), ""
         else:
-            death = job.examine(process, step, "")
+            death = job.crashes.examine(process, step, "")
             problem, output, crash = f"the check ended with {death.cause}", death.output, death.crash
     if problem and stage == "device":
         raise DeviceLost(f"{order.device} does not work in a fresh process: {problem}")

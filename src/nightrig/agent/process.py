@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nightrig.agent import parking, tree
+from nightrig.agent import process_tree
+from nightrig.agent.crashes import fatal_handler
 from nightrig.agent.output import Output
-from nightrig.agent.polling import ready
 from nightrig.agent.runners import CHANNEL_VARIABLE, PASSED, START
 
 Message = dict[str, Any]
@@ -34,7 +34,7 @@ _PASSED = {
 _decode = json.JSONDecoder().raw_decode
 
 
-class Ending(NamedTuple):
+class ProcessExit(NamedTuple):
     code: int = 0
     signal: int = 0
     dumped: bool = False
@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 
     @property
     def clean(self) -> bool:
-        return self == Ending()
+        return self == ProcessExit()
 
     @property
     def alive(self) -> bool:
@@ -80,14 +80,14 @@ class Process:
         output: Output,
         alarm: int,
         *,
-        talks: bool,
-        parks: bool,
+        is_runner: bool,
+        has_fatal_handler: bool,
     ) -> None:
-        self._output, self._alarm, self._parks = output, alarm, parks
+        self._output, self._alarm, self._has_fatal_handler = output, alarm, has_fatal_handler
         self._looked = 0.0
-        self.talks = talks
+        self.is_runner = is_runner
         self.started = time.time()
-        self._ending: Ending | None = None
+        self._ending: ProcessExit | None = None
         self._messages: deque[Message] = deque()
         self._partial = bytearray()
         self._socket, theirs = socket.socketpair()
@@ -95,13 +95,13 @@ class Process:
             self._popen = subprocess.Popen(
                 command,
                 cwd=cwd,
-                env={**env, CHANNEL_VARIABLE: str(theirs.fileno())} if talks else env,
+                env={**env, CHANNEL_VARIABLE: str(theirs.fileno())} if is_runner else env,
                 stdin=subprocess.DEVNULL,
                 stdout=output.writer,
                 stderr=output.writer,
-                pass_fds=[theirs.fileno()] if talks else [],
+                pass_fds=[theirs.fileno()] if is_runner else [],
                 start_new_session=True,
-                preexec_fn=tree.tie_to_agent,
+                preexec_fn=process_tree.tie_to_agent,
             )
         # `tree.reap` collects every status; Popen must not take this one first.
         self._popen.returncode = 0
@@ -110,24 +110,24 @@ class Process:
         for descriptor in (output.reader, alarm, self._socket.fileno()):
             self._poll.register(descriptor, select.POLLIN)
 
-    def next(self, deadline: float) -> Message | Ending:
+    def next(self, deadline: float) -> Message | ProcessExit:
         """What happens next. After a timeout, or once parked, the process is still there to look at."""
         while not self._messages:
             if self._ending is not None:
                 return self._ending
             left = deadline - time.monotonic()
-            self._wait(max(0, min(left, _PARKING_POLL if self._parks else _LONGEST_POLL)))
-            if self._ending is None and self._parks and (found := self._parked()):
-                self._ending = Ending(signal=found[1], parked_thread=found[0])
+            self._wait(max(0, min(left, _PARKING_POLL if self._has_fatal_handler else _LONGEST_POLL)))
+            if self._ending is None and self._has_fatal_handler and (found := self._parked()):
+                self._ending = ProcessExit(signal=found[1], parked_thread=found[0])
                 self._receive_all()
                 if found[0] != self.pid:
                     self._messages.clear()  # the main thread ran on, and reported as if nothing had happened
             if left <= 0 and self._ending is None and not self._messages:
-                return Ending(timed_out=True)
+                return ProcessExit(timed_out=True)
         return self._messages.popleft()
 
-    def wait(self, deadline: float) -> Ending:
-        while not isinstance(step := self.next(deadline), Ending):
+    def wait(self, deadline: float) -> ProcessExit:
+        while not isinstance(step := self.next(deadline), ProcessExit):
             pass
         return step
 
@@ -146,10 +146,10 @@ class Process:
         if not reporting and time.monotonic() - self._looked < _PARKING_POLL:
             return None
         self._looked = time.monotonic()
-        return parking.parked(self.pid)
+        return fatal_handler.parked(self.pid)
 
     def _wait(self, seconds: float) -> None:
-        for descriptor, _ in ready(self._poll, seconds):
+        for descriptor, _ in self._poll.poll(seconds * 1000):
             if descriptor == self._output.reader:
                 self._output.read()
             elif descriptor == self._alarm:
@@ -159,14 +159,14 @@ class Process:
                 self._poll.unregister(descriptor)
 
     def _reap(self) -> None:
-        status = tree.reap().get(self.pid)
+        status = process_tree.reap().get(self.pid)
         if status is None:
             return
         self._receive_all()
         if os.WIFSIGNALED(status):
-            self._ending = Ending(signal=os.WTERMSIG(status), dumped=os.WCOREDUMP(status))
+            self._ending = ProcessExit(signal=os.WTERMSIG(status), dumped=os.WCOREDUMP(status))
         else:
-            self._ending = Ending(code=os.WEXITSTATUS(status))
+            self._ending = ProcessExit(code=os.WEXITSTATUS(status))
 
     def _receive_all(self) -> None:
         while self._receive():

@@ -11,12 +11,13 @@ import re
 import time
 
 from nightrig.agent import preflight
+from nightrig.agent.crashes.evidence import CrashInfo
+from nightrig.agent.crashes.investigator import CrashSummary
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.evidence import Scene
-from nightrig.agent.job import Death, Job
+from nightrig.agent.job import Job
 from nightrig.agent.ledger import Ledger
 from nightrig.agent.output import Search
-from nightrig.agent.process import Ending, Message
+from nightrig.agent.process import Message, ProcessExit
 from nightrig.agent.text import clipped, last_line
 
 _PROBE_LIMIT = 60
@@ -72,7 +73,7 @@ class _Runner:
             job.output.searches.append(self._fatal)
             while not self._poisoned:
                 step = self._process.next(self._deadline)
-                if isinstance(step, Ending):
+                if isinstance(step, ProcessExit):
                     self._ended(step)
                     break
                 getattr(self, f"_on_{step['kind']}")(step)
@@ -152,11 +153,11 @@ class _Runner:
         job, test, outcome = self._job, self._subject, message["outcome"]
         duration, output = time.monotonic() - self._since, job.output.cut()
         result = Result(test, outcome, duration, message["message"], message["detail"])
-        crash = job.child_crashes(self._process, test, output)
+        crash = job.crashes.child_crashes(self._process, test, output)
         if outcome in FAILING:
             self._failed = True
             result = result._replace(output=output + clipped(message["log"], 8000), crash=crash)
-            if job.ran_out_of_memory():
+            if job.crashes.ran_out_of_memory():
                 result = _remark(result, "A process was killed during this test: out of memory.")
         self._aborted = message["aborts"]
         if outcome != "skipped":
@@ -185,8 +186,8 @@ class _Runner:
                 f"This test left the device unusable in its process ({poison}). The rest ran in a fresh one."
             )
             self._job.output.say(f"--- {note}")
-            scene = Scene("poisoned device", result.id, result.output, self._process.started, note=note)
-            result = _remark(result, note)._replace(crash=self._job.evidence.record(scene).name)
+            scene = CrashInfo("poisoned device", result.id, result.output, self._process.started, note=note)
+            result = _remark(result, note)._replace(crash=self._job.crashes.record(scene))
         self._ledger.finish(result)
         self._rest()
 
@@ -195,19 +196,19 @@ class _Runner:
         if self._phase != "testing":
             self._subject = ""
 
-    def _ended(self, ending: Ending) -> None:
+    def _ended(self, ending: ProcessExit) -> None:
         if self._phase == "probing":
             self._settle(f"the probe ended with {ending.cause}")
         elif self._phase == "testing":
             self._ledger.finish(self._death_of_subject(ending, "test"))
         elif self._subject and self._to_blame(ending):
             self._unloadable[self._subject] = self._death_of_subject(ending, "startup")
-        elif self._status is not None and ending == Ending(code=self._status):
+        elif self._status is not None and ending == ProcessExit(code=self._status):
             self._exited(self._status)
         else:
             self._death_of_nobody(ending)
 
-    def _to_blame(self, ending: Ending) -> bool:
+    def _to_blame(self, ending: ProcessExit) -> bool:
         """When collecting is merely slow, the file that the limit happens to fall on is not at fault."""
         slow = time.monotonic() - self._since > self._job.order.timeout["startup"] / 2
         return self._subject not in self._unloadable and (slow or not ending.timed_out)
@@ -222,7 +223,7 @@ class _Runner:
             output = clipped(self._job.output.cut().strip(), 2000)
             self._job.events.write("problem", message=f"the runner exited with status {status}:\n{output}")
 
-    def _death_of_subject(self, ending: Ending, limit: str) -> Result:
+    def _death_of_subject(self, ending: ProcessExit, limit: str) -> Result:
         duration = time.monotonic() - self._since
         overrun = self._job.overrun(limit)
         death = self._examine(ending, self._subject)
@@ -239,7 +240,7 @@ class _Runner:
         detail = "\n".join([*(failure["detail"] for failure in self._failures), death.python_stack]).strip()
         return Result(self._subject, outcome, duration, message, detail, death.output, death.crash)
 
-    def _death_of_nobody(self, ending: Ending) -> None:
+    def _death_of_nobody(self, ending: ProcessExit) -> None:
         starting = self._phase == "starting"
         when = "as it started" if starting else "between tests" if self._ledger.pending else "at exit"
         overrun = self._job.overrun("startup") if starting or self._job.out_of_time() else "it hung"
@@ -248,10 +249,10 @@ class _Runner:
         words = f"; its last output: {last_line(death.output)}" if starting and death.output.strip() else ""
         self._job.events.write("problem", message=f"the runner {what}{words}", crash=death.crash)
 
-    def _examine(self, ending: Ending, test: str) -> Death:
+    def _examine(self, ending: ProcessExit, test: str) -> CrashSummary:
         self._ledger.count(crashed=True)
         own_timeout = ending.code == 1 and _OWN_TIMEOUT.search(self._job.output.tail())
-        return self._job.examine(self._process, ending, test, "timeout" if own_timeout else "")
+        return self._job.crashes.examine(self._process, ending, test, "timeout" if own_timeout else "")
 
 
 def _remark(result: Result, note: str) -> Result:

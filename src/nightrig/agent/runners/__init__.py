@@ -21,7 +21,7 @@ class Settings(TypedDict):
     source: str
     dumps: str
     """The file for faulthandler."""
-    parks: bool
+    fatal_handler: bool
     probes: bool
     files: list[str] | None
     """Collect only these."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import io
 import os
-import select
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,7 +13,6 @@ from os import getpid, write  # tests may patch the modules' own
 from threading import Lock
 from typing import NamedTuple
 
-from nightrig.agent.polling import ready
 from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, PASSED, START, Settings, device
 from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
 
@@ -127,15 +125,13 @@ class _Supervised(Channel):
         os.set_inheritable(descriptor, False)
         self._descriptor = descriptor
         self._answers = os.fdopen(descriptor, "rb", closefd=False)
-        self._poll = select.poll()
-        self._poll.register(descriptor, select.POLLIN)
         self._lock = Lock()
         self._dumps = os.open(settings["dumps"], os.O_WRONLY | os.O_APPEND)
-        if settings["parks"]:
-            from nightrig.agent import parking
+        if settings["fatal_handler"]:
+            from nightrig.agent.crashes import fatal_handler
 
-            faulthandler.disable()  # so that it is enabled on top of the parking handler, and calls that
-            parking.install()
+            faulthandler.disable()  # so that it is enabled on top of our handler, and calls that
+            fatal_handler.install()
         self.claim_faults()
         faulthandler.register(DUMP_SIGNAL, self._dumps)
 
@@ -158,7 +154,6 @@ class _Supervised(Channel):
         super().start(test)
         self.leave_if_forked()
         self._send_line(START + dumps(test).encode())
-        ready(self._poll, None)
         if not self._answers.readline():
             raise EOFError("the supervisor is gone")
 

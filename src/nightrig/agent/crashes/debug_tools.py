@@ -23,7 +23,7 @@ with open(sys.argv[1], "rb") as core, open(sys.argv[2], "wb") as packed:
 """
 
 
-class Tools:
+class DebugTools:
     def __init__(self, folder: str | None) -> None:
         self._folder = Path(folder) if folder else None
 

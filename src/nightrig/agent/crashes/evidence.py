@@ -8,18 +8,17 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-from nightrig.agent import stacks
-from nightrig.agent.cores import FILE_NAME, CoreKeeper
-from nightrig.agent.elf import Core
+from nightrig.agent.crashes import stacks
+from nightrig.agent.crashes.cores import FILE_NAME, Core, CoreKeeper
+from nightrig.agent.crashes.debug_tools import DebugTools
 from nightrig.agent.events import Events
 from nightrig.agent.text import DETAIL_LIMIT, clipped, valid
-from nightrig.agent.tools import Tools
 
 _DEVICE_LOGS = 20
 _DEVICE_LOG_TAIL = 1 << 20
 
 
-class Scene(NamedTuple):
+class CrashInfo(NamedTuple):
     """What is known of one death."""
 
     cause: str
@@ -43,13 +42,19 @@ class Recorded(NamedTuple):
 
 class Evidence:
     def __init__(
-        self, folder: Path, attempt: str, events: Events, tools: Tools, keeper: CoreKeeper, logs: Path | None
+        self,
+        folder: Path,
+        attempt: str,
+        events: Events,
+        tools: DebugTools,
+        keeper: CoreKeeper,
+        logs: Path | None,
     ) -> None:
         self._folder, self._attempt, self._device_logs = folder, attempt, logs
         self._events, self._tools, self._keeper = events, tools, keeper
         self._count = 0
 
-    def record(self, scene: Scene) -> Recorded:
+    def record(self, scene: CrashInfo) -> Recorded:
         self._count += 1
         folder = self._folder / f"{self._attempt}-{self._count}"
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ import re
 import signal
 from pathlib import Path
 
-FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 _SA_ONSTACK = 0x08000000
 _LAST_SIGNAL = 64
@@ -33,13 +33,13 @@ def _bit(number: int) -> int:
 
 
 def _handle(action: _Action) -> None:
-    for number in FATAL:
+    for number in FATAL_SIGNALS:
         ctypes.CDLL(None).sigaction(number, ctypes.byref(action), None)
 
 
 def install() -> None:
     action = _Action(handler=ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p), flags=_SA_ONSTACK)
-    action.mask[0] = (1 << _LAST_SIGNAL) - 1 - sum(map(_bit, FATAL))
+    action.mask[0] = (1 << _LAST_SIGNAL) - 1 - sum(map(_bit, FATAL_SIGNALS))
     _handle(action)
     # Nobody watches a forked child, and its parent waits for it to die.
     os.register_at_fork(after_in_child=lambda: _handle(_Action()))
@@ -51,7 +51,7 @@ def parked(pid: int) -> tuple[int, int] | None:
         with contextlib.suppress(OSError):
             found = re.search(rb"^SigBlk:\s*(\w+)", status.read_bytes(), re.MULTILINE)
             mask = int(found[1], 16) if found else 0
-            blocked = [number for number in FATAL if mask & _bit(number)]
+            blocked = [number for number in FATAL_SIGNALS if mask & _bit(number)]
             if mask & _bit(_LAST_SIGNAL) and len(blocked) == 1:
                 return int(status.parent.name), blocked[0]
     return None

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 
-class Trail:
+class ProcessLog:
     def __init__(self, path: Path) -> None:
         path.touch()
         self._file = path.open("rb", buffering=0)

@@ -9,14 +9,62 @@ import os
 import re
 import resource
 import shutil
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from nightrig.agent.elf import Core, read_core
+from nightrig.agent.crashes.debug_tools import DebugTools
 from nightrig.agent.order import CorePolicy
 from nightrig.agent.process import Process
-from nightrig.agent.tools import Tools
-from nightrig.agent.trail import Trail
+from nightrig.agent.process_log import ProcessLog
+
+_ET_CORE = 4
+_PT_NOTE = 4
+_NT_PRSTATUS = 1
+_NT_PRPSINFO = 3
+_FIRST_NOTES = 1 << 16
+
+
+class Core(NamedTuple):
+    path: Path
+    pid: int
+    parent: int
+    session: int
+    thread: int
+    """The one that got the signal."""
+    signal: int
+    whole: bool
+
+
+def read_core(path: Path) -> Core | None:
+    """None for anything but a 64-bit little-endian core."""
+    try:
+        with path.open("rb") as file:
+            magic, kind, table, count = struct.unpack("<6s10xH14xQ16xH", file.read(58))
+            if magic != b"\x7fELF\x02\x01" or kind != _ET_CORE:
+                return None
+            file.seek(table)
+            segments = list(struct.iter_unpack("<I4xQ16xQ16x", file.read(56 * count)))
+            start, size = next((start, size) for kind, start, size in segments if kind == _PT_NOTE)
+            file.seek(start)
+            notes = dict(reversed(list(_notes(file.read(min(size, _FIRST_NOTES))))))
+        signal, thread = struct.unpack_from("<12xh18xi", notes[_NT_PRSTATUS])
+        pid, parent, _, session = struct.unpack_from("<24x4i", notes[_NT_PRPSINFO])
+        whole = path.stat().st_size >= max(start + size for _, start, size in segments)
+    except (OSError, struct.error, StopIteration, KeyError, ValueError):
+        return None
+    return Core(path, pid, parent, session, thread, signal, whole)
+
+
+def _notes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while offset + 12 <= len(data):
+        name_size, size, kind = struct.unpack_from("<3I", data, offset)
+        offset += 12 + (name_size + 3) // 4 * 4
+        yield kind, data[offset : offset + size]
+        offset += (size + 3) // 4 * 4
+
 
 FILE_NAME = "core.zst"
 RESERVE = 1 << 30
@@ -55,7 +103,7 @@ def obstacle(pattern: str, hard_limit: int, free: int) -> str:
 class CoreFinder:
     """The kernel writes a core to the folder that the process is in as it dies."""
 
-    def __init__(self, policy: CorePolicy, cwd: Path, trail: Trail) -> None:
+    def __init__(self, policy: CorePolicy, cwd: Path, trail: ProcessLog) -> None:
         self._policy, self._cwd, self._trail = policy, cwd, trail
         self._pattern = host_pattern()
         self._fixed_folder, name = os.path.split(self._pattern)
@@ -127,7 +175,7 @@ class CoreFinder:
 
 
 class CoreKeeper:
-    def __init__(self, policy: CorePolicy, known: Iterable[str], tools: Tools) -> None:
+    def __init__(self, policy: CorePolicy, known: Iterable[str], tools: DebugTools) -> None:
         self._one_each = policy["keep"] == "signature"
         self._budget = policy["budget"]
         self._known = set(known)
