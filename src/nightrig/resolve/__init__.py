@@ -1,6 +1,27 @@
-"""Turns jobs into locks: exact wheels, commits and archives."""
+"""Turns jobs into locks: exact wheels, commits and archives. Other packages use only the names below."""
 
-from nightrig.resolve.relock import nightlies, with_torch
+from nightrig.resolve.relock import (
+    comes_with_torch,
+    is_installable,
+    nightlies,
+    requirements_of,
+    with_build_requirements,
+    with_installable_wheels,
+    with_requirements,
+    with_torch,
+)
 from nightrig.resolve.rounds import resolve
+from nightrig.resolve.torch_wheels import day_of
 
-__all__ = ["nightlies", "resolve", "with_torch"]
+__all__ = [
+    "comes_with_torch",
+    "day_of",
+    "is_installable",
+    "nightlies",
+    "requirements_of",
+    "resolve",
+    "with_build_requirements",
+    "with_installable_wheels",
+    "with_requirements",
+    "with_torch",
+]
