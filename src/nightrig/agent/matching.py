@@ -8,19 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 _PIECE = 6
-"""Globs are indexed by a piece of their literal text that is this long."""
+"""A glob is indexed by a piece of its literal text. This is the length of such a piece."""
 _FEW = 32
-"""Up to this many globs are quicker to try than to look up."""
+"""With this many globs or fewer, it is quicker to try each one than to use an index."""
 
 
 def owners(test_id: str) -> Iterator[str]:
-    """The id, then its function, classes, file and folders."""
+    """Yields the id, and then the ids of its function, classes, file and folders."""
     yield test_id
     path, separator, names = test_id.partition("::")
     if separator:
         plain, bracket, _ = names.partition("[")
         parts = [path, *plain.split("::")]
-        for count in range(len(parts) - (not bracket), 0, -1):
+        if not bracket:
+            parts.pop()  # Without parameters, the function is the id itself.
+        for count in range(len(parts), 0, -1):
             yield "::".join(parts[:count])
     while "/" in path:
         path = path.rpartition("/")[0]
@@ -47,7 +49,7 @@ def _pieces(text: str) -> list[str]:
 
 
 class Patterns:
-    """Test ids and globs. Only `*` and `?` are special, since ids hold brackets.
+    """Matches tests against ids and globs. Only `*` and `?` are special, because ids contain brackets.
 
     A key that names a folder, file, class or function covers the tests in it.
     """
@@ -66,7 +68,7 @@ class Patterns:
                 self._unindexed.append(glob)
 
     def match(self, test_id: str) -> str | None:
-        """The id itself if it is a key, else the longest key that covers it."""
+        """Returns the id if it is a key. Otherwise returns the longest key that covers it, or None."""
         if test_id in self._exact:
             return test_id
         if not self._exact:
@@ -83,8 +85,8 @@ class Patterns:
 
 
 _DTYPES = "bool|uint8|int(?:8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)"
-_DEVICES = "cpu|cuda|xpu|mps|hpu|npu|sim|privateuse1"
-_SUFFIX = re.compile(rf"(?:_(?:{_DEVICES}))?_(?:{_DTYPES})$")
+_DTYPE_SUFFIX = re.compile(rf"_(?:{_DTYPES})$")
+_COMMON_DEVICES = {"cpu", "cuda", "xpu", "mps", "hpu", "npu", "sim", "privateuse1"}
 _KEY = re.compile(r"\s*(\S+)\s+\((?:\S*\.)([^\s.]+)\)(?:\s.*)?")
 _KEY_WITHOUT_MODULE = re.compile(r"\s*(\S+)\s+\((?!__main__)([^\s.]+)\)(?:\s.*)?")
 
@@ -93,11 +95,26 @@ def _class_name(name: str) -> str:
     return name.rpartition(".")[2].replace("PRIVATEUSE1", "NPU")
 
 
-class Disabled:
-    """The keys of a .pytorch-disabled-tests.json: `test_name (module.Class)`.
+def _generic_name(name: str, class_name: str) -> str:
+    """Returns a test's name without the dtype, or the device and dtype, that PyTorch appended to it.
 
-    As in PyTorch, the class matches as a prefix, and the name with or without a trailing dtype or device
-    and dtype. As in torch_npu, PRIVATEUSE1 and NPU are the same in a class name.
+    PyTorch also appends the device to the class, as in `TestOpsMLU.test_add_mlu_float32`, so any
+    backend's name is recognized. A class that ends in PRIVATEUSE1 belongs to a backend of any name.
+    """
+    without_dtype = _DTYPE_SUFFIX.sub("", name)
+    if without_dtype == name:
+        return name
+    generic, _, device = without_dtype.rpartition("_")
+    if device in _COMMON_DEVICES or class_name.endswith((device.upper(), "PRIVATEUSE1")):
+        return generic
+    return without_dtype
+
+
+class Disabled:
+    """Matches tests against the keys of a .pytorch-disabled-tests.json: `test_name (module.Class)`.
+
+    As in PyTorch, the class matches as a prefix, and the name matches with or without its device and dtype.
+    As in torch_npu, PRIVATEUSE1 and NPU mean the same in a class name.
     """
 
     def __init__(self, keys: Iterable[str]) -> None:
@@ -111,13 +128,14 @@ class Disabled:
                 self.malformed.append(key)
 
     def match(self, test_id: str) -> str | None:
+        """Returns the key that covers the test, or None."""
         if not self._by_name:
             return None
         names = test_id.partition("::")[2].partition("[")[0].split("::")
         if len(names) < 2:
             return None
         owner = _class_name(names[-2])
-        for name in (names[-1], _SUFFIX.sub("", names[-1])):
+        for name in (names[-1], _generic_name(names[-1], names[-2])):
             classes = self._by_name.get(name)
             if classes:
                 for length in range(len(owner), 0, -1):
