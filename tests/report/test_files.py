@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import junitparser
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from nightrig.report import findings, junit, markdown, run_json, write_reports
+from nightrig.report import findings, json_output, junit, markdown, write_reports
 from nightrig.report.support import model_of, support_table
 from nightrig.values.base import decode
 from nightrig.values.events import Crash, Result
@@ -19,7 +20,7 @@ TEXTS = st.lists(PIECES, min_size=1, max_size=4).map("".join)
 
 
 def xml_of(run):
-    return ElementTree.fromstring(b"".join(junit.of_run(run)))
+    return ElementTree.fromstring(b"".join(junit.render(run, Path())))
 
 
 def summary(run, *limit):
@@ -51,7 +52,7 @@ def test_junit_of_an_empty_or_cancelled_run_is_red(run):
 @pytest.mark.parametrize("size", [3, 25_000])
 def test_json_reads_back(size):
     run = run_of(job_of("big", passing(size)), job_of("empty", []), *saturated(HOSTILE[6]).jobs)
-    data = run_json(run)
+    data = b"".join(json_output.render(run, Path()))
     assert decode(data, RunResult, "run.json") == run
     assert b"##[" not in data
     assert {"id", "outcome", "message"} <= json.loads(data)["jobs"][0]["tests"][0].keys()

@@ -106,7 +106,16 @@ def test_job_text_issues_no_command(text, capsys, monkeypatch, tmp_path):
     print_summary(run, tmp_path, stderr=True)
     output = capsys.readouterr().err
     token = re.search("::stop-commands::([0-9a-f]{32})", output)[1]
-    assert issued(output) == ["group", "stop-commands", token, "endgroup", "error", "error", "warning"]
+    assert issued(output) == [
+        "group",
+        "stop-commands",
+        token,
+        "endgroup",
+        "error",
+        "error",
+        "warning",
+        "warning",
+    ]
     assert output.replace("\n", "").isprintable()
 
 

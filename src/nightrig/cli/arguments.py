@@ -110,10 +110,10 @@ def say(text: str) -> None:
 
 
 def show_run(run: "RunResult", folder: Path, as_json: bool) -> None:
-    from nightrig.report import github, run_json
+    from nightrig.report import github, json_output
     from nightrig.report.terminal import print_summary
 
     github.announce(run)
     print_summary(run, folder, stderr=as_json)
     if as_json:
-        sys.stdout.buffer.write(run_json(run))
+        sys.stdout.buffer.writelines(json_output.render(run, folder))

@@ -1,11 +1,19 @@
 """The commands that reports offer beside a failure, quoted for a shell."""
 
 import shlex
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from nightrig.values.events import Crash
 from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult
 
 _LONGEST_ID = 8192
+
+
+def located(run: RunResult, folder: Path) -> RunResult:
+    """Returns the run with the location that commands name: its place in the store, or else its folder."""
+    return replace(run, location=run.location or str(folder))
 
 
 def repro(run: RunResult, job: JobResult, test: str = "") -> str:

@@ -65,6 +65,11 @@ class JobView:
         return [crash for crash in self.job.crashes if crash.name not in names and crash.test not in known]
 
     @property
+    def needs_attention(self) -> bool:
+        """Whether the job did not pass, or something crashed in it although it passed."""
+        return bool(self.new or self.job.verdict != "pass" or self.stray_crashes)
+
+    @property
     def changes(self) -> Sequence[Change]:
         return self.job.comparison.changes if self.job.comparison else ()
 
@@ -111,13 +116,35 @@ def job_name(job: JobResult) -> str:
     return label(job.id) + (" (simulated)" if job.simulated else "")
 
 
+def job_tally(job: JobResult) -> str:
+    """Returns a job's counts in words, with how many of its passes used the device."""
+    return tally(job.counts, job.passed_on_device)
+
+
+def failure_line(test: TestResult) -> str:
+    """Returns how a test failed, in one line, beside the other failure that its baseline recorded."""
+    now = headline(test.message)
+    if test.was:
+        return f"was {headline(test.was)}, now {test.outcome}: {now}".removesuffix(": ")
+    return now
+
+
+def crash_line(crash: Crash) -> str:
+    """Returns what died, and in which test, in one line."""
+    process = "a child process" if crash.child else "the runner"
+    line = f"{label(crash.cause)} in {process}"
+    return f"{line}, at {label(crash.test)}" if crash.test else line
+
+
 def verdict_word(run: RunResult) -> str:
     return "CANCELLED" if run.cancelled else run.verdict.upper()
 
 
 def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
+    observed = [job.passed_on_device for job in run.jobs if job.passed_on_device is not None]
+    on_device = sum(observed) if observed else None
     green = sum(job.verdict == "pass" for job in run.jobs)
-    parts = [f"{green:,} of {counted(len(run.jobs), 'job')} passed", tally(run.counts)]
+    parts = [f"{green:,} of {counted(len(run.jobs), 'job')} passed", tally(run.counts, on_device)]
     if against_baseline := status_tally(statuses(jobs)):
         parts.append(against_baseline)
     if partial := sum(job.partial for job in run.jobs):

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from xml.etree import ElementTree
 from xml.sax.saxutils import quoteattr
 
@@ -11,7 +12,8 @@ import junitparser
 from junitparser import xunit2
 
 from nightrig.agent.junit import TYPE_PREFIX, XPASSED
-from nightrig.report.text import label, readable, visible
+from nightrig.report import findings
+from nightrig.report.text import ends, label, readable, visible
 from nightrig.values.events import Result
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
 
@@ -19,7 +21,7 @@ _MARKUP = re.compile(r'[&<>"]')
 _BATCH = 5000
 
 
-def of_run(run: RunResult) -> Iterator[bytes]:
+def render(run: RunResult, folder: Path) -> Iterator[bytes]:
     jobs = run.jobs
     if run.cancelled or (run.verdict != "pass" and all(job.verdict == "pass" for job in jobs)):
         reasons = ("the run was cancelled",) if run.cancelled else run.notes
@@ -43,8 +45,17 @@ def _document(name: str, jobs: Sequence[JobResult]) -> Iterator[bytes]:
         yield _properties(job).encode()
         for start in range(0, len(job.tests), _BATCH):
             yield _cases(job, job.tests[start : start + _BATCH]).encode()
-        yield f"{_cases(job, extra)}</testsuite>\n".encode()
+        yield f"{_cases(job, extra)}{_stray_crashes(job)}</testsuite>\n".encode()
     yield b"</testsuites>\n"
+
+
+def _stray_crashes(job: JobResult) -> str:
+    """Returns the suite's `system-err`, with the crashes that no failed case shows."""
+    crashes = findings.view(job).stray_crashes if job.crashes else []
+    if not crashes:
+        return ""
+    texts = ["\n".join([findings.crash_line(c), c.python_stack, c.native_stack]).strip() for c in crashes]
+    return _xml(junitparser.SystemErr(readable(ends("\n\n".join(texts), 100_000))))
 
 
 def _kind(test: TestResult) -> str:
@@ -132,6 +143,8 @@ def _result(test: TestResult) -> junitparser.Element:
     message = test.message
     if test.status == "known":
         message = f"known failure ({test.reason}): {message}" if test.reason else f"known failure: {message}"
+    elif test.was:
+        message = f"was {test.was}, now {test.outcome}: {message}"
     result = kind(readable(message), TYPE_PREFIX + test.outcome)
     result.text = readable(test.detail)
     return result

@@ -1,11 +1,12 @@
 """`summary.md`, which is also the step summary on GitHub."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from nightrig.report import commands, findings, support
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, prose, table
-from nightrig.report.text import counted, elapsed, ends, headline, label, tally
+from nightrig.report.text import counted, elapsed, ends, headline, label
 from nightrig.values.events import Crash
 from nightrig.values.result import JobResult, RunResult
 
@@ -19,6 +20,11 @@ _GROUPS = 60
 _TESTS = 5
 _LISTED = 50
 _ROWS = 200
+
+
+def render(run: RunResult, folder: Path) -> Iterator[bytes]:
+    """Yields `summary.md`."""
+    yield summary(commands.located(run, folder), findings.views(run)).encode()
 
 
 def summary(run: RunResult, jobs: Sequence[JobView], limit: int = LIMIT) -> str:
@@ -78,7 +84,7 @@ def _grid(jobs: Sequence[JobView]) -> Iterator[str]:
             f"{_MARKS[view.job.verdict]} {view.job.verdict}",
             escape(findings.job_name(view.job)),
             escape(view.job.torch),
-            tally(view.job.counts),
+            findings.job_tally(view.job),
             findings.status_tally(findings.statuses([view])),
             elapsed(view.job.duration),
         ]
@@ -89,10 +95,11 @@ def _grid(jobs: Sequence[JobView]) -> Iterator[str]:
 
 
 def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
-    troubled = [view for view in jobs if view.new or view.job.verdict != "pass"]
+    troubled = [view for view in jobs if view.needs_attention]
     groups = max(2, _GROUPS // max(1, len(troubled)))
     if troubled:
-        yield "## New failures"
+        all_passed = all(view.job.verdict == "pass" and not view.new for view in troubled)
+        yield "## Crashes that failed no test" if all_passed else "## New failures"
     for view in troubled:
         job = view.job
         yield f"### {_MARKS[job.verdict]} {_name(job)}"
@@ -108,6 +115,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
         if rest := view.new[groups:]:
             yield f"And {findings.size(rest):,} more in {counted(len(rest), 'group')}."
         for crash in view.stray_crashes[:3]:
+            yield escape(findings.crash_line(crash))
             yield from _crash(run, job, crash)
 
 
@@ -116,7 +124,8 @@ def _finding(run: RunResult, finding: FailureGroup) -> Iterator[str]:
     if remarks := [f"**{name.capitalize()}:** {prose(text, 600)}" for name, text in finding.remarks()]:
         yield _bullets(remarks)
     for test in finding.tests[:_TESTS]:
-        yield f"**{test.outcome}** {code(test.id)}<br>{code(headline(test.message))}".removesuffix("<br>")
+        message = code(findings.failure_line(test), 600)
+        yield f"**{test.outcome}** {code(test.id)}<br>{message}".removesuffix("<br>")
         if command := commands.repro(run, finding.job, test.id):
             yield block(command, "sh")
     if len(finding.tests) > _TESTS:

@@ -31,9 +31,9 @@ def _escaped(line: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", line)
 
 
-def code(text: str) -> str:
+def code(text: str, limit: int = 400) -> str:
     """A code span. Not for a table cell, which `|` ends even here."""
-    text = plain(label(text))
+    text = plain(label(text, limit))
     ticks = _fence(text, 1)
     padding = " " if "`" in text else ""
     return f"{ticks}{padding}{text}{padding}{ticks}" if text.strip() else ""

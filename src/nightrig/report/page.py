@@ -21,9 +21,10 @@ _GROUPS = 120
 _NIGHTS = 14
 
 
-def render(run: RunResult, jobs: Sequence[JobView]) -> Iterator[bytes]:
+def render(run: RunResult, folder: Path) -> Iterator[bytes]:
+    run, jobs = commands.located(run, folder), findings.views(run)
     style, script = ((_ASSETS / name).read_text("utf-8") for name in ("report.css", "report.js"))
-    troubled = [view for view in jobs if view.new or view.job.verdict != "pass"]
+    troubled = [view for view in jobs if view.needs_attention]
     yield (
         _template()
         .render(

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nightrig.report import commands
-from nightrig.report.findings import JobView
+from nightrig.report.findings import JobView, failure_line
 from nightrig.report.text import OUTCOMES, ends, label, readable
 from nightrig.values.result import RunResult, TestResult
 
@@ -99,6 +99,8 @@ def texts(test: TestResult) -> list[tuple[str, str]]:
     """All that a test said, each part with its title."""
     long_message = test.message if len(test.message) > 200 or "\n" in test.message.strip() else ""
     parts = [("Message", long_message), ("Traceback", test.detail), ("Output", test.output)]
+    if test.was:
+        parts.insert(0, ("Not the failure that the baseline recorded", failure_line(test)))
     if test.outcome == "flaky" and test.earlier:
         parts.clear()
     for number, earlier in enumerate(test.earlier, 1):

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nightrig.report import github
-from nightrig.report.findings import job_name
+from nightrig.report.findings import job_name, job_tally
 from nightrig.report.running import Running
-from nightrig.report.text import elapsed, headline, label, plain, tally
+from nightrig.report.text import elapsed, headline, label, plain
 from nightrig.values.events import Begin, Check, Collected, Event, Infrastructure, Problem, Result, Start
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult
 
@@ -61,7 +61,7 @@ class Progress:
                     self._failure(state, "PROBLEM", event.message)
 
     def finish(self, result: JobResult, log: Path) -> None:
-        outcome = f"{tally(result.counts)} in {elapsed(result.duration)}"
+        outcome = f"{job_tally(result)} in {elapsed(result.duration)}"
         line = f"{result.verdict.upper()} {job_name(result)}: {outcome}"
         with self._lock:
             self._waiting.discard(result.id)

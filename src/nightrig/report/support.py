@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from nightrig.report.markup import escape, table
-from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult
+from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
 
 _TORCHBENCH = re.compile(r"::TestBenchmark::test_(\w+?)_(?:train|eval|example|check_device)_[a-z0-9]+$")
 _TRANSFORMERS = re.compile(r"(?:^|/)models/(\w+)/test_\w+\.py(?:::|$)")
 _NOT_A_MODEL = re.compile(r"[\d.]*|True|False|None|cpu|cuda|npu|xpu|b?float\d+|[bf][fp]\d+|train|eval")
 _LEGEND = (
-    "Tests that pass, of those that ran. Known failures count as failures. "
+    "Tests that pass, of those that ran. Known failures count as failures, "
+    "and a test that passed without using the device is left out. "
     "⚠️ marks a job that is incomplete or has a fault of its own."
 )
 
@@ -50,13 +51,21 @@ def columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:
 
 
 def _by_suite(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
-    yield job.axes.get("suite", job.id), job.counts
+    counts = Counter(job.counts)
+    for test in job.tests:
+        if _passed_without_device(test):
+            counts.update({test.outcome: -1, "off_device": 1})
+    yield job.axes.get("suite", job.id), counts
 
 
 def _by_model(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
     for test in job.tests:
         if model := model_of(test.id):
-            yield model, {test.outcome: 1}
+            yield model, {"off_device" if _passed_without_device(test) else test.outcome: 1}
+
+
+def _passed_without_device(test: TestResult) -> bool:
+    return test.used_device is False and test.outcome in ("passed", "xpassed", "flaky")
 
 
 def model_of(test: str) -> str:
@@ -78,6 +87,8 @@ def _cell(counts: Counter[str] | None) -> str:
     passed = counts["passed"] + counts["xpassed"] + counts["flaky"]
     ran = passed + counts["xfailed"] + sum(counts[outcome] for outcome in FAILING)
     if not ran:
+        if counts["off_device"]:
+            return "not on the device"
         return "⚠️ no result" if counts["doubtful"] else "skipped"
     mark = "⚠️" if counts["doubtful"] else "✅" if passed == ran else "🟡" if passed else "❌"
     return f"{mark} {passed:,}/{ran:,}"

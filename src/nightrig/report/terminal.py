@@ -5,14 +5,13 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from nightrig.report import commands, findings
 from nightrig.report.findings import FailureGroup, JobView
-from nightrig.report.text import counted, disarm, elapsed, headline, label, readable, tally
+from nightrig.report.text import counted, disarm, elapsed, headline, label, readable
 from nightrig.values.events import Crash, Table
 from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult, TestResult
 
@@ -28,7 +27,7 @@ _JOBS = 50
 
 
 def print_summary(run: RunResult, folder: Path, *, stderr: bool = False) -> None:
-    run = msgspec.structs.replace(run, location=run.location or str(folder))
+    run = commands.located(run, folder)
     stream = sys.stderr if stderr else sys.stdout
     # Never wrapped: commands must paste whole, and a wrap could bring "::" to the start of a line.
     console = Console(file=stream, soft_wrap=True)
@@ -85,7 +84,7 @@ def _command(command: str, indent: str = "      ") -> Iterator[Text]:
 
 def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
     """Every job gets an equal share of the room, so that one wall of red hides no other job."""
-    troubled = [job for job in jobs if job.new or job.job.verdict != "pass" or job.stray_crashes]
+    troubled = [job for job in jobs if job.needs_attention]
     groups = max(2, _GROUPS // max(1, len(troubled)))
     tests = max(1, _TESTS // max(1, sum(min(groups, len(job.new)) for job in troubled)))
     for view in troubled[:_GROUPS]:
@@ -104,10 +103,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
         if rest := view.new[groups:]:
             yield Text(f"  ... and {findings.size(rest):,} more in {counted(len(rest), 'group')}", "dim")
         for crash in view.stray_crashes[:3]:
-            whose = "a child process" if crash.child else "the runner"
-            yield Text(
-                f"  {label(crash.cause)} in {whose}" + (f", at {label(crash.test)}" if crash.test else "")
-            )
+            yield Text(f"  {findings.crash_line(crash)}")
             yield from _crash(run, job, crash)
     if len(troubled) > _GROUPS:
         yield Text(f"\n... and {counted(len(troubled) - _GROUPS, 'more job')}", "dim")
@@ -135,7 +131,7 @@ def _message(test: TestResult) -> Iterator[Text]:
         said = {line.strip() for line in message.split("\n")}
         log = readable(test.detail[-8000:]).strip("\n").splitlines()[-_LOG_LINES:]
         yield from (Text(f"      | {label(line, 200)}", "dim") for line in log if line.strip() not in said)
-    elif message := headline(test.message):
+    elif message := findings.failure_line(test):
         yield Text(f"      {message}")
 
 
@@ -198,7 +194,7 @@ def _jobs(jobs: Sequence[JobView]) -> Iterator[Text]:
             findings.job_name(view.job),
             elapsed(view.job.duration),
             "; ".join(
-                filter(None, [tally(view.job.counts), findings.status_tally(findings.statuses([view]))])
+                filter(None, [findings.job_tally(view.job), findings.status_tally(findings.statuses([view]))])
             ),
         )
         for view in shown

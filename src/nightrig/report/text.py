@@ -82,10 +82,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def tally(counts: Mapping[str, int]) -> str:
-    parts = [
-        f"{counts[outcome]:,} {outcome.replace('_', ' ')}" for outcome in OUTCOMES if counts.get(outcome)
-    ]
+def tally(counts: Mapping[str, int], on_device: int | None = None) -> str:
+    """Returns counts in words, such as "1 failed, 27 passed, 8 of them on the device"."""
+    parts = []
+    for outcome in OUTCOMES:
+        if counts.get(outcome):
+            parts.append(f"{counts[outcome]:,} {outcome.replace('_', ' ')}")
+            if outcome == "passed" and on_device is not None:
+                parts.append(f"{on_device:,} of them on the device")
     return ", ".join(parts) or "no tests"
 
 
