@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from nightrig.paths import PACKAGE
+from nightrig.runtime import RUNTIMES, runtime_class
 
 SHARED = {
     "nightrig",
@@ -95,3 +96,26 @@ def test_one_module_imports_each_heavy_client(library):
     assert (
         len([module for module, names in GRAPH.items() if library in {n.split(".")[0] for n in names}]) == 1
     )
+
+
+def test_nothing_outside_the_runtime_package_compares_a_runtimes_name():
+    """Other packages ask what a runtime can do, so that a new runtime needs no change in them."""
+    found = [
+        (module, node.lineno)
+        for module, file in FILES.items()
+        if part(module) != "runtime"
+        for use in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(use, ast.Compare | ast.Dict | ast.MatchValue)
+        for node in ast.walk(use)
+        if (isinstance(node, ast.Constant) and node.value in RUNTIMES)
+        or (isinstance(node, ast.Name) and node.id in ("PREFERRED", "FALLBACK"))
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_each_runtime_in_the_table_is_complete(name):
+    kind = runtime_class(name)
+    assert kind.name == name
+    assert not kind.__abstractmethods__
+    assert kind.repro_runtime in ("", *RUNTIMES)

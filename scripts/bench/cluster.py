@@ -40,7 +40,8 @@ def follow(space: Namespace, folder: Path) -> None:
         settings = {"device": "cpu", "arch": "x86_64"}
         lock = Lock(job=job, axes={}, settings=settings, suite=Suite(), device=Device(), image=host.registry)
         attempt = Attempt("bench", lock, Order(attempt="1"))
-        return runtime.run(attempt, runtime.prepare(lock, hear, cancel), folder, folder / job, cancel).error
+        prepared = runtime.prepare(lock, hear, cancel)
+        return runtime.run(attempt, prepared, folder, folder / job, hear, cancel).error
 
     running = [in_background(lambda n=n: run(f"job-{n}")) for n in range(JOBS)]
     wait_for(lambda: len(unschedulable) == JOBS, 600)

@@ -24,7 +24,8 @@ from packaging.utils import parse_wheel_filename
 from uv import find_uv_bin
 
 from nightrig.cache import Cache
-from nightrig.runtime import fill_inbox, open_runtime
+from nightrig.runtime import open_runtime
+from nightrig.runtime.base import fill_inbox
 from nightrig.values.attempt import Attempt, Order
 from nightrig.values.device import Device
 from nightrig.values.host import Host
@@ -90,7 +91,7 @@ class Job:
         order = Order(attempt="1", pytest=(), torch=self.lock.torch)
         fill_inbox(folder / "in", order)
         attempt = Attempt("bench", prepared.lock, order)
-        ending = self.runtime.run(attempt, prepared, folder / "in", folder / "out", threading.Event())
+        ending = self.runtime.run(attempt, prepared, folder / "in", folder / "out", print, threading.Event())
         assert b'"passed"' in (folder / "out/events.jsonl").read_bytes(), ending
 
 

@@ -1,8 +1,12 @@
-"""Runs work in parallel threads, cancels it on Ctrl-C or SIGTERM, and takes file locks."""
+"""Runs work in parallel threads, cancels it on Ctrl-C or SIGTERM, and takes file locks.
+
+All threads here are daemons, so that a cancelled run does not wait for a download to end.
+"""
 
 import contextlib
 import fcntl
 import functools
+import math
 import os
 import signal
 import threading
@@ -15,12 +19,17 @@ from typing import TypeVar
 from nightrig.errors import Cancelled
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 POLL = 0.05
+"""Seconds between two checks for a cancel."""
+
+GRACE = 5.0
+"""Seconds that attempts get to stop after a cancel, before the partial report is written."""
 
 
 def in_background(action: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread does not hold up the interpreter's exit."""
+    """Starts `action` in a new thread, and returns its future result."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -33,67 +42,66 @@ def in_background(action: Callable[[], T]) -> Future[T]:
     return future
 
 
-def result(future: Future[T], cancel: threading.Event) -> T:
+def in_parallel(work: Callable[[T], R], items: Iterable[T], limit: int) -> list[R]:
+    """Calls `work` on each item, `limit` at a time, and returns the results in the items' order.
+
+    If calls fail, the first item's error is raised after all calls have ended.
+    """
+    slots = threading.Semaphore(limit)
+    futures = []
+    for item in items:
+        slots.acquire()
+        futures.append(in_background(functools.partial(work, item)))
+        futures[-1].add_done_callback(lambda _: slots.release())
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def wait_for(future: Future[T], cancel: threading.Event, grace: float = 0) -> T:
+    """Returns the future's result. Raises Cancelled if it is not ready `grace` seconds after a cancel."""
+    deadline = math.inf
     while not wait([future], POLL).done:
         if cancel.is_set():
+            deadline = min(deadline, time.monotonic() + grace)
+        if time.monotonic() >= deadline:
             raise Cancelled
     return future.result()
 
 
 def cancellable(action: Callable[[], T], cancel: threading.Event) -> T:
-    """Call something that blocks. A cancel abandons it."""
+    """Makes one blocking call, and raises Cancelled on a cancel without waiting for the call to end."""
     if cancel.is_set():
         raise Cancelled
-    return result(in_background(action), cancel)
+    return wait_for(in_background(action), cancel)
 
 
-@contextlib.contextmanager
-def claimed(path: Path) -> Iterator[int | None]:
-    """The descriptor of an exclusive lock, or None if it is taken.
+def unless_cancelled(stage: Callable[[], T], cancel: threading.Event, grace: float = GRACE) -> T:
+    """Runs a whole stage of a command, which gets `grace` seconds to end after a cancel.
 
-    A child that inherits the descriptor holds the lock until it ends too, which `filelock` cannot offer.
+    After that time, all child processes of the orchestrator are killed and Cancelled is raised.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+    future = in_background(stage)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = descriptor
-        except BlockingIOError:
-            held = None
-        yield held
+        return wait_for(future, cancel, grace)
     finally:
-        os.close(descriptor)
+        if not future.done():
+            _kill_children()
 
 
-@contextlib.contextmanager
-def exclusively(path: Path, cancel: threading.Event, waiting: Callable[[], None]) -> Iterator[int]:
-    """One thread or process at a time. `waiting` is called once, if another is ahead."""
-    told = False
-    while True:
-        with claimed(path) as descriptor:
-            if descriptor is not None:
-                yield descriptor
-                return
-        if not told:
-            told = True
-            waiting()
-        if cancel.wait(POLL):
-            raise Cancelled
-
-
-R = TypeVar("R")
-
-GRACE = 5.0
-"""For attempts to stop. The rest of the time is for the partial report."""
+def _kill_children() -> None:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            if parent == os.getpid():
+                os.kill(int(stat.parent.name), signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def on_signals() -> Iterator[threading.Event]:
-    """The event is set by a signal; nothing is interrupted."""
+    """Yields an event that SIGINT, SIGTERM and SIGHUP set, instead of interrupting the program."""
     cancel = threading.Event()
     wanted = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
         wanted.append(signal.SIGHUP)
     before = {number: signal.signal(number, lambda *_: cancel.set()) for number in wanted}
     try:
@@ -103,35 +111,45 @@ def on_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T], limit: int) -> list[R]:
-    """Start `work` on each item in order, `limit` at a time. An error is raised once all have ended."""
-    slots = threading.Semaphore(limit)
-    futures = []
-    for item in items:
-        slots.acquire()
-        futures.append(in_background(functools.partial(work, item)))
-        futures[-1].add_done_callback(lambda _: slots.release())
-    for future in futures:
-        future.exception()
-    return [future.result() for future in futures]
+def try_flock(descriptor: int, *, shared: bool = False) -> bool:
+    """Locks an open file until it is closed. Returns False at once if someone else holds the lock."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
-def unless_cancelled(work: Callable[[], T], cancel: threading.Event, grace: float = GRACE) -> T:
-    """Wait for `work`. After a cancel it has `grace` seconds; then it is left, and its children killed."""
-    future, done = in_background(work), threading.Event()
-    future.add_done_callback(lambda _: done.set())
-    deadline = float("inf")
-    while not done.wait(0.05):
-        if cancel.is_set():
-            deadline = min(deadline, time.monotonic() + grace)
-        if time.monotonic() >= deadline:
-            _kill_children()
+@contextlib.contextmanager
+def try_lock(path: Path) -> Iterator[int | None]:
+    """Locks a folder or a file, which is created if missing. Yields its descriptor, or None if it is taken.
+
+    A child process that inherits the descriptor keeps the lock until it ends too.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o644)
+    try:
+        yield descriptor if try_flock(descriptor) else None
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def file_lock(
+    path: Path, cancel: threading.Event | None = None, on_wait: Callable[[], object] | None = None
+) -> Iterator[None]:
+    """Waits until no other thread or process holds `path`, and then holds it.
+
+    `on_wait` is called once, if there is a wait.
+    """
+    cancel = cancel or threading.Event()
+    while True:
+        with try_lock(path) as descriptor:
+            if descriptor is not None:
+                yield
+                return
+        if on_wait:
+            on_wait()
+            on_wait = None
+        if cancel.wait(POLL):
             raise Cancelled
-    return future.result()
-
-
-def _kill_children() -> None:
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                os.kill(int(stat.parent.name), signal.SIGKILL)

@@ -40,7 +40,7 @@ class Running:
         for name, data in dict(files).items():
             (inbox / name).write_bytes(data)
         self.future = in_background(
-            lambda: rig.runtime.run(self.attempt, prepared, inbox, self.out, self.cancel)
+            lambda: rig.runtime.run(self.attempt, prepared, inbox, self.out, rig.said.append, self.cancel)
         )
 
     def until_waiting(self):

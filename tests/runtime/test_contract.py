@@ -108,7 +108,7 @@ def test_cancel_asks_first_and_then_kills(rig, plain, handler):
     )
     cancel = threading.Event()
     with ThreadPoolExecutor() as pool:
-        ending = pool.submit(rig.runtime.run, *staged, cancel)
+        ending = pool.submit(rig.runtime.run, *staged, print, cancel)
         wait_for(lambda: told(staged))
         cancel.set()
         assert ending.result() == AttemptExit()

@@ -119,7 +119,7 @@ def test_a_job_runs_as_the_caller_with_what_tests_need(docker, job, tmp_path):
     staged[3].mkdir()
     for folder in (staged[3], tmp_path / "models"):
         folder.chmod(0o777)
-    assert rig.runtime.run(*staged, threading.Event()).error == ""
+    assert rig.runtime.run(*staged, print, threading.Event()).error == ""
     expected = {"name": True, "ran": "ran", "init": 1, "core": -1, "shm": 200 << 20, "data": True}
     assert told(staged) == expected | {"trust": "certificates", "powers": ""}
     assert (staged[3] / "facts.json").stat().st_uid == (tmp_path / "models/huggingface").stat().st_uid == user
@@ -155,7 +155,7 @@ def test_out_of_memory_is_named(docker, job):
 @pytest.mark.parametrize("kind", ["nodes", "mounts"])
 def test_a_container_that_cannot_start_is_an_error_and_is_removed(docker, job, engine, tmp_path, kind):
     staged = docker.stage(job, "", access=Access(**{kind: (f"{tmp_path}/absent",)}), chips=("0",))
-    assert f"{tmp_path}/absent" in docker.runtime.run(*staged, threading.Event()).error
+    assert f"{tmp_path}/absent" in docker.runtime.run(*staged, print, threading.Event()).error
     assert engine.api.containers(all=True, filters={"label": f"nightrig.run={staged[0].run}"}) == []
     assert not (tmp_path / "absent").exists()
 
@@ -221,7 +221,7 @@ def test_an_engine_that_goes_away_is_an_error(docker, job, engine, tmp_path_fact
     with ThreadPoolExecutor() as pool:
         with relay(path, upstream):
             rig = docker.with_host()
-            ending = pool.submit(rig.runtime.run, *staged, threading.Event())
+            ending = pool.submit(rig.runtime.run, *staged, print, threading.Event())
             wait_for(lambda: told(staged))
         try:
             assert "the container engine does not answer" in ending.result().error

@@ -43,7 +43,7 @@ def test_auto_says_that_it_fell_back(rig, monkeypatch, tmp_path):
 def test_a_running_job_does_not_see_another_remove_its_packages(rig, job):
     staged = rig.stage(job, f"tell(up=True)\nwhile not (OUT / 'go').exists(): time.sleep(0.02)\n{VERSION}")
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(rig.runtime.run, *staged, threading.Event())
+        first = pool.submit(rig.runtime.run, *staged, print, threading.Event())
         wait_for(lambda: told(staged))
         rig.runtime.prune(0, rig.said.append)
         assert rig.look(job, "sh('pip uninstall -y alpha'); tell(done=True)")

@@ -17,7 +17,9 @@ from nightrig.errors import ConfigError
 from nightrig.prepare import system, variables
 from nightrig.prepare.container import Mount
 from nightrig.prepare.registry import Registry
-from nightrig.runtime import describe, fill_inbox, secret_values
+from nightrig.prepare.variables import secret_values
+from nightrig.runtime.base import fill_inbox
+from nightrig.runtime.description import describe
 from nightrig.runtime.settings import host_mounts, inherited
 from nightrig.values.attempt import Order
 from nightrig.values.host import Host

@@ -46,7 +46,7 @@ runtime = open_runtime(name, host, Cache(cache, host))
 if method == "prepare":
     runtime.prepare(*arguments, print, threading.Event())
 else:
-    sys.exit(runtime.run(*arguments, threading.Event()).error or 0)
+    sys.exit(runtime.run(*arguments, print, threading.Event()).error or 0)
 """
 
 SETUPTOOLS = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
@@ -127,7 +127,7 @@ class Rig:
         return self.prepare(self.lock(self.wheel("alpha"), source=self.tree({"data.txt": "first"})))
 
     def stage(self, prepared, code, order=None, **fields):
-        """The arguments of `Runtime.run`, all but the last."""
+        """The arguments of `Runtime.run`, without `say` and `cancel`."""
         folder = self.new_folder()
         main = folder / "in/lib/nightrig/agent/__main__.py"
         main.parent.mkdir(parents=True)
@@ -136,12 +136,12 @@ class Rig:
         return attempt, prepared, folder / "in", folder / "out"
 
     def run(self, prepared, code, **fields):
-        return self.runtime.run(*self.stage(prepared, code, **fields), threading.Event())
+        return self.runtime.run(*self.stage(prepared, code, **fields), self.said.append, threading.Event())
 
     def look(self, prepared, code, **fields):
         """What the snippet passed to `tell`."""
         staged = self.stage(prepared, code, **fields)
-        ending = self.runtime.run(*staged, threading.Event())
+        ending = self.runtime.run(*staged, self.said.append, threading.Event())
         assert ending.error == ""
         return told(staged)
 

@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nightrig import runtime
 from nightrig.errors import ConfigError
 
 if TYPE_CHECKING:
     from nightrig.values.plan import Choice
     from nightrig.values.result import RunResult
 
-RUNTIMES = ("auto", "docker", "local", "kubernetes")
+RUNTIMES = runtime.CHOICES
 
 
 def add_matrix(parser: "argparse._ActionsContainer") -> None:

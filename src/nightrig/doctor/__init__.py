@@ -3,25 +3,27 @@
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from nightrig import devices, paths
 from nightrig.cache import Cache
+from nightrig.concurrency import in_parallel
 from nightrig.config.jobs import find_jobs, host_arch
 from nightrig.config.matrix import load_matrix
 from nightrig.config.project import Project
 from nightrig.doctor import chips, machine, services
-from nightrig.doctor.finding import Finding
-from nightrig.errors import ConfigError
+from nightrig.errors import ConfigError, NightrigError
+from nightrig.runtime import AUTO, FALLBACK, PREFERRED, runtime_class
+from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.templates import device_for, filled
 from nightrig.values.device import Device
+from nightrig.values.host import Host
 from nightrig.values.job import Indexes, Job
 from nightrig.values.plan import Choice
 
-__all__ = ["Finding", "examine"]
+__all__ = ["Diagnosis", "examine"]
 
 
-def examine(project: Project, names: Sequence[str], runtime: str, store: str) -> list[Finding]:
+def examine(project: Project, names: Sequence[str], runtime: str, store: str) -> list[Diagnosis]:
     """It needs no matrix. With one, it checks just what the chosen devices' jobs need."""
     host = project.host()
     cache = Cache(paths.cache_folder(), host)
@@ -36,20 +38,19 @@ def examine(project: Project, names: Sequence[str], runtime: str, store: str) ->
     }
     all_jobs = [job for own in jobs.values() for job in own]
 
-    engine, first = services.open_engine(runtime, host, cache)
-    local = engine is None and runtime in ("auto", "local")
-    checks: list[Iterable[Finding]] = [[first]]
-    for name, own in cells.items():
-        variants = [device for device, _ in own]
-        if engine:
-            bases = dict.fromkeys(host.base_images.get(name, device.base_image) for device in variants)
-            checks += [services.base_image(engine, name, base) for base in bases]
-        if runtime != "kubernetes":
+    base_images = dict.fromkeys(
+        (name, host.base_images.get(name, device.base_image))
+        for name, own in cells.items()
+        for device, _ in own
+    )
+    kind, of_runtime = _check_runtime(runtime, host, cache, list(base_images))
+    checks: list[Iterable[Diagnosis]] = [of_runtime]
+    if not kind.schedules:
+        for name, own in cells.items():
             constraints = sorted({job.settings.get("driver", "") for job in jobs[name]} - {""})
-            checks.append(chips.check(name, variants[0], constraints, local=local))
-    if runtime != "kubernetes":
-        checks.append(machine.crash_evidence(local=local))
-    checks += [machine.programs(all_jobs, local=local), machine.disks(cache.folder)]
+            checks.append(chips.check(name, own[0][0], constraints, local=not kind.contained))
+        checks.append(machine.crash_evidence(local=not kind.contained))
+    checks += [machine.programs(all_jobs), machine.disks(cache.folder)]
     defaults = dict.fromkeys(urls.default for own in cells.values() for _, urls in own)
     checks += [services.default_index(cache, url) for url in defaults]
     needs = [_torch_index(job) for job in all_jobs if job.settings["torch"] != "none"]
@@ -57,8 +58,22 @@ def examine(project: Project, names: Sequence[str], runtime: str, store: str) ->
     checks += [services.torch_index(cache, *need) for need in dict.fromkeys(needs)]
     checks.append(services.store(project, store))
     # The checks are generators, so each waits for its server in a thread of its own.
-    with ThreadPoolExecutor(8) as pool:
-        return list(dict.fromkeys(itertools.chain.from_iterable(pool.map(list, checks))))
+    return list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
+
+
+def _check_runtime(
+    name: str, host: Host, cache: Cache, base_images: Sequence[tuple[str, str]]
+) -> tuple[type[Runtime], Iterable[Diagnosis]]:
+    """Returns the kind of runtime that jobs would use, and that runtime's own checks."""
+    kind = runtime_class(PREFERRED if name == AUTO else name)
+    try:
+        return kind, kind(host, cache).examine(base_images)
+    except NightrigError as error:
+        if name != AUTO or isinstance(error, ConfigError):
+            return kind, [Diagnosis("engine", "problem", str(error), kind.setup_advice)]
+    detail = "no container engine answers, so jobs run locally"
+    fallback = runtime_class(FALLBACK)(host, cache)
+    return type(fallback), [Diagnosis("engine", "warning", detail, kind.setup_advice), *fallback.examine(())]
 
 
 def _own_device(project: Project, in_matrix: list[str]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import open_cache
 from nightrig.flow.run_folder import RunFolder, read_plan
-from nightrig.runtime import open_runtime
+from nightrig.runtime import FALLBACK, open_runtime
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 
@@ -18,7 +18,7 @@ _BISECTION = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-bisect-[0-9a-f]{8}")
 
 def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
     cache = open_cache(host)
-    runtimes = {each.name: each for each in (open_runtime(name, host, cache) for name in (runtime, "local"))}
+    runtimes = {each.name: each for each in (open_runtime(name, host, cache) for name in (runtime, FALLBACK))}
     for each in runtimes.values():
         say(f"cleaning up after the {each.name} runtime")
         each.sweep()

@@ -17,8 +17,9 @@ from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, NightrigError
 from nightrig.flow.job_folder import JobFolder, untrusted
 from nightrig.flow.masking import Mask
+from nightrig.prepare.variables import secret_values
 from nightrig.report.progress import Progress
-from nightrig.runtime import Detached, Runtime, fill_inbox, secret_values
+from nightrig.runtime.base import Detached, Runtime, fill_inbox
 from nightrig.templates import device_for, suite_for
 from nightrig.values.attempt import Attempt, AttemptExit, Order, Prepared, Selection
 from nightrig.values.device import Access, Device
@@ -98,7 +99,7 @@ class Executor:
         if not self.leases_chips(settings):
             return ""
         profile = self.profile(settings)
-        name, driver, contained = settings["device"], settings.get("driver", ""), self.runtime.name != "local"
+        name, driver, contained = settings["device"], settings.get("driver", ""), self.runtime.contained
         return devices.require(name, profile, driver, self._device_ids, containers=contained).driver
 
     def chips(self, settings: Axes) -> int:
@@ -212,7 +213,14 @@ class Executor:
             for number, table in enumerate(previous):
                 (inbox / "previous" / f"{number}.table.json").write_bytes(msgspec.json.encode(table))
             try:
-                return self.runtime.run(attempt, prepared, inbox, outbox, self.cancel)
+                return self.runtime.run(
+                    attempt,
+                    prepared,
+                    inbox,
+                    outbox,
+                    lambda text: self.step(attempt.lock.job, text),
+                    self.cancel,
+                )
             except ConfigError as error:
                 return AttemptExit(error=str(error))
 

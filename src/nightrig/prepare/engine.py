@@ -15,7 +15,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nightrig.concurrency import cancellable, in_background, result
+from nightrig.concurrency import cancellable, in_background, wait_for
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare import owner, terminal
 from nightrig.prepare.container import OWNER_LABEL, Container
@@ -217,7 +217,7 @@ class Engine:
         """Runs it to its end and removes it. `then` is given its name in between, if it succeeded."""
         running = in_background(lambda: self._run(container, cancel, then))
         try:
-            return result(running, cancel)
+            return wait_for(running, cancel)
         except Cancelled:
             wait([in_background(lambda: self._stop(container.name, running))], _CANCEL_LIMIT)
             raise

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 from nightrig.cache import Cache
-from nightrig.concurrency import claimed, exclusively
+from nightrig.concurrency import file_lock, try_lock
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import process, steps, system, variables
 from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, with_backend
@@ -62,7 +62,7 @@ class Environments:
         place = self.folder / digest([recipe, hashes(wheels), hashes(published(lock, "tools"))])[:24]
 
         waiting = "waiting for another job to make the same environment"
-        with exclusively(self._gate(place), cancel, lambda: say(waiting)):
+        with file_lock(self._gate(place), cancel, lambda: say(waiting)):
             if not (place / "used").exists():
                 with self._claim(place) as copy:
                     self._restore(copy, supply)
@@ -84,7 +84,7 @@ class Environments:
         for place in sorted(self.folder.glob("*/")):
             with contextlib.ExitStack() as stack:
                 locks = [self._gate(place), *place.glob("*.lock")]
-                if any(stack.enter_context(claimed(path)) is None for path in locks):
+                if any(stack.enter_context(try_lock(path)) is None for path in locks):
                     continue
                 stamp = place / "used"
                 if time.time() - (stamp if stamp.exists() else place).stat().st_mtime >= older_than_seconds:
@@ -108,7 +108,7 @@ class Environments:
     @contextlib.contextmanager
     def _claim(self, place: Path) -> Iterator[Copy]:
         for number in itertools.count():
-            with claimed(place / f"{number}.lock") as descriptor:
+            with try_lock(place / f"{number}.lock") as descriptor:
                 if descriptor is not None:
                     yield Copy(place / str(number), descriptor)
                     return

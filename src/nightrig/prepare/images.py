@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
-from nightrig.concurrency import cancellable, exclusively
+from nightrig.concurrency import cancellable, file_lock
 from nightrig.errors import InfrastructureError, SetupError
 from nightrig.prepare import dockerfile
 from nightrig.prepare.bases import Bases
@@ -134,7 +134,7 @@ class Images:
             return image
         waiting = f"waiting for another job to build the {layer.kind} layer"
         turn = self.cache.folder / "locks" / layer.name
-        with exclusively(turn, supply.cancel, lambda: supply.say(waiting)):
+        with file_lock(turn, supply.cancel, lambda: supply.say(waiting)):
             if image := self._find(layer, registry):
                 return image
             if below:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 
-from nightrig.concurrency import in_background, result
+from nightrig.concurrency import in_background, wait_for
 from nightrig.errors import Cancelled
 from nightrig.prepare.steps import LOG_LIMIT, StepResult
 
@@ -42,7 +42,7 @@ def run(
         ended = in_background(lambda: os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT))
         with process:
             try:
-                result(ended, cancel)
+                wait_for(ended, cancel)
             except Cancelled:
                 os.kill(process.pid, signal.SIGTERM)
                 wait([ended], GRACE)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from nightrig.cache import Cache, archives
-from nightrig.concurrency import cancellable, exclusively
+from nightrig.concurrency import cancellable, file_lock
 from nightrig.errors import Cancelled, InfrastructureError, NightrigError, SetupError
 from nightrig.prepare import steps, system
 from nightrig.values.base import Say, digest, write_atomically
@@ -161,7 +161,7 @@ class Supply:
         """A wheel with no compiled code is filed under `if_pure`, where the next nightly finds it too."""
         folder = self.cache.folder / "built"
         waiting = f"waiting for another job to build {order.what}"
-        with exclusively(folder / f"{if_pure or recipe}.lock", self.cancel, lambda: self.say(waiting)):
+        with file_lock(folder / f"{if_pure or recipe}.lock", self.cancel, lambda: self.say(waiting)):
             for record in (folder / f"{key}.json" for key in (recipe, if_pure) if key):
                 if record.exists() and self.has(
                     wheel := msgspec.json.decode(record.read_bytes(), type=Wheel)

@@ -30,7 +30,7 @@ def announce(executor: Executor, recorded: Recorded, lock: Lock, *, on_device: b
         *(Change(name, then[name], now[name]) for name in now if then.get(name, now[name]) != now[name]),
         *between(recorded.lock, lock),
     ]
-    if executor.runtime.name == "local":
+    if not executor.runtime.contained:
         changes = [change for change in changes if not change.name.startswith("base image")]
     lines = [
         *section("Not the same as in the recorded run:", map(change_text, changes)),
@@ -74,7 +74,7 @@ def _driver(executor: Executor, lock: Lock) -> str:
 
 
 def _contents(lock: Lock, executor: Executor) -> Iterator[str]:
-    image = () if executor.runtime.name == "local" else _image(lock, executor.project)
+    image = _image(lock, executor.project) if executor.runtime.contained else ()
     for name, text in (*image, *_entries(lock)):
         if text:
             yield f"{name:<9}{label(text, _WHOLE)}"

@@ -18,7 +18,7 @@ from nightrig.judge import judge_job
 from nightrig.judge.triage import load_rules
 from nightrig.report.progress import Progress
 from nightrig.repro.recorded import Recorded
-from nightrig.runtime import open_runtime
+from nightrig.runtime import open_runtime, runtime_for_repro
 from nightrig.values.attempt import Order, Prepared, Selection
 from nightrig.values.events import Begin, Check, Crash, Event, Infrastructure, Table, parse_events
 from nightrig.values.lock import Lock
@@ -34,7 +34,7 @@ def open_executor(
     cancel: threading.Event,
 ) -> Executor:
     """The runtime is the recorded one by default. A pod's image runs as well under this host's engine."""
-    name = runtime or {"kubernetes": "docker"}.get(recorded.runtime, recorded.runtime)
+    name = runtime or runtime_for_repro(recorded.runtime)
     try:
         opened = open_runtime(name, project.host(), cache)
     except InfrastructureError as error:

@@ -1,45 +1,53 @@
-"""Runs attempts: in containers, on this host, or on a cluster."""
+"""Runs attempts: in containers, on this host, or on a cluster.
 
-from typing import TYPE_CHECKING
+This module is quick to import, because the command line reads `CHOICES` from it.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, cast
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.prepare.variables import secret_values
-from nightrig.runtime.base import Detached, Runtime
-from nightrig.runtime.inbox import fill_inbox
-from nightrig.values.host import Host
-from nightrig.values.job import Job
+from nightrig.prepare.variables import secret_values as secret_values
 
 if TYPE_CHECKING:
     from nightrig.cache import Cache
+    from nightrig.runtime.base import Runtime
+    from nightrig.values.host import Host
 
-__all__ = ["Detached", "Runtime", "describe", "fill_inbox", "open_runtime", "secret_values"]
+RUNTIMES = {
+    "docker": "nightrig.runtime.containers:DockerRuntime",
+    "local": "nightrig.runtime.local:LocalRuntime",
+    "kubernetes": "nightrig.runtime.kubernetes:KubernetesRuntime",
+}
 
-
-def open_runtime(name: str, host: Host, cache: "Cache") -> Runtime:
-    """`auto` is docker if an engine answers, and else local."""
-    if name == "kubernetes":
-        from nightrig.runtime.kubernetes import KubernetesRuntime
-
-        return KubernetesRuntime(host, cache)
-    if name not in ("auto", "docker", "local"):
-        raise ConfigError(f"there is no runtime {name!r}; choose auto, docker, local or kubernetes")
-    why: tuple[str, ...] = ()
-    if name != "local":
-        from nightrig.runtime.containers import DockerRuntime
-
-        try:
-            return DockerRuntime(host, cache)
-        except InfrastructureError:
-            if name == "docker":
-                raise
-            why = ("no container engine answers, so jobs run in the local runtime",)
-    from nightrig.runtime.local import LocalRuntime
-
-    return LocalRuntime(host, cache, why)
+AUTO = "auto"
+"""Stands for PREFERRED if it can be opened, and for FALLBACK if not."""
+PREFERRED = "docker"
+FALLBACK = "local"
+CHOICES = (AUTO, *RUNTIMES)
 
 
-def describe(job: Job, host: Host) -> str:
-    """The job's Dockerfile and container settings. Needs no engine, index or device."""
-    from nightrig.runtime.description import description
+def runtime_class(name: str) -> "type[Runtime]":
+    """Returns a runtime's class, whose attributes say what it can do, without connecting to anything."""
+    if name not in RUNTIMES:
+        raise ConfigError(f"there is no runtime {name!r}; choose one of {', '.join(CHOICES)}")
+    return cast("type[Runtime]", pkgutil.resolve_name(RUNTIMES[name]))
 
-    return description(job, host)
+
+def open_runtime(name: str, host: "Host", cache: "Cache") -> "Runtime":
+    """Opens one of CHOICES. Raises ConfigError or InfrastructureError if it cannot run jobs here."""
+    if name != AUTO:
+        return runtime_class(name)(host, cache)
+    try:
+        return runtime_class(PREFERRED)(host, cache)
+    except InfrastructureError:
+        fallback = runtime_class(FALLBACK)(host, cache)
+        fallback.notes = ("no container engine answers, so jobs run in the local runtime", *fallback.notes)
+        return fallback
+
+
+def runtime_for_repro(recorded: str) -> str:
+    """Returns the name of the runtime in which a job of the `recorded` runtime is run again."""
+    if recorded == AUTO:
+        return AUTO
+    return runtime_class(recorded).repro_runtime or recorded

@@ -15,7 +15,7 @@ from nightrig.values.job import Job
 from nightrig.values.lock import Lock
 
 
-def description(job: Job, host: Host) -> str:
+def describe(job: Job, host: Host) -> str:
     lock = Lock(
         job=job.id,
         axes=job.axes,

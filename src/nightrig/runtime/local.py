@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nightrig.cache import Cache
@@ -14,6 +15,7 @@ from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare import owner, process, variables
 from nightrig.prepare.environments import Environments
 from nightrig.runtime import launch
+from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say
 from nightrig.values.host import Host
@@ -26,18 +28,14 @@ PYTEST_FILES = (
 """pytest looks for these in every folder above the tests."""
 
 
-class LocalRuntime:
+class LocalRuntime(Runtime):
     name = "local"
-    schedules = False
+    contained = False
 
-    def __init__(self, host: Host, cache: Cache, why: tuple[str, ...] = ()) -> None:
-        self.host = host
-        self.cache = cache
+    def __init__(self, host: Host, cache: Cache) -> None:
+        super().__init__(host, cache)
         self.environments = Environments(host, cache)
-        self.notes = (*why, "the local runtime isolates packages, not the machine", *launch.notes(host))
-
-    def pin(self, lock: Lock) -> Lock:
-        return lock
+        self.notes = ("the local runtime isolates packages, not the machine", *self.notes)
 
     def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
         try:
@@ -46,7 +44,13 @@ class LocalRuntime:
             raise InfrastructureError(f"could not make the job's environment: {error}") from None
 
     def run(
-        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+        self,
+        attempt: Attempt,
+        prepared: Prepared,
+        inbox: Path,
+        outbox: Path,
+        say: Say,
+        cancel: threading.Event,
     ) -> AttemptExit:
         try:
             with tempfile.TemporaryDirectory("", "nightrig-", _neutral_folder(), True) as work:
@@ -95,6 +99,11 @@ class LocalRuntime:
             command = launch.command(attempt, places, lifeline=not terminal)
             outcome = process.run(command, settings, cancel, holding=[descriptor], terminal=terminal)
         return launch.ending(attempt, outcome, self.host)
+
+    def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
+        yield Diagnosis("engine", "ok", "the local runtime needs none; it isolates packages, not the machine")
+        if not shutil.which("bash"):
+            yield Diagnosis("programs", "problem", "the local runtime needs bash", "Install bash.")
 
     def sweep(self) -> None:
         for parent in _temporary_folders():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +14,8 @@ from nightrig.errors import Cancelled, ConfigError, InfrastructureError, Nightri
 from nightrig.prepare import variables
 from nightrig.prepare.engine import Engine
 from nightrig.prepare.images import Images
-from nightrig.runtime import launch, settings
+from nightrig.runtime import settings
+from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.kubernetes import manifests, transfer
 from nightrig.runtime.kubernetes.api import Api, Refused
 from nightrig.runtime.kubernetes.batch import Batch
@@ -41,14 +42,17 @@ _BUILDS = 4
 _CANCEL_SECONDS = 3.6
 
 
-class KubernetesRuntime:
+class KubernetesRuntime(Runtime):
     name = "kubernetes"
+    contained = True
     schedules = True
+    repro_runtime = "docker"  # A pod's image runs as well in this host's engine.
+    setup_advice = "See docs/kubernetes.md."
 
     def __init__(self, host: Host, cache: Cache) -> None:
         """Raises ConfigError or InfrastructureError unless Jobs can be run."""
         settings.host_mounts(host)
-        self._host, self._cache = host, cache
+        super().__init__(host, cache)
         self._api = Api(host.kubernetes)
         if not host.registry:
             raise ConfigError("the cluster pulls images from a registry: set `registry` in nightrig.yaml")
@@ -59,25 +63,21 @@ class KubernetesRuntime:
                 f"this account may not {', '.join(lacking)} in namespace {self._api.namespace}: "
                 "bind it to the Role in deploy/rbac.yaml, or set kubernetes.namespace in nightrig.yaml"
             )
-        self.notes = launch.notes(host)
         self._builds = threading.Semaphore(_BUILDS)
         self._opening = threading.Lock()
         self._watches: dict[str, Pods] = {}
-        self._voices: dict[str, Say] = {}
         self._batches: dict[threading.Event, Batch] = {}
 
     @functools.cached_property
     def _images(self) -> Images | None:
         with contextlib.suppress(InfrastructureError):
-            return Images(Engine(), self._host, self._cache)
+            return Images(Engine(), self.host, self.cache)
         return None
 
     def pin(self, lock: Lock) -> Lock:
         return self._images.bases.pin(lock) if self._images else lock
 
     def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
-        """`say` is kept, to tell what the job's pods are waiting for."""
-        self._voices[lock.job] = say
         if lock.image:
             return Prepared(lock, lock.image)
         if not self._images:
@@ -94,18 +94,23 @@ class KubernetesRuntime:
         return Prepared(built.lock, built.lock.image, built.notes)
 
     def run(
-        self, attempt: Attempt, prepared: Prepared, inbox: Path, outbox: Path, cancel: threading.Event
+        self,
+        attempt: Attempt,
+        prepared: Prepared,
+        inbox: Path,
+        outbox: Path,
+        say: Say,
+        cancel: threading.Event,
     ) -> AttemptExit:
         if attempt.order.interactive:
             return AttemptExit(error="a terminal cannot be attached to a Job: use --runtime docker")
         name = manifests.new_name(attempt.lock.job)
-        job = manifests.job(name, attempt, prepared.place, self._host)
-        say = self._voices.get(attempt.lock.job, lambda _: None)
+        job = manifests.job(name, attempt, prepared.place, self.host)
         write_atomically(outbox / _NAME_FILE, name.encode())
         created = in_background(lambda: self._batch(cancel).create(job))
 
         def work() -> AttemptExit:
-            if secret := manifests.secret(created.result(), self._host):
+            if secret := manifests.secret(created.result(), self.host):
                 self._api.create_secret(secret)
             follower = self._follower(attempt, name, outbox, say, cancel)
             follower.wait_for_start()
@@ -128,6 +133,9 @@ class KubernetesRuntime:
 
         return self._see_through(name, work, cancel)
 
+    def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
+        yield Diagnosis("engine", "ok", "the Kubernetes settings load; the cluster's nodes are not checked")
+
     def sweep(self) -> None:
         """A dead orchestrator's Jobs are left for `--resume`. They end by themselves."""
 
@@ -147,13 +155,13 @@ class KubernetesRuntime:
         with self._opening:
             if attempt.run not in self._watches:
                 self._watches[attempt.run] = Pods(self._api, attempt.run)
-        return Follower(self._api, self._watches[attempt.run], self._host, attempt, name, outbox, say, cancel)
+        return Follower(self._api, self._watches[attempt.run], self.host, attempt, name, outbox, say, cancel)
 
     def _parcel(self, attempt: Attempt, inbox: Path, pod: Pod) -> bytes:
         """The pod's events start with what we know of its node."""
         facts = {"node": pod.node, "driver": required_driver(self._api, pod, attempt)}
         more = {"out/events.jsonl": event_line(Facts({name: fact for name, fact in facts.items() if fact}))}
-        if bundle := variables.ca_bundle(self._host):
+        if bundle := variables.ca_bundle(self.host):
             more[f"in/{manifests.CA_FILE}"] = Path(bundle).read_bytes()
         return transfer.pack(inbox, more)
 
@@ -182,4 +190,4 @@ class KubernetesRuntime:
         try:
             return AttemptExit() if interrupted else cast(AttemptExit, working.result())
         except (NightrigError, OSError) as error:
-            return AttemptExit(error=variables.masked(str(error), self._host))
+            return AttemptExit(error=variables.masked(str(error), self.host))
