@@ -49,15 +49,20 @@ class JobFolder:
     def write_lock(self, lock: Lock) -> None:
         write_atomically(self.path / "lock.json", encode(lock))
 
-    def events(self) -> Iterator[Event]:
-        """Of the sealed attempts."""
+    def events(self, offset: int = 0) -> Iterator[Event]:
+        """Yields the events of the sealed attempts, from this byte of the file on."""
         with untrusted(self.events_file) as file:
-            yield from parse_events(file or ())
+            if file:
+                file.seek(offset)
+                yield from parse_events(file)
 
-    def sealed_events(self) -> list[Event]:
-        """The same, safe to ask for while another shard is being sealed."""
+    def sealed_events(self, offset: int = 0) -> list[Event]:
+        """Returns the same events. It is safe to call while another shard is being sealed."""
         with self._sealing:
-            return list(self.events())
+            return list(self.events(offset))
+
+    def events_size(self) -> int:
+        return self.events_file.stat().st_size if self.events_file.exists() else 0
 
     def core_bytes(self) -> int:
         return sum(core.stat().st_size for core in self.path.glob("crashes/*/*.zst"))

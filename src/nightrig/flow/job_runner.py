@@ -1,161 +1,218 @@
-"""One job: prepare it, run whatever of its shards is left, then ask the CPU about its new failures."""
+"""Runs one lock: prepares it, splits it into shards, and goes on after an eviction or an interruption.
+
+`run`, `repro` and `bisect` all use it. It does not judge: its callers give `events()` to the judge.
+"""
 
 import itertools
 import os
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from nightrig.concurrency import in_parallel
-from nightrig.errors import NightrigError, SetupError
+from nightrig.errors import Cancelled, ConfigError, NightrigError, SetupError
 from nightrig.flow.executor import Executor
-from nightrig.flow.publishing import Publisher
+from nightrig.flow.job_folder import JobFolder
 from nightrig.judge.attempts import progress_of, transcripts
-from nightrig.judge.baselines.reading import skips_for
-from nightrig.judge.control import candidates
 from nightrig.judge.outcomes import stands_in
-from nightrig.values.attempt import Prepared, Selection, Shard, Skips
-from nightrig.values.events import Begin, Check, Crash, Event, Infrastructure
+from nightrig.values.attempt import Order, Prepared, Selection, Shard, Skips
+from nightrig.values.events import Begin, Check, Crash, Event, Infrastructure, Table
 from nightrig.values.lock import Lock
-from nightrig.values.plan import Planned
-from nightrig.values.result import FAILING, JobResult
+from nightrig.values.result import CHECK_PREFIX, FAILING
 
 ShardPath = tuple[Shard, ...]
 
-CONTROLS_PER_GROUP = 3
-EVICTIONS = 3
-"""How often an attempt that was taken away is followed by another."""
+MAX_EVICTIONS = 3
+"""How many times a shard is started again after its pod was evicted."""
 
 
-def retries_left(events: list[Event], path: ShardPath, retries: int) -> dict[str, int]:
-    """For each test of the shard whose last try failed, and that may have more."""
-    tries: dict[str, list[str]] = {}
-    for attempt in transcripts(events):
-        for result in attempt.results if attempt.path == path and attempt.begin.purpose == "tests" else ():
-            if result.outcome != "not_run" and not stands_in(result.id):
-                tries.setdefault(result.id, []).append(result.outcome)
-    failed = {test: len(outcomes) for test, outcomes in tries.items() if outcomes[-1] in FAILING}
-    return {test: 1 + retries - count for test, count in failed.items() if count <= retries}
+class JobRunner:
+    """Runs attempts at one lock, and seals them into one job folder.
 
+    A try is a series of attempts that are judged together. A new runner continues the try that is in the
+    folder, which is how a run resumes. Call `start_try` to run the same tests again.
+    """
 
-class JobRun:
-    def __init__(self, job: Planned, executor: Executor, publisher: Publisher) -> None:
-        self._job = job
+    def __init__(
+        self,
+        executor: Executor,
+        lock: Lock,
+        folder: JobFolder,
+        run_id: str,
+        *,
+        machine_shard: Shard | None = None,
+        previous_tables: Sequence[Table] = (),
+        keep_cores: bool = True,
+    ) -> None:
+        """`previous_tables` are the last night's tables, which a suite may compare with its own."""
+        self.lock = lock
+        self.prepared: Prepared | None = None
+        self.misconfigured = False
+        """Whether `prepare` failed because of a mistake in the configuration."""
         self._executor = executor
-        self._publisher = publisher
-        self._plan = publisher.plan
-        self._folder = publisher.folder.job(job.id)
-        self._root: ShardPath = (self._plan.shard,) if self._plan.shard else ()
+        self._folder = folder
+        self._run_id = run_id
+        self._root: ShardPath = (machine_shard,) if machine_shard else ()
+        self._previous_tables = previous_tables
+        self._keep_cores = keep_cores
+        self._try_offset = 0
 
-    def run(self, control_seconds: float) -> JobResult:
-        lock = self._folder.lock()
-        rejoined = lock is not None and self._rejoin(lock)
+    def recover(self) -> bool:
+        """Seals the attempts that a killed nightrig left. Returns True if it rejoined one that still ran."""
+        outboxes = self._folder.abandoned()
+
+        def rejoin(name: str) -> bool:
+            return self._executor.rejoin(self.lock, name, outboxes[name], self._folder, self._run_id)
+
+        rejoined = any(in_parallel(rejoin, outboxes, len(outboxes)))
         self._folder.recover()
-        prepared = self._run_tests(lock, rejoined) if lock and not self._executor.cancel.is_set() else None
-        result = self._publisher.judge(self._job)
-        if prepared and control_seconds and self._run_control(prepared, result, control_seconds):
-            result = self._publisher.judge(self._job)
-        return result
+        return rejoined
 
-    def _rejoin(self, lock: Lock) -> bool:
-        left = self._folder.abandoned()
+    def start_try(self) -> None:
+        """Begins a new try. Earlier results stay in the folder, but no longer count as done."""
+        self._folder.recover()
+        self._try_offset = self._folder.events_size()
 
-        def follow(name: str) -> bool:
-            return self._executor.rejoin(lock, name, left[name], self._folder, self._plan.id)
+    def events(self) -> list[Event]:
+        """Returns the sealed events of the current try."""
+        return self._folder.sealed_events(self._try_offset)
 
-        return any(in_parallel(follow, left, len(left)))
+    def prepare(self) -> bool:
+        """Builds the image or environment, once. If that fails, records the failure and returns False.
 
-    def _run_tests(self, lock: Lock, rejoined: bool) -> Prepared | None:
+        It raises Cancelled after a cancel.
+        """
+        if self.prepared:
+            return True
+        self._folder.write_lock(self.lock)
         try:
-            paths = self._unfinished(lock)
-            if not paths and not rejoined:  # Else its failures still await the control.
-                return None
-            self._executor.require(lock.settings)
-            prepared = self._executor.prepare(lock)
-        except SetupError as error:
-            self._folder.record(self._begin(), Check(error.check, str(error), error.log[-20_000:]), error.log)
-            return None
+            self._executor.require(self.lock.settings)
+            self.prepared = self._executor.prepare(self.lock)
+        except Cancelled:
+            raise
         except NightrigError as error:
-            self._folder.record(self._begin(), Infrastructure(str(error)))
-            return None
-        self._folder.write_lock(prepared.lock)
-        in_parallel(lambda path: self._run_shard(prepared, path, len(paths)), paths, len(paths))
-        return prepared
+            self._record_failure(error)
+            return False
+        self.lock = self.prepared.lock
+        self._folder.write_lock(self.lock)
+        return True
 
-    def _unfinished(self, lock: Lock) -> list[ShardPath]:
-        """A resumed job keeps the split that it began with, whatever chips there are now."""
-        progress = progress_of(self._folder.events())
-        begun = [path[-1].count for path in progress if len(path) > len(self._root)]
-        whole = progress.get(self._root)
-        count = begun[0] if begun else 1 if whole and (whole.done or whole.finished) else self._shards(lock)
-        paths = (
-            [(*self._root, Shard(index + 1, count)) for index in range(count)] if count > 1 else [self._root]
-        )
+    def unfinished_shards(self, count: int = 0) -> list[ShardPath]:
+        """Returns the shards that the current try has not finished.
+
+        A try keeps the split that it began with, whatever chips the host has now. A new try is split
+        into `count` shards, by default as many as the suite asks for.
+        """
+        progress = progress_of(self.events())
+        begun = [path for path in progress if len(path) > len(self._root)]
+        unsplit = progress.get(self._root)
+        if begun:
+            count = begun[0][-1].count
+        elif unsplit and (unsplit.done or unsplit.finished):
+            count = 1
+        count = count or self._shard_count()
+        paths = [self._root]
+        if count > 1:
+            paths = [(*self._root, Shard(index, count)) for index in range(1, count + 1)]
         return [path for path in paths if path not in progress or not progress[path].finished]
 
-    def _shards(self, lock: Lock) -> int:
-        if lock.suite.shards != "auto":
-            return lock.suite.shards
-        if self._executor.runtime.schedules:
-            return 1
-        if lock.device.type == "cpu":
-            return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        return max(1, self._executor.chips(lock.settings) // lock.suite.devices)
+    def run_suite(
+        self, skips: Skips, durations: dict[str, float], *, shards: int = 0, at_once: int = 0
+    ) -> None:
+        """Runs the tests that the current try has not finished, by default with all shards at once."""
+        paths = self.unfinished_shards(shards)
 
-    def _run_shard(self, prepared: Prepared, path: ShardPath, peers: int) -> None:
-        lock, records = prepared.lock, self._publisher.records(self._job.id)
-        durations = self._publisher.folder.durations(self._job.id)
-        selection = Selection(shards=path, durations=durations if path else {}, skips=self._skips(lock))
-        for _ in range(1 + EVICTIONS):
-            events = self._folder.sealed_events()
-            progress = progress_of(events).get(path)
-            selection = replace(
-                selection,
-                done=progress.done if progress else (),
-                retries_left=retries_left(events, path, lock.suite.retries),
-            )
-            order = self._executor.order(lock, self._name(path), selection)
-            kept = [event for event in events if isinstance(event, Crash) and event.core]
-            left = max(0, order.cores.budget - self._folder.core_bytes())
-            order = replace(
-                order,
-                known_signatures=tuple(crash.signature for crash in kept),
-                cores=replace(order.cores, budget=left // peers),
-            )
-            previous = records[-1].tables if records else ()
-            ending = self._executor.run(prepared, order, self._folder, self._plan.id, previous=previous)
-            if not ending.resumable:
-                return
-            note = f"{ending.error}; its finished tests were kept"
-            self._executor.step(lock.job, note)
-            prepared = replace(prepared, notes=(*prepared.notes, note))
+        def run_shard(path: ShardPath) -> None:
+            selection = Selection(shards=path, durations=durations if path else {}, skips=skips)
+            self._run_to_end(selection, self.lock.suite.retries, len(paths))
 
-    def _skips(self, lock: Lock) -> Skips:
-        baseline = self._publisher.baseline(lock)
-        skips = skips_for(baseline, lock.settings, self._publisher.today) if baseline else Skips()
-        return replace(skips, inverted=self._plan.rerun_disabled)
+        in_parallel(run_shard, paths, at_once or len(paths))
 
-    def _run_control(self, prepared: Prepared, result: JobResult, seconds: float) -> bool:
-        tests = candidates(result, prepared.lock, CONTROLS_PER_GROUP)
-        if not tests or self._executor.cancel.is_set():
-            return False
-        self._executor.step(self._job.id, f"rerunning {len(tests)} of the new failures on the CPU")
-        name = self._name(self._root, "control-")
-        order = self._executor.order(prepared.lock, name, Selection(only=tests), on_cpu=True)
+    def run_tests(self, tests: Sequence[str], *, retries: bool) -> None:
+        """Runs these tests in this order, in one process unless one crashes. No baseline skips them."""
+        only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX))
+        self._run_to_end(Selection(only=only), self.lock.suite.retries if retries else 0, 1)
+
+    def run_control(self, tests: tuple[str, ...], seconds: float) -> None:
+        """Runs these tests on the CPU for at most `seconds`. Their results change no test's outcome."""
+        assert self.prepared
+        name = self._attempt_name(self._root, "control-")
+        order = self._executor.order(self.lock, name, Selection(only=tests), on_cpu=True)
         order = replace(
             order,
             retries=0,
             timeout=replace(order.timeout, job=seconds),
             cores=replace(order.cores, keep="none"),
         )
-        self._executor.run(prepared, order, self._folder, self._plan.id, control=True)
-        return True
+        self._executor.run(self.prepared, order, self._folder, self._run_id, control=True)
 
-    def _begin(self) -> Begin:
-        return Begin(attempt=self._name(self._root), shards=self._root, time=time.time())
+    def _shard_count(self) -> int:
+        suite = self.lock.suite
+        if suite.shards != "auto":
+            return suite.shards
+        if self._executor.runtime.schedules:
+            return 1
+        if self.lock.device.type == "cpu":
+            return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        try:
+            return max(1, self._executor.chips(self.lock.settings) // suite.devices)
+        except NightrigError:
+            return 1  # `prepare` records what is wrong with the chips.
 
-    def _name(self, path: ShardPath, purpose: str = "") -> str:
-        """Unique within the job, also among the machines that share it."""
-        prefix = purpose + "".join(f"{shard.index}of{shard.count}-" for shard in path)
+    def _run_to_end(self, selection: Selection, retries: int, shard_count: int) -> None:
+        """Runs one shard. After an eviction, a further attempt runs the tests that are left."""
+        prepared = self.prepared
+        assert prepared
+        for _ in range(1 + MAX_EVICTIONS):
+            order = self._next_order(selection, retries, shard_count)
+            ending = self._executor.run(
+                prepared, order, self._folder, self._run_id, previous=self._previous_tables
+            )
+            if not ending.resumable:
+                return
+            note = f"{ending.error}; its finished tests were kept"
+            self._executor.step(self.lock.job, note)
+            prepared = replace(prepared, notes=(*prepared.notes, note))
+
+    def _next_order(self, selection: Selection, retries: int, shard_count: int) -> Order:
+        """Returns the order for the tests that are left, with this shard's part of the budget for cores."""
+        events, path = self.events(), selection.shards
+        if progress := progress_of(events).get(path):
+            selection = replace(
+                selection, done=progress.done, retries_left=retries_left(events, path, retries)
+            )
+        order = self._executor.order(self.lock, self._attempt_name(path), selection)
+        budget = max(0, order.cores.budget - self._folder.core_bytes()) // shard_count
+        cores = replace(order.cores, budget=budget, keep=order.cores.keep if self._keep_cores else "none")
+        crashes = (event for event in self._folder.sealed_events() if isinstance(event, Crash))
+        with_core = tuple(crash.signature for crash in crashes if crash.core)
+        return replace(order, retries=retries, cores=cores, known_signatures=with_core)
+
+    def _record_failure(self, error: NightrigError) -> None:
+        begin = Begin(attempt=self._attempt_name(self._root), shards=self._root, time=time.time())
+        self.misconfigured = isinstance(error, ConfigError)
+        if isinstance(error, SetupError):
+            self._folder.record(begin, Check(error.check, str(error), error.log[-20_000:]), error.log)
+        else:
+            self._folder.record(begin, Infrastructure(str(error)))
+
+    def _attempt_name(self, path: ShardPath, prefix: str = "") -> str:
+        """Returns a name that is unique within the job, also among the machines that share the job."""
+        prefix += "".join(f"{shard.index}of{shard.count}-" for shard in path)
         used = {event.attempt for event in self._folder.sealed_events() if isinstance(event, Begin)}
-        return next(name for number in itertools.count(1) if (name := f"{prefix}{number}") not in used)
+        names = (f"{prefix}{number}" for number in itertools.count(1))
+        return next(name for name in names if name not in used)
+
+
+def retries_left(events: list[Event], path: ShardPath, retries: int) -> dict[str, int]:
+    """Returns how many retries remain for each test of the shard whose last try failed."""
+    outcomes: dict[str, list[str]] = {}
+    for attempt in transcripts(events):
+        if attempt.path != path or attempt.begin.purpose != "tests":
+            continue
+        for result in attempt.results:
+            if result.outcome != "not_run" and not stands_in(result.id):
+                outcomes.setdefault(result.id, []).append(result.outcome)
+    failed = {test: len(tries) for test, tries in outcomes.items() if tries[-1] in FAILING}
+    return {test: 1 + retries - count for test, count in failed.items() if count <= retries}

@@ -21,7 +21,7 @@ from nightrig.flow.run_setup import RUNS, refuse_repro
 from nightrig.flow.stores import find_runs, open_run
 from nightrig.report.foreign import read_junit
 from nightrig.store import Store
-from nightrig.values.base import Say, decode, digest, replacing
+from nightrig.values.base import Say, decode, replacing
 from nightrig.values.events import event_line
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
@@ -169,7 +169,7 @@ def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, fold
                     shutil.copyfileobj(copy, joined)
             elif name.startswith(("crashes/", "artifacts/")):
                 source.store.download(key, target.path / name)
-    if len({_essence(lock) for _, lock in locked}) > 1:
+    if len({lock.fingerprint() for _, lock in locked}) > 1:
         places = ", ".join(source.store.url for source, _ in locked)
         return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
     own = [entry for source in having for entry in source.plan.jobs if entry.id == job.id]
@@ -199,14 +199,6 @@ def _distinct(job: str, sources: list[_Source]) -> list[_Source]:
 def _lock(source: _Source, job: str) -> Lock | None:
     data = source.store.get(f"jobs/{job}/lock.json")
     return decode(data, Lock, f"{source.store.url}/jobs/{job}/lock.json") if data else None
-
-
-def _essence(lock: Lock) -> str:
-    """What a plan fixes. Each host adds its own image and its own builds."""
-    wheels = sorted(wheel.sha256 for wheel in lock.wheels if not wheel.built and wheel.layer != "tools")
-    return digest(
-        [lock.axes, lock.suite, lock.torch, wheels, lock.source, lock.backend_source, lock.baseline]
-    )
 
 
 def _import_junit(files: Sequence[Path], folder: RunFolder, taken: set[str]) -> list[Planned]:

@@ -5,20 +5,27 @@ import os
 import shlex
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nightrig.concurrency import GRACE, in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
-from nightrig.flow.job_runner import JobRun
+from nightrig.flow.job_runner import JobRunner
 from nightrig.flow.masking import Mask
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
 from nightrig.flow.stores import history_store
+from nightrig.judge.baselines.reading import skips_for
+from nightrig.judge.control import candidates
 from nightrig.report.progress import display
 from nightrig.runtime import open_runtime, secret_values
+from nightrig.values.attempt import Skips
 from nightrig.values.plan import Planned
 from nightrig.values.result import JobResult, RunResult
+
+CONTROLS_PER_GROUP = 3
 
 
 def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
@@ -139,9 +146,37 @@ class _Work:
         if cancel.is_set():
             return
         try:
-            result = JobRun(job, self._executor, self._publisher).run(self._request.control_seconds)
+            result = self._run_and_judge(job)
             self._results[job.id] = result
             self._executor.progress.finish(result, self._folder.job(job.id).log_file)
             self._publisher.job_ended(result, upload=not cancel.is_set())
+        except Cancelled:
+            return
         except (OSError, NightrigError) as error:
             self._results[job.id] = self._publisher.judge(job, _mendable(error, self._folder))
+
+    def _run_and_judge(self, job: Planned) -> JobResult:
+        publisher, plan, folder = self._publisher, self._publisher.plan, self._folder.job(job.id)
+        lock = folder.lock()
+        if lock is None:
+            return publisher.judge(job)
+        records = publisher.records(job.id)
+        tables = records[-1].tables if records else ()
+        runner = JobRunner(
+            self._executor, lock, folder, plan.id, machine_shard=plan.shard, previous_tables=tables
+        )
+        rejoined = runner.recover()
+        if (runner.unfinished_shards() or rejoined) and runner.prepare():
+            baseline = publisher.baseline(lock)
+            skips = skips_for(baseline, lock.settings, publisher.today) if baseline else Skips()
+            runner.run_suite(replace(skips, inverted=plan.rerun_disabled), self._folder.durations(job.id))
+        result = publisher.judge(job)
+        tests = candidates(result, lock, CONTROLS_PER_GROUP)
+        if (
+            not (runner.prepared and self._request.control_seconds and tests)
+            or self._executor.cancel.is_set()
+        ):
+            return result
+        self._executor.step(job.id, f"rerunning {len(tests)} of the new failures on the CPU")
+        runner.run_control(tests, self._request.control_seconds)
+        return publisher.judge(job)

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import re
 import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -14,14 +13,14 @@ import msgspec
 from nightrig.errors import ConfigError
 from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.masking import Mask
+from nightrig.flow.stored_run import StoredRun
 from nightrig.store import Store
 from nightrig.store.folder import FolderStore
-from nightrig.values.base import decode, encode, write_atomically
+from nightrig.values.base import encode, write_atomically
 from nightrig.values.plan import Plan
 
 REPORTS = ("junit.xml", "summary.md", "report.html", "run.json")
 _ENTRIES = (*REPORTS, "jobs", "blobs", "plan.json")
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
 
 
 def new_run() -> tuple[str, str]:
@@ -32,24 +31,13 @@ def new_run() -> tuple[str, str]:
 
 
 def read_plan(run: Store) -> Plan:
-    data = run.get("plan.json")
-    if data is None:
-        raise ConfigError(f"{run.url} has no plan.json: give a folder that `plan --out` or `run` wrote")
-    plan = decode(data, Plan, f"{run.url}/plan.json")
-    for name in (plan.id, plan.part or "whole", *(job.id for job in plan.jobs)):
-        if not _NAME.fullmatch(name):
-            raise ConfigError(f"{run.url}/plan.json is damaged: {name!r} cannot be a folder's name")
-    try:
-        datetime.fromisoformat(plan.started)
-    except ValueError:
-        raise ConfigError(f"{run.url}/plan.json is damaged: {plan.started!r} is not a time") from None
-    return plan
+    return StoredRun(run).plan()
 
 
-class RunFolder:
+class RunFolder(StoredRun):
     def __init__(self, path: Path, mask: Mask | None = None) -> None:
         self.path = Path(os.path.abspath(path))
-        self.store = FolderStore(self.path)
+        super().__init__(FolderStore(self.path))
         self._mask = mask
         self._jobs: dict[str, JobFolder] = {}
 
@@ -58,14 +46,6 @@ class RunFolder:
 
     def write_plan(self, plan: Plan) -> None:
         write_atomically(self.path / "plan.json", encode(plan))
-
-    def durations(self, job: str) -> dict[str, float]:
-        """Fixed when the job is planned, so that every machine, and a resumed run, makes the same split."""
-        data = self.store.get(f"jobs/{job}/durations.json")
-        try:
-            return msgspec.json.decode(data, type=dict[str, float]) if data else {}
-        except msgspec.DecodeError as error:
-            raise ConfigError(f"{self.path}/jobs/{job}/durations.json is damaged: {error}") from None
 
     def write_durations(self, job: str, durations: dict[str, float]) -> None:
         self.store.put(f"jobs/{job}/durations.json", msgspec.json.encode(durations))

@@ -2,13 +2,18 @@
 
 from typing import Literal
 
-from nightrig.values.base import FORMAT, Value
+from msgspec.structs import asdict
+
+from nightrig.values.base import FORMAT, Value, digest
 from nightrig.values.device import Device
 from nightrig.values.job import Axes, Indexes
 from nightrig.values.suite import Suite
 
 Layer = Literal["dependencies", "torch", "suite", "tools", "build"]
 """`tools` (stack readers) and `build` (the backend's build requirements) stay out of the tested packages."""
+
+HOST_FIELDS = frozenset({"format", "indexes", "base_digest", "image", "notes"})
+"""The fields of a lock that may differ between two hosts that test the same thing."""
 
 
 class Wheel(Value, frozen=True):
@@ -86,3 +91,14 @@ class Lock(Value, frozen=True, kw_only=True):
         patches = [patch for tree in trees for patch in tree.patches]
         archives = [wheel.sha256 for wheel in self.wheels if wheel.commit]
         return tuple(blob for blob in (*own, *patches, *archives, self.baseline) if blob)
+
+    def fingerprint(self) -> str:
+        """Returns a hash that is equal for two locks only if they test the same thing.
+
+        It covers every field but `HOST_FIELDS`, so a field that is added later counts too. A wheel counts
+        by its content, wherever it came from. Wheels that a host builds, and its stack readers, do not count.
+        """
+        fields = {name: value for name, value in asdict(self).items() if name not in HOST_FIELDS}
+        tested = (wheel for wheel in self.wheels if not wheel.built and wheel.layer != "tools")
+        fields["wheels"] = sorted(wheel.sha256 for wheel in tested)
+        return digest(fields)

@@ -1,0 +1,130 @@
+"""Finds a run in a folder, a zip or a store, and reads its files. A saved plan is a run with no results."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import msgspec
+
+from nightrig.errors import ConfigError
+from nightrig.store import Store, open_store
+from nightrig.values.base import FORMAT, Value, decode, encode
+from nightrig.values.events import Event, parse_events
+from nightrig.values.host import Host
+from nightrig.values.lock import Lock
+from nightrig.values.plan import Plan
+from nightrig.values.result import RunResult
+
+T = TypeVar("T")
+
+RUN_MARKERS = ("run.json", "plan.json")
+"""A folder that has one of these files is a run."""
+
+_FOLDER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
+
+
+class _Culprits(Value, frozen=True, kw_only=True):
+    format: int = FORMAT
+    by_signature: dict[str, str] = {}
+
+
+def job_key(job: str, name: str = "") -> str:
+    """Returns the key of a job's file within its run. With no name, it returns the job's folder."""
+    return f"jobs/{job}/{name}"
+
+
+class StoredRun:
+    """Reads the files of one run. They may come from someone else, so each is checked as it is read."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.url = store.url
+
+    @staticmethod
+    def find(location: str, host: Host) -> list["StoredRun"]:
+        """Returns the run at `location`, or else every run below it, as in a folder of CI artifacts."""
+        if PurePosixPath(location).name in RUN_MARKERS:
+            location = location.rpartition("/")[0] or "."
+        store = open_store(location, host.s3)
+        if any(map(store.exists, RUN_MARKERS)):
+            return [StoredRun(store)]
+        folders = {key.parent for key in map(PurePosixPath, store.keys()) if key.name in RUN_MARKERS}
+        outermost = (folder for folder in sorted(folders) if folders.isdisjoint(folder.parents))
+        return [StoredRun(store.at(str(folder))) for folder in outermost]
+
+    @staticmethod
+    def open(location: str, host: Host) -> "StoredRun":
+        """Returns the one run at `location`: a run folder, a zip of one, or a store URL."""
+        runs = StoredRun.find(location, host)
+        if not runs:
+            raise ConfigError(
+                f"{location} holds no run: give a run's folder, a zip of it, or its URL in the store"
+            )
+        if len(runs) > 1:
+            newest = "".join(f"\n  {run.url}" for run in runs[-5:])
+            raise ConfigError(f"{location} holds {len(runs)} runs: name one, such as{newest}")
+        return runs[0]
+
+    def plan(self) -> Plan:
+        """Returns `plan.json`, after checking that the names in it are safe to use as folder names."""
+        plan = self._read("plan.json", Plan)
+        if plan is None:
+            raise ConfigError(f"{self.url} has no plan.json: give a folder that `plan --out` or `run` wrote")
+        for name in (plan.id, plan.part or "whole", *(job.id for job in plan.jobs)):
+            if not _FOLDER_NAME.fullmatch(name):
+                raise self._damaged("plan.json", f"{name!r} cannot be a folder's name")
+        try:
+            datetime.fromisoformat(plan.started)
+        except ValueError:
+            raise self._damaged("plan.json", f"{plan.started!r} is not a time") from None
+        return plan
+
+    def result(self) -> RunResult | None:
+        """Returns `run.json`. A saved plan has none, and neither has a run that was killed."""
+        return self._read("run.json", RunResult)
+
+    def lock(self, job: str) -> Lock | None:
+        """Returns the job's lock. A job that did not resolve has none, nor has another tool's JUnit file."""
+        key = job_key(job, "lock.json")
+        lock = self._read(key, Lock)
+        if lock and (lock.job != job or not {"device", "python", "arch"} <= lock.settings.keys()):
+            raise self._damaged(key, f"it is not a whole lock of {job}")
+        return lock
+
+    def events(self, job: str) -> Iterator[Event]:
+        """Yields the events of the job's sealed attempts. A large file is never held in memory."""
+        with tempfile.TemporaryFile() as copy:
+            self.store.read_into(job_key(job, "events.jsonl"), copy)
+            copy.seek(0)
+            yield from parse_events(copy)
+
+    def durations(self, job: str) -> dict[str, float]:
+        """Returns the seconds of each test, as saved with the plan so that every host splits alike."""
+        key = job_key(job, "durations.json")
+        try:
+            return msgspec.json.decode(self.store.get(key) or b"{}", type=dict[str, float])
+        except msgspec.DecodeError as error:
+            raise self._damaged(key, str(error)) from None
+
+    def culprits(self, job: str) -> dict[str, str]:
+        """Returns what bisecting found, for each failure signature."""
+        culprits = self._read(job_key(job, "culprits.json"), _Culprits)
+        return culprits.by_signature if culprits else {}
+
+    def save_culprit(self, job: str, signature: str, culprit: str) -> None:
+        known = self.culprits(job) | {signature: culprit}
+        self.store.put(job_key(job, "culprits.json"), encode(_Culprits(by_signature=known)))
+
+    def download(self, job: str, name: str, path: Path) -> bool:
+        """Copies one of a job's files, such as `crashes/1-1/core.zst`. Returns False if it is missing."""
+        return self.store.download(job_key(job, name), path)
+
+    def _read(self, key: str, kind: type[T]) -> T | None:
+        data = self.store.get(key)
+        return None if data is None else decode(data, kind, f"{self.url}/{key}")
+
+    def _damaged(self, key: str, why: str) -> ConfigError:
+        return ConfigError(f"{self.url}/{key} is damaged: {why}")
