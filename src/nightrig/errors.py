@@ -1,4 +1,4 @@
-"""Every error that ends a command, with its exit code. A failed test is a result, never an error."""
+"""Defines the errors that end a command, with their exit codes. A failed test is a result, not an error."""
 
 import enum
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ class Cancelled(NightrigError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns the end of a message about an unknown name: the closest choice, or all of them."""
     import difflib
 
     names = sorted(choices)

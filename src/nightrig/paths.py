@@ -1,4 +1,4 @@
-"""Where nightrig keeps and finds things on this host."""
+"""Finds nightrig's cache, settings and built-in files on this host."""
 
 import os
 from pathlib import Path
@@ -19,6 +19,6 @@ def config_folder() -> Path:
 
 
 def builtin_folder() -> Path:
-    """Holds the shipped `pipelines/`, `images/` and `backends/`: inside a wheel, or the checkout's root."""
+    """Returns the folder with the shipped `pipelines/`, `images/` and `backends/`."""
     packaged = PACKAGE / "builtin"
     return packaged if packaged.is_dir() else PACKAGE.parent.parent

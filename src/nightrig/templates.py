@@ -21,7 +21,7 @@ T = TypeVar("T")
 RUNNERS = ("pytest", "unittest", "commands")
 
 _FILLED: dict[tuple[bytes, tuple[tuple[str, str], ...]], object] = {}
-"""Most of a large matrix's jobs differ only in axes that a given profile or suite never mentions."""
+"""Caches filled values. Most jobs of a large matrix differ only in axes that a suite never mentions."""
 
 
 class TemplateError(ConfigError):
@@ -44,6 +44,7 @@ def _compiled(text: str) -> "jinja2.Template":
 
 
 def render(text: str, variables: Mapping[str, object]) -> str:
+    """Fills one template, in a sandbox."""
     if "{{" not in text and "{%" not in text:
         return text
     try:
@@ -55,7 +56,7 @@ def render(text: str, variables: Mapping[str, object]) -> str:
 
 
 def filled(value: T, variables: Axes) -> T:
-    """`value` with every text in it rendered."""
+    """Returns `value` with every text in it rendered."""
     data = msgspec.json.encode(value)
     mentioned = tuple((name, variables[name]) for name in _words(data).intersection(variables))
     if (data, mentioned) not in _FILLED:
@@ -66,7 +67,7 @@ def filled(value: T, variables: Axes) -> T:
 
 @functools.cache
 def _words(data: bytes) -> frozenset[str]:
-    """Of the texts that are templates. They include every variable that those can read."""
+    """Returns the words of a value's templates, which include every variable that they can read."""
     texts: list[str] = []
     _fill(msgspec.json.decode(data), texts.append)
     return frozenset(re.findall(r"\w+", " ".join(text for text in texts if "{" in text)))
@@ -91,7 +92,7 @@ def device_for(device: Device, settings: Axes) -> Device:
 
 
 def suite_for(suite: Suite, device_type: str, settings: Axes) -> Suite:
-    """The suite as it runs on one device: `accelerator`'s changes, then the profile's, then filled in."""
+    """Returns the suite as it runs on one device: with its `by_device` changes, and filled in."""
     names = (settings["device"],) if device_type == "cpu" else ("accelerator", settings["device"])
     for name in names:
         if name in suite.by_device:
@@ -100,16 +101,10 @@ def suite_for(suite: Suite, device_type: str, settings: Axes) -> Suite:
 
 
 def _varied(suite: Suite, change: Variation) -> Suite:
-    runners = {name: getattr(change, name) for name in RUNNERS}
-    return replace(
-        suite,
-        system=suite.system + change.system,
-        install=suite.install + change.install,
-        env=suite.env | change.env,
-        expect=suite.expect if change.expect is None else change.expect,
-        min_tests=suite.min_tests if change.min_tests is None else change.min_tests,
-        min_device_tests=suite.min_device_tests
-        if change.min_device_tests is None
-        else change.min_device_tests,
-        **(runners if any(runner is not None for runner in runners.values()) else {}),
-    )
+    given = {name: value for name, value in msgspec.structs.asdict(change).items() if value is not None}
+    if given.keys() & RUNNERS:
+        given = dict.fromkeys(RUNNERS) | given
+    given["system"] = suite.system + change.system
+    given["install"] = suite.install + change.install
+    given["env"] = suite.env | change.env
+    return replace(suite, **given)

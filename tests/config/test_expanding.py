@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig import paths
-from nightrig.config.cells import combinations, job_id
 from nightrig.config.jobs import find_jobs
+from nightrig.config.matrix import combinations, job_id
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.values.job import Grid

@@ -2,6 +2,7 @@
 
 import codecs
 
+import msgspec
 import pytest
 import yaml
 from hypothesis import given, settings
@@ -9,8 +10,7 @@ from hypothesis import strategies as st
 
 from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
-from nightrig.config.scalars import read_seconds
-from nightrig.config.yamlfile import MAX_BYTES, parse_yaml
+from nightrig.config.yamlfile import MAX_BYTES, Document, read_seconds
 from nightrig.errors import ConfigError
 from nightrig.templates import suite_for
 from nightrig.values.host import Host
@@ -46,6 +46,10 @@ SAVED = {
     "document marks": lambda text: f"# ours\n---\n{text}...\n".encode(),
     "format": lambda text: f"format: 1\n{text}".encode(),
 }
+
+
+def parse_yaml(data, kind, origin):
+    return msgspec.convert(Document(data, kind, origin).data, kind)
 
 
 @pytest.fixture

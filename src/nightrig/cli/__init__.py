@@ -1,4 +1,4 @@
-"""The command line. Each command is a module here, imported only when it is the one asked for."""
+"""Parses the command line. Each command is a module here, which is imported only when it is used."""
 
 import argparse
 import importlib
@@ -33,7 +33,7 @@ exit codes: 0 pass, 1 tests failed, 2 bad usage or configuration, 3 infrastructu
 
 
 def build_parser(command: str | None) -> argparse.ArgumentParser:
-    """The parser, with the arguments of `command` alone."""
+    """Returns the parser. Only `command` gets its arguments, so that no other module is imported."""
     plain = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="nightrig",

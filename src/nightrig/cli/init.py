@@ -1,3 +1,5 @@
+"""Implements `nightrig init`, which writes the files that a new project starts from."""
+
 import argparse
 from pathlib import Path
 
@@ -46,7 +48,7 @@ def _write_schemas(folder: Path) -> None:
 
 
 def _files() -> dict[str, bytes]:
-    """A starter's Python files end in .txt, so that no tool takes them for part of nightrig."""
+    """Returns the starter files by name. Python files are stored as .txt, so that tools skip them."""
     starter = paths.PACKAGE / "starter"
     files = sorted(file for file in starter.rglob("*") if file.is_file())
     own = {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}

@@ -1,1 +1,1 @@
-"""The load stage: YAML files become values, and mistakes become `file:line` messages."""
+"""Loads the YAML files and expands the matrix into jobs. Mistakes become `file:line` messages."""

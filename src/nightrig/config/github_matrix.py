@@ -1,9 +1,9 @@
-"""Jobs as a GitHub Actions matrix: which runner each needs, and never more legs than GitHub allows."""
+"""Turns jobs into a GitHub Actions matrix, with the runner that each needs, within GitHub's limits."""
 
 import math
 from collections.abc import Sequence
 
-from nightrig.config.cells import driver_word
+from nightrig.config.matrix import driver_word
 from nightrig.errors import ConfigError
 from nightrig.values.job import Job
 
@@ -11,7 +11,7 @@ MAX_LEGS = 256
 _HOSTED = ("ubuntu-latest",)
 _ARCHITECTURES = {"x86_64": "X64", "aarch64": "ARM64"}
 _PREPARING_MINUTES = 240
-"""A leg's time beyond its suites' own limits: for images, a backend's build, a free chip and uploads."""
+"""A leg gets this time beyond its suites' limits, for images, builds, waiting for a chip and uploads."""
 _MAX_MINUTES = 5 * 24 * 60
 
 Labels = tuple[str, ...]
@@ -29,7 +29,7 @@ def runner_labels(job: Job) -> Labels:
 
 
 def github_matrix(jobs: Sequence[Job]) -> dict[str, list[dict[str, object]]]:
-    """One leg for each job; past the limit, jobs that need the same runner share legs."""
+    """Returns one leg for each job. Past GitHub's limit, jobs that need the same runner share a leg."""
     groups: dict[Labels, list[Job]] = {}
     for job in jobs:
         groups.setdefault(runner_labels(job), []).append(job)

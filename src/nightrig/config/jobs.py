@@ -1,4 +1,4 @@
-"""Which backend fits a cell: a release from the vendor's table, or a build from source."""
+"""Turns the matrix and the command line's selection into jobs, each with the backend that fits it."""
 
 import platform
 import re
@@ -8,8 +8,7 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from nightrig.config.cells import combinations, job_id, with_values
-from nightrig.config.matrix import load_matrix, value_problem
+from nightrig.config.matrix import combinations, job_id, load_matrix, value_problem, with_values
 from nightrig.config.overrides import split_target, swapped_backend, swapped_suite
 from nightrig.config.project import Folder, Project
 from nightrig.errors import ConfigError, suggest
@@ -22,7 +21,7 @@ VERSION = re.compile(r"\d+(\.\d+)+[\w.+]*")
 
 
 def choose_backend(device: Device, settings: Axes) -> tuple[Backend | None, str, tuple[str, ...]]:
-    """The backend, its release (empty for a build from source), and what the run should say of it."""
+    """Returns the backend, its release (empty for a build from source), and notes for the run."""
     backend, torch, asked = device.backend, settings["torch"], settings.get("backend", "")
     if backend is None or torch == "none":
         if asked:
@@ -63,12 +62,12 @@ def _refusal(device: Device, backend: Backend, settings: Axes, torch: str, fitti
 
     cell = named({axis: settings.get(axis, "") for row in device.releases for axis in row.when})
     elsewhere = [named(row.when) for row in device.releases if torch in row.torch and not row.note]
-    return (
-        f"no {backend.package} release fits torch {torch} on {cell}."
-        + (f" {cell} takes torch {', '.join(fitting)}." if fitting else "")
-        + (f" torch {torch} needs {' or '.join(elsewhere)}." if elsewhere else "")
-        + " Exclude the cell, or choose the backend yourself with the axis `backend: VERSION`"
-    )
+    message = f"no {backend.package} release fits torch {torch} on {cell}."
+    if fitting:
+        message += f" {cell} takes torch {', '.join(fitting)}."
+    if elsewhere:
+        message += f" torch {torch} needs {' or '.join(elsewhere)}."
+    return f"{message} Exclude the cell, or choose the backend yourself with the axis `backend: VERSION`"
 
 
 class _Cell(Protocol):
@@ -86,6 +85,7 @@ def matrix_devices(project: Project) -> list[str]:
 
 
 def find_jobs(project: Project, choice: Choice) -> list[Job]:
+    """Returns the jobs of the matrix that the command line selects."""
     grids, indexes = _grids(project, choice)
     cells: dict[str, tuple[Axes, Grid]] = {}
     for device, grid in grids.items():
@@ -99,11 +99,11 @@ def find_jobs(project: Project, choice: Choice) -> list[Job]:
     jobs = [_job(project, choice, indexes, name, *cells[name]) for name in choice.only or cells]
     if not jobs:
         raise ConfigError(f"{project.matrix_file}: no job is left: look at `exclude`, --suite and --torch")
-    for axis, values in _chosen(choice) if not choice.only else ():
-        for value in set(values) - {job.axes[axis] for job in jobs}:
-            raise ConfigError(
-                f"{project.matrix_file}: no job is left for --{axis} {value}: look at `exclude`"
-            )
+    for axis, values in _chosen(choice):
+        missing = set(values) - {job.axes[axis] for job in jobs}
+        if missing and not choice.only:
+            option = f"--{axis} {min(missing)}"
+            raise ConfigError(f"{project.matrix_file}: no job is left for {option}: look at `exclude`")
     if choice.backend and not any(_takes(project.device(job.axes["device"]), choice.backend) for job in jobs):
         raise ConfigError(f"no selected job has a backend that --backend {choice.backend} can replace")
     suites = {job.axes["suite"] for job in jobs}
@@ -114,7 +114,7 @@ def find_jobs(project: Project, choice: Choice) -> list[Job]:
 
 
 def select(jobs: Sequence[C], choice: Choice) -> list[C]:
-    """Those of a saved plan's jobs that the command line asks for."""
+    """Returns the jobs of a saved plan that the command line selects."""
     _check_only(choice.only, [job.id for job in jobs])
     chosen = [job for job in jobs if not choice.only or job.id in choice.only]
     for axis, values in _chosen(choice):
@@ -138,15 +138,16 @@ def _check_only(only: tuple[str, ...], ids: list[str]) -> None:
 
 
 def _grids(project: Project, choice: Choice) -> tuple[dict[str, Grid], Indexes]:
-    """With --device, --suite and --torch all given, a job needs no entry in the matrix, and no matrix."""
+    """Returns the selected devices' grids. With --device, --suite and --torch, no matrix is needed."""
     for axis, values in (("suite", choice.suites), ("torch", choice.torches)):
         for value in values:
             if problem := value_problem(project, axis, value):
                 raise ConfigError(f"--{axis}: {problem}")
     spelled_out = bool(choice.devices and choice.suites and choice.torches)
-    grids, indexes = (
-        ({}, Indexes()) if spelled_out and not project.matrix_file.exists() else load_matrix(project)
-    )
+    grids: dict[str, Grid] = {}
+    indexes = Indexes()
+    if project.matrix_file.exists() or not spelled_out:
+        grids, indexes = load_matrix(project)
     for device in choice.devices:
         if device not in project.names("images"):
             raise ConfigError(
@@ -191,7 +192,7 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
 
 
 def _takes(device: Device, backend: str) -> bool:
-    """A bare ref is for backends that have a repository."""
+    """Returns whether `--backend` applies to the device. A bare ref needs a backend with a repository."""
     return bool(backend and device.backend and (device.backend.git or not backend.startswith("@")))
 
 

@@ -1,6 +1,8 @@
-"""Loads matrix.yaml into each device's grid of axes."""
+"""Loads matrix.yaml, and expands each device's axes into combinations by GitHub Actions' rules."""
 
 import difflib
+import itertools
+import math
 import re
 
 import msgspec
@@ -9,6 +11,7 @@ from nightrig.config.project import Project
 from nightrig.config.yamlfile import Document
 from nightrig.devices.driver import check_constraint
 from nightrig.errors import ConfigError
+from nightrig.values.base import digest
 from nightrig.values.job import Axes, Grid, Indexes, Matrix
 
 COMMON_AXES = ("torch", "suite", "python", "arch", "driver", "backend")
@@ -34,7 +37,7 @@ def load_matrix(project: Project) -> tuple[dict[str, Grid], Indexes]:
 
 
 def value_problem(project: Project, axis: str, value: str) -> str:
-    """What is wrong with one value of an axis, or nothing."""
+    """Returns what is wrong with one value of an axis, or nothing if it is valid."""
     if axis in _FORMS and not re.fullmatch(_FORMS[axis][0], value):
         return f"{axis} {value!r} is not known: write {_FORMS[axis][1]}; several go in [brackets]"
     if axis == "suite" and value not in project.names("pipelines"):
@@ -98,10 +101,69 @@ class _Reader:
         return value.strip()
 
     def _check_axis(self, axis: str, *path: str | int) -> None:
-        """Any name can be an axis for a suite's templates, except one that looks like a typo."""
+        """Refuses a name that looks like a typo. Any other name can be an axis for a suite's templates."""
         if axis in self._known:
             return
         if close := difflib.get_close_matches(axis.lower(), self._known, n=1, cutoff=0.75):
             raise self._error(f"unknown axis {axis!r}; did you mean {close[0]!r}?", *path)
         if axis in (*_RESERVED, "indexes") or not re.fullmatch(r"[A-Za-z][\w-]*", axis, re.ASCII):
             raise self._error(f"{axis!r} cannot be an axis: check its indentation, or rename it", *path)
+
+
+MAX_CELLS = 100_000
+MAX_ID = 100
+_OPERATORS = {">=": "ge", "<=": "le", "!=": "ne", "==": "", ">": "gt", "<": "lt", ",": "_", " ": ""}
+
+
+def combinations(grid: Grid) -> list[Axes]:
+    """Returns the product of the axes, without `exclude`.
+
+    Each `include` entry extends the combinations that it fits, or else is a new one.
+    """
+    if (size := math.prod(map(len, grid.axes.values()))) > MAX_CELLS:
+        raise ConfigError(
+            f"{grid.where}: {size:,} combinations, and the limit is {MAX_CELLS:,}: drop an axis"
+        )
+    product = (dict(zip(grid.axes, values, strict=True)) for values in itertools.product(*grid.axes.values()))
+    cells = [c for c in product if c and not any(entry.items() <= c.items() for entry in grid.exclude)]
+    added = []
+    for entry in grid.include:
+        original = {axis: value for axis, value in entry.items() if axis in grid.axes}
+        fitting = [cell for cell in cells if original.items() <= cell.items()]
+        for cell in fitting:
+            cell.update(entry)
+        if not fitting:
+            added.append(dict(entry))
+    return cells + added
+
+
+def with_values(grid: Grid, axis: str, values: tuple[str, ...]) -> Grid:
+    """Returns the grid with one axis's values replaced, as `--suite` and `--torch` do."""
+    if not values:
+        return grid
+    if grid.include and axis not in grid.axes:
+        include = [entry | {axis: value} for entry in grid.include for value in values]
+        return Grid(grid.axes and grid.axes | {axis: values}, grid.exclude, tuple(include), grid.where)
+    include = [entry for entry in grid.include if entry.get(axis, values[0]) in values]
+    return Grid(grid.axes | {axis: values}, grid.exclude, tuple(include), grid.where)
+
+
+def driver_word(constraint: str) -> str:
+    """Returns a constraint as a word for names and labels: `>=25.2` becomes `ge25.2`."""
+    for sign, word in _OPERATORS.items():
+        constraint = constraint.replace(sign, word)
+    return constraint
+
+
+def job_id(axes: Axes) -> str:
+    """Returns a job's id. It depends only on the job's own axes, so history survives matrix changes."""
+    words = {name: value for name, value in axes.items() if value}
+    if "driver" in words:
+        words["driver"] = driver_word(words["driver"])
+    device, torch, suite = (words.pop(name) for name in ("device", "torch", "suite"))
+    others = [f"{name}{'' if value[0].isdigit() else '_'}{value}" for name, value in sorted(words.items())]
+    exact = "-".join([device, torch, *others, suite])
+    safe = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}|\.$", "_", exact)
+    if safe == exact and len(safe) <= MAX_ID:
+        return safe
+    return f"{safe[: MAX_ID - 7]}-{digest(axes)[:6]}"

@@ -1,4 +1,4 @@
-"""Other code in place of a suite's or a backend's own: a mirror, a fork, a ref, a folder, patches."""
+"""Applies `--source`, `--patch` and `--backend`, which replace a suite's or a backend's code."""
 
 import re
 
@@ -13,7 +13,7 @@ _REMOTE = re.compile(r"(\w+://[^/]*/[^@]*|[\w.-]+@[\w.-]+:[^@]*)(?:@(.+))?")
 
 
 def split_target(text: str) -> tuple[str, str]:
-    """`SUITE=VALUE` as its two parts; the suite is empty for a bare value."""
+    """Splits `SUITE=VALUE` into its two parts. The suite is empty for a bare value."""
     match = _FOR_SUITE.fullmatch(text)
     return (match[1], match[2]) if match else ("", text)
 
@@ -44,7 +44,7 @@ def swapped_backend(backend: Backend, place: str) -> Backend:
 
 
 def _place(place: str, git: str, ref: str, owner: str) -> tuple[str, str, str]:
-    """A repository, a ref and a folder. A mirror without `@REF` keeps the ref."""
+    """Returns a repository, a ref and a folder. A URL without `@REF` keeps the current ref."""
     if is_folder(place):
         return "", "", place
     if remote := _REMOTE.fullmatch(place):

@@ -1,21 +1,22 @@
-"""The folder of matrix.yaml, with the built-in suites and profiles behind it."""
+"""Loads and checks a project's suites, device profiles and host settings."""
 
+import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from nightrig import paths
-from nightrig.config import checks
 from nightrig.config.yamlfile import Document, load_yaml
 from nightrig.errors import ConfigError, suggest
 from nightrig.templates import RUNNERS
 from nightrig.values.device import Device
 from nightrig.values.host import Host
-from nightrig.values.suite import Suite
+from nightrig.values.suite import Command, Env, Source, Suite, Variation
 
 Folder = Literal["pipelines", "images"]
 Data = dict[str, Any]
@@ -25,6 +26,8 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 class Project:
+    """Reads the folder of matrix.yaml. A file that is not there is taken from the built-in ones."""
+
     def __init__(self, root: Path, matrix_file: Path | None = None) -> None:
         self.root = root.absolute()
         self.matrix_file = matrix_file or _yaml_file(self.root, "matrix") or self.root / "matrix.yaml"
@@ -36,7 +39,7 @@ class Project:
 
     @classmethod
     def find(cls, matrix: Path | None) -> "Project":
-        """The project of `--matrix`, or of the current folder."""
+        """Returns the project of `--matrix`, or of the current folder."""
         if matrix is None or matrix.is_dir():
             return cls(matrix or Path.cwd())
         if not matrix.exists():
@@ -50,13 +53,14 @@ class Project:
         return self._names[folder]
 
     def unknown(self, folder: Folder, name: str) -> str:
+        """Returns the message for a suite or device that does not exist."""
         return f"no {_NOUNS[folder]} {name!r} ({folder}/{name}.yaml); {suggest(name, self.names(folder))}"
 
     def suite(self, name: str) -> Suite:
         if name not in self._suites:
             data, document = self._extended("pipelines", name, Suite, _merge_suites)
             suite = msgspec.convert(data, Suite)
-            checks.check_suite(suite, document, self.names("images"))
+            _check_suite(suite, document, self.names("images"))
             self._suites[name] = suite
         return self._suites[name]
 
@@ -64,7 +68,7 @@ class Project:
         if name not in self._devices:
             data, document = self._extended("images", name, Device, _merge)
             device = msgspec.convert(data, Device)
-            checks.check_device(device, document)
+            _check_device(device, document)
             self._devices[name] = device
         return self._devices[name]
 
@@ -77,7 +81,7 @@ class Project:
         return self._templates[name]
 
     def locate(self, folder: Folder, name: str, text: str) -> str:
-        """`file:line` of the first line of `text` in a suite or profile, for errors found after loading."""
+        """Returns `file:line` of `text` in a suite or profile, for errors that are found after loading."""
         file = self._files(folder, name)[0]
         lines = file.read_text("utf-8", "replace").splitlines()
         wanted = text[text.find("{{") :].splitlines()[0]
@@ -85,10 +89,14 @@ class Project:
         return f"{os.path.relpath(file)}:{found}"
 
     def host(self) -> Host:
-        """The first nightrig.yaml found. Its relative paths start at its own folder."""
+        """Returns the settings of the first nightrig.yaml found. Its relative paths start at its folder."""
+        return self._host
+
+    @functools.cached_property
+    def _host(self) -> Host:
         for folder in (self.root, paths.config_folder()):
             if file := _yaml_file(folder, "nightrig"):
-                return _anchored(load_yaml(file, Host), folder)
+                return _with_absolute_paths(load_yaml(file, Host), folder)
         return Host()
 
     def _files(self, folder: Folder, name: str) -> list[Path]:
@@ -99,13 +107,17 @@ class Project:
     def _extended(
         self, folder: Folder, name: str, kind: type, merge: Callable[[Data, Data], Data]
     ) -> tuple[Data, Document]:
-        """Follow `extends`. A file that extends its own name gets the built-in one."""
+        """Merges a file with those that it `extends`. Extending its own name gives the built-in file."""
         documents: dict[Path, Document] = {}
         while name:
             files = self._files(folder, name)
             file = next((file for file in files if file not in documents), None)
             if file is None:
-                problem = f"`extends: {name}` goes in a circle" if files else self.unknown(folder, name)
+                problem = (
+                    f"`extends: {name}` goes in a circle: the file would extend itself"
+                    if files
+                    else self.unknown(folder, name)
+                )
                 if documents:
                     raise list(documents.values())[-1].error(problem, "extends")
                 raise ConfigError(problem)
@@ -125,7 +137,7 @@ def _yaml_file(folder: Path, stem: str) -> Path | None:
 
 
 def _merge(parent: Data, child: Data) -> Data:
-    """Mappings merge key by key; anything else is replaced."""
+    """Merges mappings key by key. Any other value of the child replaces the parent's."""
     both = {
         key: _merge(parent[key], value)
         for key, value in child.items()
@@ -135,7 +147,7 @@ def _merge(parent: Data, child: Data) -> Data:
 
 
 def _merge_suites(parent: Data, child: Data) -> Data:
-    """A child that chooses its own tests, or its own source, inherits none of its parent's choice."""
+    """Merges suites. A child that chooses its own tests or source inherits none of the parent's."""
 
     def without(data: Data, *keys: str) -> Data:
         return {key: value for key, value in data.items() if key not in keys}
@@ -149,7 +161,7 @@ def _merge_suites(parent: Data, child: Data) -> Data:
     return _merge(parent, child)
 
 
-def _anchored(host: Host, folder: Path) -> Host:
+def _with_absolute_paths(host: Host, folder: Path) -> Host:
     def absolute(path: str) -> str:
         return str(folder / os.path.expanduser(path)) if path and "://" not in path else path
 
@@ -161,3 +173,70 @@ def _anchored(host: Host, folder: Path) -> Host:
         wheelhouses=tuple(map(absolute, host.wheelhouses)),
         mounts=tuple(map(absolute, host.mounts)),
     )
+
+
+def _check_suite(suite: Suite, document: Document, devices: list[str]) -> None:
+    if not _runners(suite):
+        raise document.error("a suite needs one of `pytest`, `unittest` and `commands`")
+    _check_tests(suite, document)
+    for name, change in suite.by_device.items():
+        if name not in (known := [*devices, "accelerator"]):
+            raise document.error(f"no device {name!r}; {suggest(name, known)}", "by_device", name)
+        _check_tests(change, document, "by_device", name)
+    if suite.source:
+        _check_source(suite.source, document)
+    cwd = PurePosixPath(suite.cwd)
+    if cwd.is_absolute() or ".." in cwd.parts:
+        raise document.error("`cwd` is a folder inside the source, such as `.` or `tests`", "cwd")
+
+
+def _check_device(device: Device, document: Document) -> None:
+    if not re.fullmatch(r"[a-z_][a-z0-9_]*", device.type):
+        raise document.error("a profile needs `type`: torch's name for the device, such as npu", "type")
+    _check_env(device.env, document, "env")
+    _check_env(device.cpu_env, document, "cpu_env")
+
+
+def _runners(tests: Suite | Variation) -> list[str]:
+    return [runner for runner in RUNNERS if getattr(tests, runner) is not None]
+
+
+def _check_tests(tests: Suite | Variation, document: Document, *path: str) -> None:
+    if len(runners := _runners(tests)) > 1:
+        problem = f"`{runners[0]}` and `{runners[1]}` cannot both be set: make two suites"
+        raise document.error(problem, *path, runners[1])
+    for runner, arguments in (("pytest", tests.pytest), ("unittest", tests.unittest)):
+        if arguments and len(arguments) == 1 and re.search(r"^[^\[]*\s--?[a-z]", arguments[0]):
+            problem = f"`{runner}` takes a list, with each argument on its own: [tests, -k, forward]"
+            raise document.error(problem, *path, runner)
+    _check_env(tests.env, document, *path, "env")
+    _check_patterns(tests.expect or (), document, *path, "expect")
+    for name, command in (tests.commands or {}).items():
+        command = Command(command) if isinstance(command, str) else command
+        if not command.run.strip():
+            raise document.error(f"the command {name!r} is empty", *path, "commands", name)
+        _check_patterns(command.expect, document, *path, "commands", name, "expect")
+
+
+def _check_env(env: Env, document: Document, *path: str) -> None:
+    for name, value in env.items():
+        if not re.fullmatch(r"[^=\s\0]+", name):
+            raise document.error(f"{name!r} is not a variable's name: write `NAME: value`", *path, name)
+        if "${{" in (value or ""):
+            raise document.error("write {{ name }}, without the $ of GitHub's expressions", *path, name)
+
+
+def _check_patterns(patterns: Iterable[str], document: Document, *path: str) -> None:
+    for index, pattern in enumerate(patterns):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            problem = f"{pattern!r} is not a regular expression ({error}): put \\ before a literal ( [ or *"
+            raise document.error(problem, *path, index) from None
+
+
+def _check_source(source: Source, document: Document) -> None:
+    if sum(map(bool, (source.git, source.pypi, source.path))) != 1:
+        raise document.error("`source` needs exactly one of `git`, `pypi` and `path`", "source")
+    if source.ref and not source.git:
+        raise document.error("`ref` goes with `git`; pin a package as `pypi: NAME==VERSION`", "source", "ref")

@@ -1,4 +1,4 @@
-"""JSON Schemas for editors, made from the same types that the loader reads."""
+"""Makes JSON Schemas for editors from the same types that the YAML loader reads."""
 
 from typing import Any
 

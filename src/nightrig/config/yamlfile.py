@@ -1,5 +1,7 @@
 """Reads YAML as the type that is wanted, so that `3.10` and `no` stay text wherever text is meant."""
 
+import datetime
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,16 +10,93 @@ import yaml
 from msgspec import inspect
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from nightrig.config.scalars import read_scalar
 from nightrig.errors import ConfigError, suggest
 from nightrig.values.base import FORMAT
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        (("", "s", "sec", "secs", "second", "seconds"), 1),
+        (("m", "min", "mins", "minute", "minutes"), 60),
+        (("h", "hr", "hour", "hours"), 3600),
+        (("d", "day", "days"), 86400),
+    )
+    for name in names
+}
+_AMOUNT = re.compile(r"(\d{1,15}(?:\.\d+)?) *([a-z]*) *")
+
+
+def read_seconds(text: str) -> float:
+    """Reads a duration such as `90`, `5m`, `1.5h` or `1h 30m`."""
+    parts = _AMOUNT.findall(text.lower())
+    units = [unit for _, unit in parts]
+    bare_among_others = "" in units and len(parts) > 1
+    if not parts or _AMOUNT.sub("", text.lower()) or bare_among_others or set(units) - set(_SECONDS):
+        raise ValueError(f"{text!r} is not a duration: write 5s, 5m, 2h or a number of seconds")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def _read_bytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])i?)?b?", text.lower())):
+        raise ValueError(f"{text!r} is not a size: write 512m, 2g or a number of bytes")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _read_scalar(text: str, kind: inspect.Type, unit: str) -> object:
+    """Converts a scalar's text to its key's type. Raises ValueError with the fix."""
+    if "\0" in text:
+        raise ValueError("remove the NUL character")
+    if isinstance(kind, inspect.StrType):
+        if len(text) < (kind.min_length or 0) or not re.search(kind.pattern or "", text):
+            raise ValueError(f"{text!r} is not allowed here")
+        return text
+    text = text.strip()
+    match kind:
+        case inspect.BoolType():
+            if text.lower() not in _BOOLEANS:
+                raise ValueError(f"{text!r} is neither true nor false")
+            return _BOOLEANS[text.lower()]
+        case inspect.LiteralType():
+            choices = {str(value): value for value in kind.values}
+            if text not in choices:
+                raise ValueError(f"{text!r} is not known; {suggest(text, filter(None, choices))}")
+            return choices[text]
+        case inspect.DateType():
+            try:
+                return msgspec.convert(text, datetime.date)
+            except msgspec.ValidationError:
+                raise ValueError(f"{text!r} is not a date: write it as YYYY-MM-DD") from None
+        case inspect.IntType() | inspect.FloatType():
+            return _within(_read_number(text, unit, whole=isinstance(kind, inspect.IntType)), kind)
+    raise TypeError(f"no YAML form for {kind}")
+
+
+def _read_number(text: str, unit: str, whole: bool) -> float:
+    if unit:
+        return read_seconds(text) if unit == "seconds" else _read_bytes(text)
+    if not re.fullmatch(r"[-+]?\d[\d_]{0,17}(?<!_)" + ("" if whole else r"(\.\d+)?"), text):
+        wanted = "a whole number" if whole else "a number"
+        raise ValueError(f"{text!r} is not {wanted}: write plain digits")
+    return int(text) if whole else float(text)
+
+
+def _within(number: float, kind: inspect.IntType | inspect.FloatType) -> float:
+    if kind.gt is not None and number <= kind.gt:
+        raise ValueError(f"it must be more than {kind.gt:g}")
+    if kind.ge is not None and number < kind.ge:
+        raise ValueError(f"it must be at least {kind.ge:g}")
+    if kind.le is not None and number > kind.le:
+        raise ValueError(f"it must be at most {kind.le:g}")
+    return number
+
 
 T = TypeVar("T")
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 MAX_ALIASED = 200_000
-"""Values that aliases may add to those written out."""
+"""Aliases may add this many values to those that are written out."""
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("null", "Null", "NULL", "~")
@@ -32,12 +111,8 @@ def load_yaml(path: Path, kind: type[T]) -> T:
     return msgspec.convert(Document.open(path, kind).data, kind)
 
 
-def parse_yaml(data: bytes, kind: type[T], origin: str) -> T:
-    return msgspec.convert(Document(data, kind, origin).data, kind)
-
-
 class Document:
-    """A checked file. `data` holds plain values, and only the keys that the file sets."""
+    """Holds a checked YAML file. `data` has plain values, and only the keys that the file sets."""
 
     def __init__(self, text: bytes, kind: type, origin: str) -> None:
         self.origin = origin
@@ -63,7 +138,7 @@ class Document:
         return ConfigError(f"{self.where(*path)}: {message}")
 
     def where(self, *path: str | int) -> str:
-        """`file:line` of `path`, or of as much of it as the file has."""
+        """Returns `file:line` of a path of keys, or of its longest part that the file has."""
         node = place = self._root
         for step in path:
             if isinstance(node, MappingNode) and step in (pairs := self._pairs(node)):
@@ -79,7 +154,7 @@ class Document:
         return ConfigError(f"{self._line(node)}: {message}")
 
     def _measure(self, text: bytes) -> int:
-        """Count the values, and refuse deep nesting before the composer recurses into it."""
+        """Counts the values, and refuses deep nesting before PyYAML recurses into it."""
         count = depth = 0
         for event in yaml.parse(text, Loader=_LOADER):
             count += 1
@@ -97,7 +172,7 @@ class Document:
             raise self._error(node, f"aliases expand to over {MAX_ALIASED:,} values: write fewer of them")
 
     def _pairs(self, node: MappingNode, depth: int = 0) -> dict[str, tuple[Node, Node]]:
-        """A mapping's keys and values, with `<<` merged in."""
+        """Returns a mapping's keys and values, with `<<` merged in."""
         if depth > MAX_DEPTH:
             raise self._error(node, f"`<<` is nested over {MAX_DEPTH} deep, or merges a mapping into itself")
         own: dict[str, tuple[Node, Node]] = {}
@@ -127,7 +202,9 @@ class Document:
             case inspect.UnionType():
                 return self._read_union(node, kind, name, blank)
             case inspect.VarTupleType() | inspect.ListType():
-                items = node.value if isinstance(node, SequenceNode) else [] if blank else [node]
+                if blank:
+                    return []
+                items = node.value if isinstance(node, SequenceNode) else [node]
                 return [self._read(item, kind.item_type, name) for item in items]
             case inspect.DictType() | inspect.StructType():
                 if not (blank or isinstance(node, MappingNode)):
@@ -145,7 +222,7 @@ class Document:
         if isinstance(node, SequenceNode):
             raise self._error(node, f"{name} takes one value, not a list")
         try:
-            return read_scalar("" if blank else node.value, kind, unit)
+            return _read_scalar("" if blank else node.value, kind, unit)
         except ValueError as error:
             raise self._error(node, f"{name}: {error}") from None
 

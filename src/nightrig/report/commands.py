@@ -1,4 +1,4 @@
-"""The commands that reports offer beside a failure, quoted for a shell."""
+"""Builds the commands that reports offer beside a failure, quoted for a shell."""
 
 import shlex
 from pathlib import Path
@@ -17,7 +17,7 @@ def located(run: RunResult, folder: Path) -> RunResult:
 
 
 def repro(run: RunResult, job: JobResult, test: str = "") -> str:
-    """Empty for a job with no lock. A check, or an id that no command line can carry, reruns the job."""
+    """Returns the command that runs the job or test again, or nothing for a job without a lock."""
     if not job.reproducible:
         return ""
     command = f"nightrig repro {_location(run)} {quote(job.id)}"
@@ -25,19 +25,20 @@ def repro(run: RunResult, job: JobResult, test: str = "") -> str:
 
 
 def test_option(test: str) -> str:
+    """Returns `--test ID`, or nothing for a set-up check or an id that no command line can hold."""
     if not test or test.startswith(CHECK_PREFIX) or "\0" in test or len(test) > _LONGEST_ID:
         return ""
-    return f"--test{'=' if test.startswith('-') else ' '}{quote(test)}"
+    separator = "=" if test.startswith("-") else " "
+    return f"--test{separator}{quote(test)}"
 
 
 def debug(run: RunResult, job: JobResult, crash: Crash) -> str:
-    """Empty where no core was kept."""
+    """Returns the command that opens the crash's core, or nothing if no core was kept."""
     if not crash.core:
         return ""
-    shared = any(other.name == crash.name for each in run.jobs if each is not job for other in each.crashes)
-    return f"nightrig debug {_location(run)} {quote(crash.name)}" + (
-        f" --job {quote(job.id)}" if shared else ""
-    )
+    command = f"nightrig debug {_location(run)} {quote(crash.name)}"
+    other_names = {other.name for each in run.jobs if each is not job for other in each.crashes}
+    return f"{command} --job {quote(job.id)}" if crash.name in other_names else command
 
 
 def _location(run: RunResult) -> str:
@@ -46,7 +47,7 @@ def _location(run: RunResult) -> str:
 
 
 def quote(word: str) -> str:
-    """One printable line that `text.plain` leaves as it is."""
+    """Quotes a word for a shell, as one printable line that `text.plain` does not change."""
     if word.isprintable():
         return shlex.quote(word).replace("##[", "#''#[")
     return "$'" + "".join(map(_escaped, word)) + "'"

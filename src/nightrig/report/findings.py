@@ -1,4 +1,4 @@
-"""What a reader needs from a run, picked out and ordered once for every kind of report."""
+"""Selects and orders what a reader needs from a run, once for every kind of report."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nightrig.values.result import FAILING, Change, Group, JobResult, RunResult,
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """The new, or the known, failures of one group."""
+    """Holds either the new or the known failures of one group."""
 
     job: JobResult
     group: Group
@@ -23,7 +23,7 @@ class FailureGroup:
 
     @property
     def crash(self) -> Crash | None:
-        """The evidence to show: one with a core, if there is any."""
+        """The crash to show for the group. One with a core is preferred."""
         names = _crash_names(self.tests)
         own = [crash for crash in self.job.crashes if crash.name in names]
         return max(own, key=lambda crash: bool(crash.core), default=None)
@@ -34,23 +34,26 @@ class FailureGroup:
 
     @property
     def since(self) -> str:
-        """The earliest night, and for how many of the tests it holds if the others began later."""
+        """The earliest failing night, with the number of tests if only some of them failed then."""
         first = min((test.since for test in self.tests if test.since), default="")
         count = sum(test.since == first for test in self.tests)
         return first if count == len(self.tests) else f"{first} ({count:,} of them; the rest began later)"
 
     def remarks(self) -> Iterator[tuple[str, str]]:
+        """Yields the name and text of each thing that is known about the cause."""
         culprit = self._if_new(self.group.culprit)
         known = {"hint": self.group.hint, "control": self.control, "since": self.since, "culprit": culprit}
         return ((name, text) for name, text in known.items() if text)
 
     def _if_new(self, claim: str) -> str:
-        """The control and a bisection try new failures, and prove nothing of the group's known ones."""
+        """Returns the claim for new failures only: the CPU control and bisection do not try known ones."""
         return "" if self.tests[0].status == "known" else claim
 
 
 @dataclass(frozen=True)
 class JobView:
+    """Holds a job's results, sorted into what reports show."""
+
     job: JobResult
     new: Sequence[FailureGroup]
     known: Sequence[FailureGroup]
@@ -59,7 +62,7 @@ class JobView:
 
     @property
     def stray_crashes(self) -> list[Crash]:
-        """Those that no failing test accounts for: at exit, of a child, or of a flaky test."""
+        """The crashes that belong to no failing test: at exit, in a child process, or in a flaky test."""
         names = _crash_names(test for finding in (*self.new, *self.known) for test in finding.tests)
         known = {test.id for finding in self.known for test in finding.tests}
         return [crash for crash in self.job.crashes if crash.name not in names and crash.test not in known]
@@ -75,15 +78,16 @@ class JobView:
 
 
 def _crash_names(tests: Iterable[TestResult]) -> set[str]:
-    """Of every try: it is the first that keeps a core."""
+    """Returns the crash names of all tries, because only the first crash keeps a core."""
     return {name for test in tests for name in (test.crash, *(each.crash for each in test.earlier))}
 
 
 def view(job: JobResult) -> JobView:
+    """Sorts a job's results into new, known, fixed and flaky ones."""
     notable = [
         test for test in job.tests if test.status or test.outcome in FAILING or test.outcome == "flaky"
     ]
-    failing = {test.id: test for test in notable if test.outcome in FAILING and not _excused(test, job)}
+    failing = {test.id: test for test in notable if test.outcome in FAILING and not _interrupted(test, job)}
     members = [(group, [failing.pop(id) for id in group.tests if id in failing]) for group in job.groups]
     members.append((Group("unknown", tuple(failing)), list(failing.values())))
 
@@ -96,19 +100,20 @@ def view(job: JobResult) -> JobView:
     return JobView(job, findings(known=False), findings(known=True), fixed, flaky)
 
 
-def _excused(test: TestResult, job: JobResult) -> bool:
-    """A test that an interruption kept from running is no finding: the job's reasons tell of it."""
+def _interrupted(test: TestResult, job: JobResult) -> bool:
+    """Returns whether an interruption kept the test from running. The job's reasons report that."""
     return job.interrupted and test.outcome == "not_run" and not test.status
 
 
 def views(run: RunResult) -> list[JobView]:
-    """Failed jobs first, then those with an error."""
+    """Returns a view of each job: failed jobs first, then those with an error, then the rest."""
     return [
         view(job) for job in sorted(run.jobs, key=lambda job: ("fail", "error", "pass").index(job.verdict))
     ]
 
 
 def size(findings: Sequence[FailureGroup]) -> int:
+    """Returns the number of tests in these groups."""
     return sum(len(finding.tests) for finding in findings)
 
 
@@ -141,6 +146,7 @@ def verdict_word(run: RunResult) -> str:
 
 
 def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
+    """Returns the run's result in one line: jobs, tests, and failures against the baseline."""
     observed = [job.passed_on_device for job in run.jobs if job.passed_on_device is not None]
     on_device = sum(observed) if observed else None
     green = sum(job.verdict == "pass" for job in run.jobs)
@@ -154,6 +160,7 @@ def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
 
 
 def statuses(jobs: Sequence[JobView]) -> dict[str, int]:
+    """Counts the new, known and fixed failures."""
     return {
         "new": sum(size(job.new) for job in jobs),
         "known": sum(size(job.known) for job in jobs),
@@ -166,22 +173,23 @@ def status_tally(counts: Mapping[str, int]) -> str:
 
 
 def notes(run: RunResult) -> list[str]:
-    """Each once. One that holds for only some jobs says for which."""
-    holders: dict[str, list[str]] = {}
+    """Returns each note once. A note that holds for only some jobs names them."""
+    jobs_by_note: dict[str, list[str]] = {}
     for job in run.jobs:
         for note in job.notes:
-            holders.setdefault(note, []).append(job.id)
+            jobs_by_note.setdefault(note, []).append(job.id)
 
     def addressed(note: str, ids: list[str]) -> str:
         if len(ids) == len(run.jobs):
             return note
-        return f"{ids[0]}{f' and {len(ids) - 1:,} more' if len(ids) > 1 else ''}: {note}"
+        others = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
+        return f"{ids[0]}{others}: {note}"
 
-    return list(dict.fromkeys([*run.notes, *(addressed(note, ids) for note, ids in holders.items())]))
+    return list(dict.fromkeys([*run.notes, *(addressed(note, ids) for note, ids in jobs_by_note.items())]))
 
 
 def lists(jobs: Sequence[JobView]) -> dict[str, list[tuple[JobResult, str, str]]]:
-    """What else is worth a look, by title: each test's job, id and a remark."""
+    """Returns further lists for the reader, by title. Each entry has a job, a test id and a remark."""
     compared = [(view.job, view.job.comparison) for view in jobs if view.job.comparison]
     return {
         "Fixed": [(view.job, t.id, t.reason and f"was: {t.reason}") for view in jobs for t in view.fixed],
@@ -192,9 +200,10 @@ def lists(jobs: Sequence[JobView]) -> dict[str, list[tuple[JobResult, str, str]]
 
 
 def _first_failure(test: TestResult) -> str:
-    """What a flaky test said when it failed."""
+    """Returns the message of a flaky test's failure."""
     return headline(test.earlier[0].message if test.earlier else test.message)
 
 
 def change_text(change: Change) -> str:
+    """Returns a change as `name before -> after`."""
     return label(f"{change.name} {change.before or '(none)'} -> {change.after or '(none)'}")

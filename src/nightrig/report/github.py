@@ -1,6 +1,6 @@
-"""GitHub Actions: folded logs, annotations and the step summary.
+"""Writes folded logs, annotations and the step summary for GitHub Actions.
 
-Commands go to stderr. The runner reads both streams, and stdout may be carrying `--json`.
+Workflow commands go to stderr, because stdout may hold `--json`. GitHub's runner reads both.
 """
 
 import itertools
@@ -17,15 +17,17 @@ from nightrig.values.result import JobResult, RunResult
 _LOG_HEAD = 64 * 1024
 _LOG_TAIL = 192 * 1024
 _ANNOTATIONS = 10
-"""Per level and step; the runner drops the rest."""
+"""GitHub's runner shows this many annotations for each level and step, and drops the rest."""
 _ANNOTATION_LENGTH = 4096
 
 
 def active() -> bool:
+    """Returns whether nightrig runs in GitHub Actions."""
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
 def folded_log(job: JobResult, log: Path) -> str:
+    """Returns a job's log as a folded group, in which the runner obeys no workflow command."""
     text = plain(_head_and_tail(log)).rstrip("\n")
     if not text:
         return ""
@@ -47,7 +49,7 @@ def _head_and_tail(log: Path) -> str:
 
 
 def announce(run: RunResult) -> None:
-    """Annotate what is new, and write the step summary. Outside Actions, do nothing."""
+    """Annotates new failures and writes the step summary. Outside GitHub Actions it does nothing."""
     if not active():
         return
     jobs = findings.views(run)
@@ -58,7 +60,7 @@ def announce(run: RunResult) -> None:
 
 
 def _errors(run: RunResult, jobs: list[findings.JobView]) -> Iterator[tuple[str, str]]:
-    """The jobs take turns, so that each gets an annotation before any gets two."""
+    """Yields annotations job by job in turn, so that each job gets one before any job gets two."""
     for turn in itertools.zip_longest(*(_job_errors(run, view) for view in jobs)):
         yield from filter(None, turn)
 

@@ -1,4 +1,4 @@
-"""JUnit XML, within the schema of Jenkins's xUnit plugin. Written a case at a time, so memory stays flat."""
+"""Writes JUnit XML in the schema of Jenkins's xUnit plugin, in slices so that it needs little memory."""
 
 import math
 import re
@@ -22,6 +22,7 @@ _BATCH = 5000
 
 
 def render(run: RunResult, folder: Path) -> Iterator[bytes]:
+    """Yields the run's `junit.xml`. A run that is not green always has a red case."""
     jobs = run.jobs
     if run.cancelled or (run.verdict != "pass" and all(job.verdict == "pass" for job in jobs)):
         reasons = ("the run was cancelled",) if run.cancelled else run.notes
@@ -65,7 +66,7 @@ def _kind(test: TestResult) -> str:
 
 
 def _job_error(job: JobResult, counts: Counter[str]) -> list[TestResult]:
-    """Readers know only cases, so a job's own faults need one."""
+    """Returns a case for the job's own faults, because JUnit readers show only cases."""
     if job.verdict == "pass" or (not job.reasons and (counts["failures"] or counts["errors"])):
         return []
     reasons = job.reasons or ("the job did not pass",)
@@ -151,7 +152,7 @@ def _result(test: TestResult) -> junitparser.Element:
 
 
 def _earlier(result: Result, *, flaky: bool) -> junitparser.Element:
-    """Maven Surefire's elements for the tries before the last."""
+    """Returns Maven Surefire's element for a try before the last."""
     failure, error = (
         (xunit2.FlakyFailure, xunit2.FlakyError) if flaky else (xunit2.RerunFailure, xunit2.RerunError)
     )

@@ -1,4 +1,4 @@
-"""`summary.md`, which is also the step summary on GitHub."""
+"""Writes `summary.md`, which is also the step summary on GitHub."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ def render(run: RunResult, folder: Path) -> Iterator[bytes]:
 
 
 def summary(run: RunResult, jobs: Sequence[JobView], limit: int = LIMIT) -> str:
-    """At most `limit` bytes. Each section has a share, and hands on what it leaves."""
+    """Returns the summary in at most `limit` bytes. A section may use the room that earlier ones left."""
     sections = [
         (1, _verdict(run, jobs)),
         (2, _grid(jobs)),
@@ -47,7 +47,7 @@ def summary(run: RunResult, jobs: Sequence[JobView], limit: int = LIMIT) -> str:
 
 
 def _within(blocks: Iterator[str], room: int) -> str:
-    """Whole blocks only, so that no fence or table is left open."""
+    """Joins as many whole blocks as fit, so that no code fence or table is left open."""
     if room < len(_CUT):
         return ""
     kept = []
@@ -61,10 +61,10 @@ def _within(blocks: Iterator[str], room: int) -> str:
 
 
 def _bullets(lines: Sequence[str], total: int = 0) -> str:
-    more = max(total, len(lines)) - _LISTED
-    return "\n".join(
-        f"- {line}" for line in [*lines[:_LISTED], *([f"and {more:,} more"] if more > 0 else [])]
-    )
+    shown = list(lines[:_LISTED])
+    if (more := max(total, len(lines)) - _LISTED) > 0:
+        shown.append(f"and {more:,} more")
+    return "\n".join(f"- {line}" for line in shown)
 
 
 def _name(job: JobResult) -> str:
@@ -161,7 +161,7 @@ def _lists(jobs: Sequence[JobView]) -> Iterator[str]:
 
 
 def _tables(run: RunResult) -> Iterator[str]:
-    """The shortest first, so that a long one crowds out no other."""
+    """Yields the suites' tables, the shortest first, so that a long table does not displace the others."""
     tables = [(job, each) for job in run.jobs for each in job.tables if each.columns]
     for job, each in sorted(tables, key=lambda pair: len(pair[1].rows)):
         header, *rows = (

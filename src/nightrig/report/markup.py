@@ -1,4 +1,4 @@
-"""Any text as GitHub-flavoured Markdown that shows just that text."""
+"""Turns any text into GitHub-flavoured Markdown that shows exactly that text."""
 
 import re
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ _TICKS = re.compile(r"`+")
 
 
 def escape(text: str, limit: int = 400) -> str:
-    """For prose and table cells, on one line."""
+    """Returns the text escaped and on one line, for a sentence or a table cell."""
     return _escaped(_one_line(text, limit))
 
 
 def prose(text: str, limit: int) -> str:
-    """As `escape`, but what stands in backticks is code. Not for a table cell."""
+    """Escapes like `escape`, but keeps the parts in backticks as code. Do not use it in a table cell."""
     pieces = spans(_one_line(text, limit))
     return "".join(code(piece) if ticked else _escaped(piece) for piece, ticked in pieces)
 
@@ -32,7 +32,7 @@ def _escaped(line: str) -> str:
 
 
 def code(text: str, limit: int = 400) -> str:
-    """A code span. Not for a table cell, which `|` ends even here."""
+    """Returns a code span. Do not use it in a table cell, where `|` ends the cell even inside code."""
     text = plain(label(text, limit))
     ticks = _fence(text, 1)
     padding = " " if "`" in text else ""
@@ -40,6 +40,7 @@ def code(text: str, limit: int = 400) -> str:
 
 
 def block(text: str, language: str = "text") -> str:
+    """Returns a fenced code block."""
     text = plain(text)
     fence = _fence(text, 3)
     return f"{fence}{language}\n{text}\n{fence}"
@@ -50,6 +51,6 @@ def _fence(text: str, least: int) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], total: int = 0) -> str:
-    """The cells are Markdown already. `total` counts the rows before they were cut."""
+    """Returns a table of cells that are already Markdown. `total` is the row count before any cut."""
     lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
     return "\n".join(lines) + (f"\n\nAnd {total - len(rows):,} more." if total > len(rows) else "")

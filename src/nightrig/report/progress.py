@@ -1,4 +1,4 @@
-"""What a run is doing, on stderr: a live table on a terminal, sparse lines in a pipe."""
+"""Shows what a run is doing, on stderr: a live table on a terminal, and occasional lines in a pipe."""
 
 import contextlib
 import os
@@ -6,13 +6,45 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nightrig.report import github
 from nightrig.report.findings import job_name, job_tally
-from nightrig.report.running import Running
-from nightrig.report.text import elapsed, headline, label, plain
+from nightrig.report.text import counted, elapsed, headline, label, plain
 from nightrig.values.events import Begin, Check, Collected, Event, Infrastructure, Problem, Result, Start
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass
+class _JobProgress:
+    """Holds how far one running job has got."""
+
+    id: str
+    started: float = field(default_factory=time.monotonic)
+    doing: str = ""
+    control: bool = False
+    tests: set[str] = field(default_factory=set)
+    done: set[str] = field(default_factory=set)
+    failing: set[str] = field(default_factory=set)
+    announced: int = 0
+
+    @property
+    def score(self) -> str:
+        if not self.tests:
+            return ""
+        done = f"{len(self.done):,}/{max(len(self.tests), len(self.done)):,}"
+        return f"{done}, {len(self.failing):,} failing" if self.failing else done
+
+    @property
+    def age(self) -> str:
+        return elapsed(time.monotonic() - self.started)
+
 
 HEARTBEAT = 60.0
 """Seconds between the lines that tell a pipe's reader that a job is still going."""
@@ -22,11 +54,11 @@ _STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
 
 
 class Progress:
-    """Any thread may call it. An event costs a few set operations: drawing has its own thread."""
+    """Receives steps and events from any thread, and shows them. An event is cheap: another thread draws."""
 
     def __init__(self, job_ids: Iterable[str]) -> None:
         self._waiting = set(job_ids)
-        self._running: dict[str, Running] = {}
+        self._running: dict[str, _JobProgress] = {}
         self._lock = threading.RLock()
         self._above_table: Callable[[str, str], None] | None = None
 
@@ -70,13 +102,13 @@ class Progress:
             if github.active():
                 self._write(github.folded_log(result, log))
 
-    def _state(self, job: str) -> Running:
+    def _state(self, job: str) -> _JobProgress:
         if job not in self._running:
             self._waiting.discard(job)
-            self._running[job] = Running(job)
+            self._running[job] = _JobProgress(job)
         return self._running[job]
 
-    def _result(self, state: Running, result: Result) -> None:
+    def _result(self, state: _JobProgress, result: Result) -> None:
         state.done.add(result.id)
         if result.outcome not in FAILING:
             state.failing.discard(result.id)
@@ -84,12 +116,12 @@ class Progress:
             state.failing.add(result.id)
             self._failure(state, f"{result.outcome.upper()} {label(result.id)}", result.message)
 
-    def _failure(self, state: Running, what: str, message: str) -> None:
+    def _failure(self, state: _JobProgress, what: str, message: str) -> None:
         state.announced += 1
         if state.announced <= _FAILURES:
             self._print(" - ".join(filter(None, [f"{state.id}: {what}", headline(message, 160)])), "red")
         elif state.announced == _FAILURES + 1:
-            self._print(f"{state.id}: further failures are left for the summary", "dim")
+            self._print(f"{state.id}: further failures are shown only in the summary", "dim")
 
     def _print(self, text: str, style: str = "") -> None:
         if self._above_table:
@@ -123,9 +155,24 @@ class Progress:
 
     @contextlib.contextmanager
     def _with_table(self) -> Iterator[None]:
-        from nightrig.report.live import live_table
+        """Shows one row for each running job, below the lines printed so far."""
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
 
-        with live_table(self._running, self._waiting) as self._above_table:
+        console = Console(stderr=True)
+
+        def draw() -> "RenderableType":
+            # This takes no lock: rich calls it with its own lock held, so taking ours could deadlock.
+            rows = max(1, console.height - 4)
+            return _live_table(list(self._running.values())[:rows], len(self._waiting))
+
+        def print_above(text: str, style: str) -> None:
+            with contextlib.suppress(OSError):
+                console.print(Text(text, style), soft_wrap=True)
+
+        with Live(console=console, get_renderable=draw, transient=True, redirect_stdout=False):
+            self._above_table = print_above
             yield
 
     def shown(self) -> contextlib.AbstractContextManager[None]:
@@ -133,8 +180,28 @@ class Progress:
         return self._with_table() if terminal else self._with_heartbeat()
 
 
+def _live_table(running: list[_JobProgress], waiting: int) -> "RenderableType":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(no_wrap=True) for _ in range(4)]
+    table = Table.grid(*columns, Column(no_wrap=True, ratio=1), padding=(0, 1), expand=True)
+    for job in running:
+        colour = "red" if job.failing else "green"
+        bar = ProgressBar(
+            len(job.tests) or None, len(job.done), 16, complete_style=colour, finished_style=colour
+        )
+        table.add_row(
+            Text(label(job.id), "bold"), bar, job.score, job.age, Text(label(job.doing, 200), "dim")
+        )
+    return Group(table, Text(f"{counted(waiting, 'job')} waiting", "dim")) if waiting else table
+
+
 @contextlib.contextmanager
 def display(job_ids: Iterable[str]) -> Iterator[Progress]:
+    """Shows progress for these jobs while the block runs."""
     progress = Progress(job_ids)
     with progress.shown():
         yield progress

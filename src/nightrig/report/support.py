@@ -1,4 +1,4 @@
-"""Which suites or models work on which device, as a Markdown table for a README."""
+"""Shows which suites or models work on which device, as a Markdown table for a README."""
 
 import re
 from collections import Counter, defaultdict
@@ -36,7 +36,7 @@ def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> st
 
 
 def columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:
-    """Each job's column: its device, and the axes that vary on that device."""
+    """Returns each job's column title: its device, and the axes that vary on that device."""
     values: dict[tuple[str, str], set[str]] = defaultdict(set)
     for job in jobs:
         for axis, value in job.axes.items():
@@ -69,7 +69,7 @@ def _passed_without_device(test: TestResult) -> bool:
 
 
 def model_of(test: str) -> str:
-    """The model that a test id names, by the habits of TorchBench, transformers and timm; else empty."""
+    """Returns the model that a TorchBench, transformers or timm test id names, or else nothing."""
     if test.startswith(CHECK_PREFIX):
         return ""
     name, _, parameters = test.partition("[")

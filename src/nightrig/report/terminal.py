@@ -1,4 +1,4 @@
-"""The summary at the end of a run. It stays a few screens long, however much failed."""
+"""Prints the summary at the end of a run. It stays a few screens long, however many tests failed."""
 
 import re
 import sys
@@ -29,7 +29,7 @@ _JOBS = 50
 def print_summary(run: RunResult, folder: Path, *, stderr: bool = False) -> None:
     run = commands.located(run, folder)
     stream = sys.stderr if stderr else sys.stdout
-    # Never wrapped: commands must paste whole, and a wrap could bring "::" to the start of a line.
+    # Lines are not wrapped: commands must paste whole, and GitHub obeys "::" at the start of a line.
     console = Console(file=stream, soft_wrap=True)
     with console.capture() as capture:
         console.print(Text("\n").join(_lines(run, folder)))
@@ -83,7 +83,7 @@ def _command(command: str, indent: str = "      ") -> Iterator[Text]:
 
 
 def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
-    """Every job gets an equal share of the room, so that one wall of red hides no other job."""
+    """Yields the failures. Each job gets equal room, so that one with many failures hides no other."""
     troubled = [job for job in jobs if job.needs_attention]
     groups = max(2, _GROUPS // max(1, len(troubled)))
     tests = max(1, _TESTS // max(1, sum(min(groups, len(job.new)) for job in troubled)))
@@ -124,7 +124,7 @@ def _finding(run: RunResult, finding: FailureGroup, limit: int) -> Iterator[Text
 
 
 def _message(test: TestResult) -> Iterator[Text]:
-    """A failed check is all there is to know of its job, so it shows its fix and the end of its log."""
+    """Yields a test's message. A failed set-up check also shows its fix and the end of its log."""
     if test.id.startswith(CHECK_PREFIX):
         message = _indented(test.message)
         yield Text(f"      {message}")

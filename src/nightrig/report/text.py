@@ -1,4 +1,4 @@
-"""Whatever a job wrote, as text that only shows; and the wording that all reports share."""
+"""Makes a job's text safe to show, and holds the wording that all reports share."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -21,11 +21,11 @@ OUTCOMES = (
     "xfailed",
     "skipped",
 )
-"""In the order that reports list them."""
+"""Reports list the outcomes in this order."""
 
 
 def visible(text: str) -> str:
-    """Spell out what cannot be seen, such as ESC, NUL and bidirectional marks. The result is valid in XML."""
+    """Escapes unprintable characters, such as ESC, NUL and bidirectional marks, so that XML is valid."""
     if text.isprintable():
         return text
     return _UNUSUAL.sub(lambda run: "".join(map(_spelled, run[0])), text)
@@ -36,33 +36,33 @@ def _spelled(character: str) -> str:
 
 
 def readable(output: str) -> str:
-    """A job's output without its colours, with every kind of line end as a newline."""
+    """Returns a job's output without colours, and with every kind of line end as a newline."""
     return visible(_COLOUR.sub("", output).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def plain(text: str) -> str:
-    """Safe for a terminal and for GitHub's command stream."""
+    """Returns text that is safe for a terminal and for GitHub's command stream."""
     return disarm(readable(text))
 
 
 def disarm(text: str) -> str:
-    """GitHub's runner obeys `::name::` at the start of a line, and `##[name]` anywhere."""
+    """Breaks up GitHub's workflow commands: `::name::` at the start of a line, and `##[name]` anywhere."""
     return _LEADING_COMMAND.sub(r"\1: ", text).replace("##[", "## [")
 
 
 def label(name: str, limit: int = 400) -> str:
-    """A name on one line."""
+    """Returns a name on one line, of about `limit` characters at most."""
     return visible(clip(name, limit)).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def headline(message: str, limit: int = 240) -> str:
-    """The first line that says something."""
+    """Returns the first line of a message that is not empty."""
     found = _WORDS.search(readable(message[: limit + 4096]))
     return label(found[0].rstrip(), limit) if found else ""
 
 
 def spans(sentence: str) -> Iterator[tuple[str, bool]]:
-    """Its pieces, each with whether it stood in backticks."""
+    """Yields the pieces of a sentence, each with whether it was in backticks."""
     return ((piece, bool(place % 2)) for place, piece in enumerate(_TICKED.split(sentence)))
 
 
@@ -71,7 +71,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def ends(text: str, limit: int) -> str:
-    """The head and the tail, of about `limit` characters together."""
+    """Returns the start and the end of a long text, about `limit` characters together."""
     if len(text) <= limit:
         return text
     half = limit // 2
