@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options and the output that several commands share."""
 
 import argparse
 import os
@@ -56,24 +56,25 @@ def add_store(parser: "argparse._ActionsContainer") -> None:
 
 
 def choice_of(args: argparse.Namespace) -> "Choice":
+    """Returns what the selection options ask for."""
     from nightrig.values.plan import Choice
 
     backend = args.backend
     if backend and not re.fullmatch(r"\d+(\.\d+)+[\w.+]*", backend):
-        backend = _anchored(backend, "--backend")
+        backend = _absolute_place(backend, "--backend")
     return Choice(
         devices=tuple(dict.fromkeys(args.device)),
         only=tuple(dict.fromkeys(args.only)),
         suites=tuple(args.suite),
         torches=tuple(args.torch),
-        sources=tuple(_anchored(place, "--source") for place in args.source),
-        patches=tuple(_anchored(file, "--patch") for file in args.patch),
+        sources=tuple(_absolute_place(place, "--source") for place in args.source),
+        patches=tuple(_absolute_place(file, "--patch") for file in args.patch),
         backend=backend,
     )
 
 
-def _anchored(text: str, flag: str) -> str:
-    """A path on the command line starts at the current folder, not at the matrix's."""
+def _absolute_place(text: str, flag: str) -> str:
+    """Makes a folder or file absolute: on the command line, paths start at the current folder."""
     from nightrig.config.overrides import is_folder, split_target
 
     suite, place = split_target(text)
@@ -96,7 +97,7 @@ def positive(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    from nightrig.config.scalars import read_seconds
+    from nightrig.config.yamlfile import read_seconds
 
     try:
         return read_seconds(text)
@@ -105,12 +106,14 @@ def seconds(text: str) -> float:
 
 
 def say(text: str) -> None:
+    """Prints a line on stderr, with any job's text made safe."""
     from nightrig.report.text import plain
 
     print(plain(text), file=sys.stderr)
 
 
 def show_run(run: "RunResult", folder: Path, as_json: bool) -> None:
+    """Prints a run's summary, its annotations on GitHub, and `run.json` if it was asked for."""
     from nightrig.report import github, json_output
     from nightrig.report.terminal import print_summary
 
