@@ -40,6 +40,11 @@ GOOD = {"a": "passed"}
         (["failed", "crashed"], "crashed", ["failed"]),
         (["failed", "skipped"], "failed", []),
         (["failed", "not_run"], "failed", []),
+        (["failed", "xfailed"], "failed", []),
+        (["crashed", Result("t", "passed", ran=False)], "crashed", []),
+        (["failed", "xfailed", "xpassed"], "flaky", ["failed"]),
+        ([Result("t", "error", ran=False), "skipped"], "error", []),
+        ([Result("t", "xfailed", teardown="OSError: leak")], "error", []),
         (["not_run", "passed"], "passed", []),
         (["not_run", "not_run"], "not_run", []),
         (["passed", "error"], "error", ["passed"]),
@@ -308,3 +313,55 @@ def test_a_pass_in_another_attempt_does_not_undo_a_finished_failure():
     first = attempt({"a": "failed", "b": ["failed", "passed"], "c": "passed"})
     job = judged(first + attempt({"a": "passed", "b": "passed", "c": "failed"}, name="a2"))
     assert outcomes(job) == {"a": "failed", "b": "flaky", "c": "failed"}
+
+
+def test_only_a_test_that_ran_counts_for_min_tests():
+    tests = {"a": "xfailed", "b": Result("b", "xfailed", ran=False), "c": Result("c", "error", ran=False)}
+    job = judged(attempt(tests), lock_of(min_tests=2), "known: {tests: c}")
+    assert job.reasons == ("only 1 executed, and min_tests is 2",)
+
+
+def with_use(**tests):
+    """Each test is a list of tries, and each try an outcome with its use of the device."""
+    return {
+        name: [Result(name, outcome, used_device=used) for outcome, used in tries]
+        for name, tries in tests.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("tries", "verdict", "on_device"),
+    [
+        ([("passed", True)], "pass", 1),
+        ([("passed", False)], "fail", 0),
+        ([("passed", None)], "fail", 0),
+        ([("skipped", True)], "fail", 0),
+        ([("xfailed", True)], "pass", 0),
+        ([("failed", True), ("passed", False)], "fail", 0),
+    ],
+)
+def test_device_use_is_judged_from_tests_and_not_from_the_process(tries, verdict, on_device):
+    events = attempt(with_use(a=[("passed", False)], b=tries), Met(True), end=End(True))
+    job = judged(events, lock_of("npu"))
+    assert (job.verdict, job.passed_on_device, job.tests[1].used_device) == (verdict, on_device, tries[-1][1])
+    assert (judged(events).verdict, judged(events).passed_on_device) == ("pass", None)
+
+
+def test_device_use_of_a_whole_attempt_counts_only_where_tests_have_no_evidence():
+    resumed = attempt(with_use(b=[("passed", False)]), name="a2", end=End())
+    assert judged(attempt(GOOD, Met(True), end=None) + resumed, lock_of("npu")).verdict == "pass"
+    assert judged(attempt({}, Met(True), end=None) + resumed, lock_of("npu")).verdict == "fail"
+    assert judged(attempt(GOOD), lock_of("npu")).passed_on_device is None
+
+
+def test_min_device_tests():
+    def reasons(tests, least, device="npu", **options):
+        lock = lock_of(device, min_device_tests=least, uses_device=False, min_tests=0)
+        return " ".join(judged(attempt(tests), lock, **options).reasons)
+
+    passed, failed = ("passed", True), ("failed", True)
+    tests = with_use(a=[passed], b=[failed, passed], c=[("passed", False)], d=[failed], e=[("passed", None)])
+    assert reasons(tests, 2) == reasons(tests, 3, "cpu") == reasons(tests, 3, whole=False) == ""
+    assert reasons(tests, 3) == "only 2 passed on the npu device, and min_device_tests is 3"
+    assert "cannot observe" in reasons(GOOD, 1)
+    assert "only 0 passed" in reasons({}, 1)

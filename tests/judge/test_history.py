@@ -5,11 +5,13 @@ from msgspec.structs import replace
 
 from nightrig.cli import main
 from nightrig.judge.changes import between
-from nightrig.judge.history import durations, record_of
+from nightrig.judge.history import durations, join_tries, record_of, summarise
 from nightrig.store import open_store
 from nightrig.store.records import read_history, write_history
 from nightrig.values.attempt import Shard
+from nightrig.values.base import decode, encode
 from nightrig.values.events import Begin, Check, End, Exit, Problem, Result
+from nightrig.values.history import HistorySummary, Record
 from nightrig.values.host import S3
 from nightrig.values.lock import Tree, Wheel
 from nightrig.values.result import Change
@@ -161,3 +163,57 @@ def test_the_history_command(night, store, capsys):
         "nightrig: no recorded night has a test '::t': give its whole id, such as\n  f.py::t\n",
     )
     assert JOB in history(JOB[:-1])[1]
+
+
+def tries_of(run, *tries):
+    """Returns the record of each try, as the store gives it back."""
+    names = [run, *(f"{run}-try{number}" for number in range(2, len(tries) + 1))]
+    records = [record_of(name, judged(events), lock_of()) for name, events in zip(names, tries, strict=True)]
+    return [decode(encode(record), Record, "record") for record in records]
+
+
+@pytest.mark.parametrize(
+    ("tries", "outcome"),
+    [
+        (["failed", "passed"], "flaky"),
+        (["crashed", "passed", "passed"], "flaky"),
+        (["passed", "failed"], "failed"),
+        (["failed", "skipped"], "failed"),
+        (["failed", "xfailed"], "failed"),
+        (["failed", None], "failed"),
+        (["skipped", "passed"], "passed"),
+        (["passed", "skipped"], "passed"),
+    ],
+)
+def test_the_tries_of_a_run_are_one_night(tries, outcome):
+    (night,) = join_tries(tries_of("n1", *(attempt({"t": each}) for each in tries)))
+    assert (night.tests, night.tries) == ({outcome: {"t": 0}}, len(tries))
+
+
+def test_a_cancelled_second_try_keeps_the_nights_count():
+    cancelled = attempt({"t0": "passed", "t1": None}, end=None, exit=Exit(cancelled=True))
+    assert summarise(tries_of("n1", passing(20), cancelled), lock_of()).expected == 20
+
+
+def test_the_history_command_shows_a_flake_between_tries(store, capsys):
+    for record in tries_of("n1", attempt({"t": "failed"}), attempt({"t": "passed"})):
+        store.put(f"history/{JOB}/{record.run}.json", encode(record))
+    main(["history", "--store", store.url])
+    assert capsys.readouterr().out.splitlines()[2].split() == ["n1", "pass", "2.13.0", "1", "0", "1", "2"]
+    main(["history", "--store", store.url, "--test", "t", "--json"])
+    assert json.loads(capsys.readouterr().out)["tests"][0]["flake_rate"] == 1
+
+
+def test_a_stored_summary_gives_the_same_result_as_the_records():
+    records = tries_of("n1", passing(20)) + tries_of("n2", attempt({"t0": "failed", "t1": None}, end=None))
+    summary = decode(encode(summarise(records, lock_of())), HistorySummary, "history.json")
+    job = judged(attempt({"t0": "failed"}), history=summary)
+    assert job == judged(attempt({"t0": "failed"}), history=records)
+    assert (job.tests[0].since, "a sharp drop" in job.reasons[0]) == ("n2", True)
+
+
+def test_an_xfail_that_never_ran_is_a_skip_to_history(night):
+    night(attempt({"a": "passed", "b": "failed"}))
+    job = night(attempt({"a": "passed", "b": Result("b", "xfailed", ran=False)}))
+    assert job.comparison.newly_skipped == ("b",)
+    assert night(attempt({"a": "passed", "b": "failed"})).tests[1].since == "n1"

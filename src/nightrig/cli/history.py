@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.flow.stores import history_store
+    from nightrig.judge.history import join_tries
     from nightrig.store.records import read_history, recorded_jobs
 
     if args.nights < 1:
@@ -45,7 +46,9 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError(f"{store.url} holds no history: it starts with the first `nightrig run`")
     if args.job and args.job not in jobs:
         raise ConfigError(f"no history of a job {args.job!r}; {suggest(args.job, jobs)}")
-    histories = (read_history(store, job, None, args.nights) for job in ([args.job] if args.job else jobs))
+    histories = (
+        join_tries(read_history(store, job, None, args.nights)) for job in ([args.job] if args.job else jobs)
+    )
     if args.test:
         _show_test(args.test, histories, args.json)
     else:
@@ -67,9 +70,17 @@ def _show_jobs(histories: "Iterable[list[Record]]", as_json: bool) -> None:
         nights = list(zip(map(night_of, records), changes, strict=True))
         jobs.append({"id": records[0].job, "nights": [asdict(n) | {"changes": c} for n, c in nights]})
         if not as_json:
-            rows = [(n.run, n.verdict, n.torch, n.executed, n.failing, _changes(c)) for n, c in nights]
+            rows = [
+                (n.run, n.verdict, n.torch, n.executed, n.failing, n.flaky, n.tries, _changes(c))
+                for n, c in nights
+            ]
             _print(
-                [records[0].job, *_table(("run", "verdict", "torch", "executed", "failing", "changed"), rows)]
+                [
+                    records[0].job,
+                    *_table(
+                        ("run", "verdict", "torch", "executed", "failing", "flaky", "tries", "changed"), rows
+                    ),
+                ]
             )
     if as_json:
         _print_json("jobs", jobs)

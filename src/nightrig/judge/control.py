@@ -12,7 +12,7 @@ from nightrig.judge.outcomes import fold_tests
 from nightrig.judge.triage import classify, signature
 from nightrig.values.events import Check, Crash
 from nightrig.values.lock import Lock
-from nightrig.values.result import CHECK_PREFIX, PASSING, Group, JobResult, TestResult
+from nightrig.values.result import CHECK_PREFIX, FAILING, PASSING, Group, JobResult, TestResult
 from nightrig.values.rules import Rules
 
 _Claim = Literal["", "fails on CPU too", "only on the device"]
@@ -56,7 +56,13 @@ def with_control(
     judged = []
     for group in groups:
         reruns = (results.get(cpu_id(test, lock.device.type)) for test in group.tests[: group.new])
-        ran = [test for test in reruns if test and test.outcome not in ("skipped", "not_run", "timeout")]
+        ran = [
+            test
+            for test in reruns
+            if test
+            and test.outcome not in ("skipped", "not_run", "timeout")
+            and (test.ran or test.outcome in FAILING)
+        ]
         claims = {_claim(group, test, crashes, rules) for test in ran}
         judged.append(replace(group, control=claims.pop()) if len(claims) == 1 else group)
     return tuple(judged)

@@ -1,17 +1,21 @@
 """What a job's earlier nights say about this one. Records are always oldest first."""
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from nightrig.judge.changes import between
 from nightrig.judge.outcomes import count_executed, stands_in
 from nightrig.templates import suite_for
 from nightrig.values.base import Value
-from nightrig.values.history import Record
+from nightrig.values.history import HistorySummary, Record
 from nightrig.values.lock import Lock
 from nightrig.values.result import (
     CHECK_PREFIX,
     FAILING,
+    PASSING,
     Change,
     Comparison,
     JobResult,
@@ -26,13 +30,17 @@ DROP_TESTS = 3
 
 _TREND_NIGHTS = 14
 _TIMED_NIGHTS = 5
+_FURTHER_TRY = re.compile(r"-try(\d+)$")
+"""Ends the id of a run that repeats a plan."""
+_PASSED_IN_THE_END = PASSING | {"flaky"}
 
 
 def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
     tests: dict[Outcome, dict[str, float]] = {}
     for test in job.tests:
         if test.outcome != "not_run":
-            tests.setdefault(test.outcome, {})[test.id] = round(test.duration, 3)
+            outcome = "skipped" if _never_started(test) else test.outcome
+            tests.setdefault(outcome, {})[test.id] = round(test.duration, 3)
     set_up = not any(test.startswith(CHECK_PREFIX) for test in tests.get("failed", ()))
     complete = set_up and bool(tests) and not (job.interrupted or job.partial or "not_run" in job.counts)
     executed = count_executed(job.tests)
@@ -50,6 +58,61 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         since={test.id: test.since for test in job.tests if test.since},
         tables=job.tables,
         tests=tests,
+    )
+
+
+def join_tries(records: Sequence[Record]) -> list[Record]:
+    """Returns one record for each run. A test that failed in one try and passed in a later one is flaky."""
+    nights: dict[str, Record] = {}
+    for record in sorted(records, key=_try_order):
+        run = _try_order(record)[0]
+        earlier = nights.get(run)
+        nights[run] = _join(earlier, record) if earlier else record
+    return list(nights.values())
+
+
+def _try_order(record: Record) -> tuple[str, int]:
+    further = _FURTHER_TRY.search(record.run)
+    return (record.run[: further.start()], int(further[1])) if further else (record.run, 1)
+
+
+def _join(earlier: Record, later: Record) -> Record:
+    results = {
+        test: (outcome, seconds)
+        for outcome, tests in earlier.tests.items()
+        for test, seconds in tests.items()
+    }
+    for outcome, tests in later.tests.items():
+        for test, seconds in tests.items():
+            before, _ = results.get(test, ("skipped", 0))
+            has_failed = before in FAILING or before == "flaky"
+            if outcome in _PASSED_IN_THE_END:
+                results[test] = ("flaky" if has_failed else outcome, seconds)
+            elif outcome in FAILING or before == "skipped":
+                results[test] = (outcome, seconds)
+    joined: dict[Outcome, dict[str, float]] = {}
+    for test, (outcome, seconds) in results.items():
+        joined.setdefault(outcome, {})[test] = seconds
+    return replace(
+        earlier if earlier.complete and not later.complete else later,
+        run=earlier.run,
+        verdict=later.verdict,
+        since=later.since | earlier.since,
+        tests=joined,
+        tries=earlier.tries + later.tries,
+    )
+
+
+def summarise(records: Sequence[Record], lock: Lock | None) -> HistorySummary:
+    """Reduces a job's records to what judging needs, so that this can be stored with the run."""
+    nights = join_tries(records)
+    if not nights:
+        return HistorySummary()
+    return HistorySummary(
+        previous=next((night for night in reversed(nights) if night.complete), nights[-1]),
+        since=failing_since(nights),
+        trend=tuple(map(night_of, nights[-_TREND_NIGHTS:])),
+        expected=_expected(nights, lock) if lock else 0,
     )
 
 
@@ -84,36 +147,41 @@ def _recovered(test: str, record: Record) -> bool:
     outcome = record.outcome(test)
     if outcome is None:
         return record.complete and stands_in(test)
-    return outcome != "skipped" and outcome not in FAILING
+    return outcome in _PASSED_IN_THE_END
 
 
 def night_of(record: Record) -> Night:
-    return Night(record.run, record.verdict, record.torch, record.executed, sum(1 for _ in failing(record)))
+    failed, flaky = sum(1 for _ in failing(record)), len(record.tests.get("flaky", ()))
+    return Night(record.run, record.verdict, record.torch, record.executed, failed, flaky, record.tries)
 
 
 def compare(
-    records: Sequence[Record], lock: Lock | None, facts: dict[str, str], tests: Sequence[TestResult] | None
+    history: HistorySummary, lock: Lock | None, facts: dict[str, str], tests: Sequence[TestResult] | None
 ) -> Comparison | None:
     """Against the last complete night. `tests` is None when this one is not complete."""
-    if not records:
+    previous = history.previous
+    if previous is None:
         return None
-    previous = next((record for record in reversed(records) if record.complete), records[-1])
     vanished: list[str] = []
     newly_skipped: list[str] = []
     if tests is not None and previous.complete:
         present = {test.id for test in tests}
         before = (test for listed in previous.tests.values() for test in listed)
         vanished = [test for test in before if test not in present and not stands_in(test)]
-        skipped = (test.id for test in tests if test.outcome == "skipped")
+        skipped = (test.id for test in tests if test.outcome == "skipped" or _never_started(test))
         newly_skipped = [test for test in skipped if previous.outcome(test) not in (None, "skipped")]
     return Comparison(
         previous=previous.run,
         changes=changes_since(previous, lock, facts.get("driver", "")),
         vanished=tuple(vanished),
         newly_skipped=tuple(newly_skipped),
-        trend=tuple(map(night_of, records[-_TREND_NIGHTS:])),
-        expected=_expected(records, lock) if lock else 0,
+        trend=history.trend,
+        expected=history.expected,
     )
+
+
+def _never_started(test: TestResult) -> bool:
+    return not test.ran and test.outcome not in FAILING
 
 
 def changes_since(previous: Record, lock: Lock | None, driver: str) -> tuple[Change, ...]:
@@ -175,7 +243,9 @@ def story_of(test: str, records: Sequence[Record]) -> Story | None:
         return None
     ran = [(record, outcome) for record, outcome in seen if outcome != "skipped"]
     first_bad = failing_since(records).get(test, "")
-    good = next((each for each, outcome in reversed(ran) if first_bad and outcome not in FAILING), None)
+    good = next(
+        (each for each, outcome in reversed(ran) if first_bad and outcome in _PASSED_IN_THE_END), None
+    )
     bad = next((record for record in records if record.run == first_bad), None)
     return Story(
         job=seen[0][0].job,
@@ -194,6 +264,6 @@ def story_of(test: str, records: Sequence[Record]) -> Story | None:
 def _flakes(ran: Sequence[tuple[Record, Outcome]]) -> int:
     count = sum(outcome == "flaky" for _, outcome in ran)
     for (before, first), (record, outcome), (after, last) in zip(ran, ran[1:], ran[2:], strict=False):
-        if outcome in FAILING and first not in FAILING and last not in FAILING:
+        if outcome in FAILING and first in _PASSED_IN_THE_END and last in _PASSED_IN_THE_END:
             count += not any(changes_since(other, record.lock, record.driver) for other in (before, after))
     return count

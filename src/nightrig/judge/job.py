@@ -10,18 +10,18 @@ from nightrig.judge.attempts import AttemptLog, transcripts
 from nightrig.judge.baselines.reading import Known
 from nightrig.judge.control import with_control
 from nightrig.judge.evidence import merge_facts, merge_tables, wall_time
-from nightrig.judge.history import compare, sharp_drop
-from nightrig.judge.outcomes import count_executed, failed_checks, fold_tests
+from nightrig.judge.history import compare, sharp_drop, summarise
+from nightrig.judge.outcomes import count_executed, failed_checks, fold_tests, was_executed
 from nightrig.judge.status import with_status
 from nightrig.judge.triage import group_failures
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Shard
 from nightrig.values.baseline import Baseline
-from nightrig.values.events import Check, Collected, Crash, End, Event, Met, Problem, Table
-from nightrig.values.history import Record
+from nightrig.values.events import Check, Collected, Crash, End, Event, Met, Problem, Result, Table
+from nightrig.values.history import HistorySummary, Record
 from nightrig.values.job import Axes
 from nightrig.values.lock import Lock
-from nightrig.values.result import JobResult, TestResult, Verdict
+from nightrig.values.result import PASSING, JobResult, TestResult, Verdict
 from nightrig.values.rules import Rules
 from nightrig.values.suite import Suite
 
@@ -35,7 +35,7 @@ def judge_job(
     rules: Rules,
     today: datetime.date,
     baseline: Baseline | None = None,
-    history: Sequence[Record] = (),
+    history: HistorySummary | Sequence[Record] = (),
     part: Shard | None = None,
     whole: bool = True,
     rerun_disabled: bool = False,
@@ -45,6 +45,8 @@ def judge_job(
     The rules that need the whole suite (`min_tests`, `uses_device`, `expect`, the sharp drop) are left out
     for one machine's `part`, for chosen tests (`whole=False`) and when only disabled tests ran.
     """
+    if not isinstance(history, HistorySummary):
+        history = summarise(history, lock)
     root = (part,) if part else ()
     everything = [each for each in transcripts(events) if shards.overlap(each.path, root)]
     attempts = [each for each in everything if each.begin.purpose == "tests"]
@@ -70,8 +72,12 @@ def judge_job(
         failures += _too_few(executed, min(suite.min_tests, 1) if partial else suite.min_tests)
         if not partial and comparison and "not_run" not in counts:
             failures += sharp_drop(executed, comparison.expected)
-        if not partial and lock and executed:
-            failures += _requirements(attempts, suite, lock)
+        if not partial and executed:
+            failures += _unmatched_output(attempts, suite)
+        if not partial and lock and lock.device.type != "cpu":
+            if suite.uses_device and lock.torch and executed:
+                failures += _device_unused(attempts, tests, lock.device.type)
+            failures += _too_few_on_device(tests, suite.min_device_tests, lock.device.type)
 
     crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
     groups = group_failures(tests, crashes, rules)
@@ -83,6 +89,7 @@ def judge_job(
         axes=axes,
         verdict="fail" if failures or any(group.new for group in groups) else verdict,
         counts=dict(counts),
+        passed_on_device=_passed_on_device(tests) if lock and lock.device.type != "cpu" else None,
         reasons=tuple(dict.fromkeys(errors + failures)),
         notes=tuple(dict.fromkeys([*(lock.notes if lock else ()), *notes, *mended, *known.notes])),
         torch=lock.torch if lock else facts.get("torch", ""),
@@ -172,23 +179,56 @@ def _too_few(executed: int, least: int) -> list[str]:
     return [f"only {executed} executed, and min_tests is {least}"]
 
 
-def _requirements(attempts: list[AttemptLog], suite: Suite, lock: Lock) -> list[str]:
-    """Which of `uses_device` and `expect` no attempt met, whether or not it got to its end."""
-    reports: list[Met | End] = [met for attempt in attempts for met in attempt.all(Met)]
-    reports += [attempt.end for attempt in attempts if attempt.end]
+def _progress_reports(attempt: AttemptLog) -> list[Met | End]:
+    return [*attempt.all(Met), attempt.end] if attempt.end else [*attempt.all(Met)]
+
+
+def _unmatched_output(attempts: list[AttemptLog], suite: Suite) -> list[str]:
+    """Returns a reason for each `expect` pattern that no attempt matched, finished or not."""
+    reports = [report for attempt in attempts for report in _progress_reports(attempt)]
     matched = {pattern for report in reports for pattern in report.matched}
-    unmet = [
-        f"the output never matched `{pattern}` (expect)" for pattern in suite.expect if pattern not in matched
+    return [f"the output never matched `{each}` (expect)" for each in suite.expect if each not in matched]
+
+
+def _device_use_observed(tests: Iterable[TestResult | Result]) -> bool:
+    return any(test.used_device is not None for test in tests)
+
+
+def _passed_on_device(tests: Sequence[TestResult]) -> int | None:
+    if not _device_use_observed(tests):
+        return None
+    return sum(1 for test in tests if test.used_device and test.outcome == "passed" and test.ran)
+
+
+def _device_unused(attempts: list[AttemptLog], tests: Sequence[TestResult], device: str) -> list[str]:
+    """Returns the reason why the job fails `uses_device`, if it does."""
+    if any(test.used_device and was_executed(test) for test in tests):
+        return []
+    observed = any(_device_use_observed(attempt.results) for attempt in attempts)
+    for attempt in attempts:
+        # The logs of the first release tell of device use only for a whole attempt.
+        has_passes = any(result.outcome in PASSING for result in attempt.results)
+        is_only_evidence = not observed or (has_passes and not _device_use_observed(attempt.results))
+        if is_only_evidence and any(report.device_used for report in _progress_reports(attempt)):
+            return []
+    if any(attempt.all(Crash) for attempt in attempts):
+        return [f"no test was seen to use the {device} device, though one that crashed may have"]
+    doubt = "" if observed else ", or nightrig cannot observe its use"
+    return [
+        f"the tests never touched the {device} device{doubt}. Use while a file is imported does not count. "
+        "Check how the suite chooses its device, or set `uses_device: false`"
     ]
-    watched = suite.uses_device and lock.device.type != "cpu" and lock.torch
-    if watched and not any(report.device_used for report in reports):
-        if any(attempt.all(Crash) for attempt in attempts):
-            unmet.append(
-                f"no test was seen to use the {lock.device.type} device, though one that crashed may have"
-            )
-        else:
-            unmet.append(
-                f"the tests never touched the {lock.device.type} device: check the suite's device switch, "
-                "or set `uses_device: false`"
-            )
-    return unmet
+
+
+def _too_few_on_device(tests: Sequence[TestResult], least: int, device: str) -> list[str]:
+    """Returns the reason why the job fails `min_device_tests`. A pass on a retry counts as a pass."""
+    passed = [test for test in tests if test.outcome in PASSING or test.outcome == "flaky"]
+    count = sum(1 for test in passed if test.used_device and test.ran)
+    if count >= least:
+        return []
+    if passed and not _device_use_observed(tests):
+        return [
+            f"min_device_tests is {least}, but nightrig cannot observe which tests of this job use the "
+            f"{device} device: remove the setting, or use min_tests and expect"
+        ]
+    return [f"only {count} passed on the {device} device, and min_device_tests is {least}"]

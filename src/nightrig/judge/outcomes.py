@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from nightrig.judge.attempts import AttemptLog
 from nightrig.values.events import Check, Result
-from nightrig.values.result import CHECK_PREFIX, FAILING, Outcome, TestResult
+from nightrig.values.result import CHECK_PREFIX, FAILING, PASSING, TestResult
 
 _REAL_FAILURES = FAILING - {"not_run"}
 
@@ -20,13 +22,13 @@ def fold_tests(attempts: Sequence[AttemptLog]) -> list[TestResult]:
     for attempt in attempts:
         first.update(dict.fromkeys(attempt.collected()))
     for attempt in attempts:
-        for result in attempt.results:
+        for result in map(_with_teardown, attempt.results):
             if first.get(result.id) is None:
                 first[result.id] = result
             elif result.id not in settled:
                 later.setdefault(result.id, []).append(result)
         if attempt is not attempts[-1] and attempt.finished:
-            failed = (each for each in attempt.results if each.outcome in _REAL_FAILURES)
+            failed = (each for each in map(_with_teardown, attempt.results) if each.outcome in _REAL_FAILURES)
             settled.update(
                 each.id for each in failed if _of_tries([each, *later.get(each.id, ())]).outcome in FAILING
             )
@@ -35,37 +37,53 @@ def fold_tests(attempts: Sequence[AttemptLog]) -> list[TestResult]:
         if result is None
         else _of_tries([result, *later[id]])
         if id in later
-        else TestResult(
-            id,
-            result.outcome,
-            result.message,
-            result.duration,
-            "",
-            result.detail,
-            result.output,
-            result.crash,
-        )
+        else _of_one_try(result)
         for id, result in first.items()
     ]
 
 
-def _of_tries(tries: list[Result]) -> TestResult:
-    """The last try that really ran decides, so a later skip or `not_run` hides nothing."""
-    real = [each for each in tries if each.outcome != "not_run"] or tries[-1:]
-    ran = [each for each in real if each.outcome != "skipped"] or real[-1:]
-    *earlier, last = ran
-    failed = [each for each in earlier if each.outcome in FAILING]
-    flaky = bool(failed) and last.outcome not in FAILING
-    outcome: Outcome = "flaky" if flaky else last.outcome
-    shown = failed[-1] if flaky else last
+def _with_teardown(result: Result) -> Result:
+    """Returns the try as an error if its teardown raised one, whatever the test itself did."""
+    if result.teardown and result.outcome not in _REAL_FAILURES:
+        return replace(result, outcome="error", message=result.teardown)
+    return result
+
+
+def _of_one_try(result: Result) -> TestResult:
     return TestResult(
-        last.id,
-        outcome,
-        shown.message,
-        last.duration,
-        detail=shown.detail,
-        output=shown.output,
-        crash=shown.crash,
+        result.id,
+        result.outcome,
+        result.message,
+        result.duration,
+        detail=result.detail,
+        output=result.output,
+        crash=result.crash,
+        used_device=result.used_device,
+        ran=result.ran,
+        teardown=result.teardown,
+    )
+
+
+def _of_tries(tries: list[Result]) -> TestResult:
+    """Returns the result of the last try that passed or failed. A later skip or xfail hides no failure."""
+    decisive = [
+        each for each in tries if each.outcome in _REAL_FAILURES or (each.outcome in PASSING and each.ran)
+    ]
+    if not decisive:
+        reported = [each for each in tries if each.outcome != "not_run"] or tries
+        executed = [each for each in reported if each.ran and each.outcome != "skipped"]
+        return _of_one_try((executed or reported)[-1])
+    *earlier, last = decisive
+    failed = [each for each in earlier if each.outcome in FAILING]
+    if last.outcome in FAILING or not failed:
+        return replace(_of_one_try(last), earlier=tuple(earlier))
+    # A flaky test shows the text of its failure, and the measurements of its pass.
+    return replace(
+        _of_one_try(failed[-1]),
+        outcome="flaky",
+        duration=last.duration,
+        used_device=last.used_device,
+        ran=True,
         earlier=tuple(earlier),
     )
 
@@ -84,9 +102,12 @@ def stands_in(test_id: str) -> bool:
     return test_id.startswith(CHECK_PREFIX) or (test_id.endswith(".py") and "::" not in test_id)
 
 
+def was_executed(test: TestResult) -> bool:
+    """Says whether this is a test of the suite that really ran."""
+    if test.outcome == "passed":
+        return test.ran
+    return test.ran and test.outcome not in ("skipped", "not_run") and not stands_in(test.id)
+
+
 def count_executed(tests: Iterable[TestResult]) -> int:
-    return sum(
-        1
-        for test in tests
-        if test.outcome == "passed" or not (test.outcome in ("skipped", "not_run") or stands_in(test.id))
-    )
+    return sum(map(was_executed, tests))

@@ -1,25 +1,24 @@
 """Marks each result as new, known, fixed or flaky."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from msgspec.structs import replace
 
 from nightrig.judge.baselines.reading import Known
-from nightrig.judge.history import failing_since
-from nightrig.values.history import Record
+from nightrig.values.history import HistorySummary
 from nightrig.values.result import FAILING, PASSING, TestResult
 
 
 def with_status(
-    tests: list[TestResult], known: Known, history: Sequence[Record], excused: Container[str]
+    tests: list[TestResult], known: Known, history: HistorySummary, excused: Container[str]
 ) -> list[TestResult]:
     """Changes the list in place. The `excused` tests are not to blame if they did not run."""
-    since = failing_since(history)
+    since = history.since
     may_be_fixed = bool(since or known)
     for place, test in enumerate(tests):
         if test.outcome in PASSING:
             if may_be_fixed:
-                tests[place] = _passing(test, known, test.id in since, bool(history))
+                tests[place] = _passing(test, known, test.id in since, history.previous is not None)
         elif test.outcome == "flaky":
             tests[place] = replace(test, status="flaky", reason=known.excuse(test))
         elif test.outcome in FAILING and not (test.outcome == "not_run" and test.id in excused):

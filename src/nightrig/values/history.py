@@ -3,7 +3,7 @@
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.events import Table
 from nightrig.values.lock import Lock
-from nightrig.values.result import Outcome, Verdict
+from nightrig.values.result import Night, Outcome, Verdict
 
 
 class Record(Value, frozen=True, kw_only=True):
@@ -24,6 +24,21 @@ class Record(Value, frozen=True, kw_only=True):
     tables: tuple[Table, ...] = ()
     tests: dict[Outcome, dict[str, float]] = {}
     """By outcome, each test's seconds. Tests that were not run are left out."""
+    tries: int = 1
+    """How many tries of the run this record covers. Each try is stored alone, and joined when it is read."""
 
     def outcome(self, test: str) -> Outcome | None:
         return next((outcome for outcome, tests in self.tests.items() if test in tests), None)
+
+
+class HistorySummary(Value, frozen=True, kw_only=True):
+    """All that the judge needs from a job's earlier nights. It is stored with the run."""
+
+    format: int = FORMAT
+    previous: Record | None = None
+    """The last complete night, or else the last night. None if the job has no history."""
+    since: dict[str, str] = {}
+    """For each test that failed when it last ran, the first run of its series of failures."""
+    trend: tuple[Night, ...] = ()
+    expected: int = 0
+    """How many tests this definition of the suite executed before any sharp drop; 0 if unknown."""

@@ -43,6 +43,10 @@ class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Whether the test worked on the device. None, and absent from JSON, where that cannot be observed."""
     was: str = ""
     """The failure that the baseline recorded, if the test now fails in another way."""
+    ran: bool = True
+    """False for an outcome that was decided without running the test, as by `xfail(run=False)`."""
+    teardown: str = ""
+    """The error that the test's teardown raised."""
 
 
 class Group(Value, frozen=True):
@@ -77,6 +81,9 @@ class Night(Value, frozen=True):
     torch: str
     executed: int
     failing: int
+    flaky: int = 0
+    tries: int = 1
+    """How many times the job ran in this run, as after "Re-run failed jobs" on GitHub."""
 
 
 class Comparison(Value, frozen=True):
