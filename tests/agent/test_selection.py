@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.agent.matching import Disabled, Patterns, owners
-from nightrig.agent.naming import Distinct
+from nightrig.agent.runners.identity import Distinct
 from nightrig.agent.selection import split
 from nightrig.values.attempt import Selection, Shard, Skips
 from nightrig.values.events import Collected

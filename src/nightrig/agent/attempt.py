@@ -14,8 +14,8 @@ from pathlib import Path
 
 from nightrig.agent import packages, preflight, process_tree
 from nightrig.agent.commands import run_commands
+from nightrig.agent.context import AttemptContext, CheckFailed, DeviceLost
 from nightrig.agent.events import Events
-from nightrig.agent.job import CheckFailed, DeviceLost, Job
 from nightrig.agent.supervisor import run_suite
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -34,7 +34,7 @@ def main(inbox: Path, outbox: Path) -> int:
     scratch = Path(tempfile.mkdtemp(prefix="nightrig-agent-"))
     try:
         _stop_when_asked()
-        _attempt(Job(inbox, outbox, scratch, events))
+        _attempt(AttemptContext(inbox, outbox, scratch, events))
         return 0
     except _Cancelled:
         return _CANCELLED
@@ -50,7 +50,7 @@ def main(inbox: Path, outbox: Path) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _attempt(job: Job) -> None:
+def _attempt(job: AttemptContext) -> None:
     try:
         _prepare(job)
         if job.order.interactive:
@@ -72,7 +72,7 @@ def _attempt(job: Job) -> None:
     job.events.write("end", faults=job.events.faults, **job.met())
 
 
-def _prepare(job: Job) -> None:
+def _prepare(job: AttemptContext) -> None:
     order = job.order
     if order.interactive == "core":
         return
@@ -100,7 +100,7 @@ def _prepare(job: Job) -> None:
         )
 
 
-def _run_tests(job: Job) -> None:
+def _run_tests(job: AttemptContext) -> None:
     order = job.order
     if order.commands is not None:
         run_commands(job, order.commands)
@@ -135,7 +135,7 @@ def _ignore_stop_signals() -> None:
 _LARGEST = 16 << 20
 
 
-def write_tables(job: Job) -> None:
+def write_tables(job: AttemptContext) -> None:
     for path in sorted(job.artifacts.glob("*.table.json")):
         try:
             table = _read(path)

@@ -9,29 +9,29 @@ import subprocess
 import sys
 
 from nightrig.agent.commands import command_of
-from nightrig.agent.job import CheckFailed, Job
+from nightrig.agent.context import AttemptContext, CheckFailed
 
 
-def hand_over(job: Job) -> None:
-    mode = job.order.interactive
-    if mode in ("gdb", "core") and not shutil.which("gdb", path=job.env.get("PATH")):
+def hand_over(context: AttemptContext) -> None:
+    mode = context.order.interactive
+    if mode in ("gdb", "core") and not shutil.which("gdb", path=context.env.get("PATH")):
         raise CheckFailed("gdb", "gdb is not installed here: install it, or add gdb to the suite's `system`")
     if mode == "core":
-        command = ["gdb", "-q", sys.executable, str(job.inbox / "core")]
+        command = ["gdb", "-q", sys.executable, str(context.inbox / "core")]
     elif mode == "shell":
-        command = _shell(job)
+        command = _shell(context)
     elif mode == "gdb":
-        follow = ["-ex", "set follow-fork-mode child"] if job.order.commands is not None else []
-        command = ["gdb", "-q", *follow, "-ex", "run", "--args", *_test_command(job)]
+        follow = ["-ex", "set follow-fork-mode child"] if context.order.commands is not None else []
+        command = ["gdb", "-q", *follow, "-ex", "run", "--args", *_test_command(context)]
     else:
-        command = _test_command(job)
+        command = _test_command(context)
     # Ctrl-C is for the debugger. Unlike SIG_IGN, a handler is not inherited.
     signal.signal(signal.SIGINT, lambda *_: None)
-    subprocess.run(command, cwd=job.cwd, env=job.env)
+    subprocess.run(command, cwd=context.cwd, env=context.env)
 
 
-def _test_command(job: Job) -> list[str]:
-    order, only = job.order, job.order.selection["only"]
+def _test_command(context: AttemptContext) -> list[str]:
+    order, only = context.order, context.order.selection["only"]
     if order.commands is not None:
         names = order.commands if only is None else dict.fromkeys(command_of(t, order.commands) for t in only)
         scripts = [order.commands[name]["run"] for name in names if name in order.commands]
@@ -39,13 +39,13 @@ def _test_command(job: Job) -> list[str]:
         return ["bash", "-e", "-o", "pipefail", "-c", script]
     task, arguments = ("pytest", order.pytest) if order.pytest is not None else ("unittest", order.unittest)
     files = None if only is None else [test.partition("::")[0] for test in only]
-    runner = job.runner_command(task, files=files, excluded=[], selection=order.selection)
+    runner = context.runner_command(task, files=files, excluded=[], selection=order.selection)
     return [*runner, *(["--pdb"] if order.interactive == "pdb" else []), *(arguments or ())]
 
 
-def _shell(job: Job) -> list[str]:
-    command = shlex.join(_test_command(job))
-    startup = job.scratch / "bashrc"
+def _shell(context: AttemptContext) -> list[str]:
+    command = shlex.join(_test_command(context))
+    startup = context.scratch / "bashrc"
     startup.write_text(f"PS1='nightrig:\\W\\$ '\nunset HISTFILE\nhistory -s {shlex.quote(command)}\n")
     print(f"You are in the job. This runs its selected tests (press Up for it):\n\n  {command}\n", flush=True)
     return ["bash", "--rcfile", str(startup), "-i"]

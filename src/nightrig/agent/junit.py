@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.naming import Distinct
+from nightrig.agent.runners.identity import Distinct
 from nightrig.agent.text import clipped
 
 TYPE_PREFIX = "nightrig."

@@ -9,10 +9,10 @@ import re
 import sys
 from pathlib import Path
 
-from nightrig.agent.job import CheckFailed, Job
+from nightrig.agent.context import AttemptContext, CheckFailed
 
 
-def installed(job: Job) -> dict[str, str]:
+def installed(job: AttemptContext) -> dict[str, str]:
     """Only the first lines of each file are read: importlib.metadata would add 0.2 s to every job."""
     found: dict[str, str] = {}
     for entry in (*job.env["PYTHONPATH"].split(os.pathsep), *sys.path):
@@ -35,7 +35,7 @@ def _headers(path: Path) -> dict[str, str]:
     return headers
 
 
-def require_torch(job: Job, when: str) -> None:
+def require_torch(job: AttemptContext, when: str) -> None:
     wanted = job.order.torch
     if not wanted:
         return
@@ -47,7 +47,7 @@ def require_torch(job: Job, when: str) -> None:
     require_imported_torch(job, when)
 
 
-def require_imported_torch(job: Job, when: str) -> None:
+def require_imported_torch(job: AttemptContext, when: str) -> None:
     """Raises once for each other version that the trail has shown."""
     wanted = job.order.torch
     for version, origin in job.process_log.torches.items():

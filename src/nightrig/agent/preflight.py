@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nightrig.agent import process_tree
-from nightrig.agent.job import CheckFailed, DeviceLost, Job
+from nightrig.agent.context import AttemptContext, CheckFailed, DeviceLost
 from nightrig.agent.process import ProcessExit
 from nightrig.agent.text import last_line
 
@@ -11,7 +11,7 @@ _TOOLKIT_LIMIT = 60
 _DEVICE_LIMIT = 300
 
 
-def run_setup(job: Job) -> None:
+def run_setup(job: AttemptContext) -> None:
     for script in job.order.setup:
         job.output.say(f"--- setup: {script}")
         with job.shell(script) as process:
@@ -27,7 +27,7 @@ def run_setup(job: Job) -> None:
             job.services = process_tree.descendants()
 
 
-def toolkit_version(job: Job) -> str:
+def toolkit_version(job: AttemptContext) -> str:
     if not job.order.toolkit:
         return ""
     with job.shell(job.order.toolkit) as process:
@@ -36,7 +36,7 @@ def toolkit_version(job: Job) -> str:
     return version if ending.clean else ""
 
 
-def require_device(job: Job, *, children: bool = False) -> str:
+def require_device(job: AttemptContext, *, children: bool = False) -> str:
     """A fresh process must load the backend and compute a right value. Gives the device's name."""
     order = job.order
     if order.device == "cpu" or not order.torch:

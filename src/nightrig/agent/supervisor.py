@@ -11,12 +11,12 @@ import re
 import time
 
 from nightrig.agent import preflight
+from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.evidence import CrashInfo
 from nightrig.agent.crashes.investigator import CrashSummary
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.job import Job
-from nightrig.agent.ledger import Ledger
 from nightrig.agent.output import Search
+from nightrig.agent.pending_tests import PendingTests
 from nightrig.agent.process import Message, ProcessExit
 from nightrig.agent.text import clipped, last_line
 
@@ -26,20 +26,20 @@ _OWN_TIMEOUT = re.compile(r"^\++ Timeout \++$|^Timeout \(\d+:\d\d:\d\d[.\d]*\)!$
 """What pytest-timeout and faulthandler print before they end the process with status 1."""
 
 
-def run_suite(job: Job, task: str, arguments: list[str]) -> None:
-    ledger = Ledger(job)
+def run_suite(job: AttemptContext, task: str, arguments: list[str]) -> None:
+    ledger = PendingTests(job)
     unloadable: dict[str, Result] = {}
     for _ in ledger.rounds():
         reason = ""
-        while (ledger.pending or not ledger.opened) and not (reason := reason or ledger.reason_to_stop()):
+        while (ledger.waiting or not ledger.opened) and not (reason := reason or ledger.reason_to_stop()):
             reason = _Runner(job, ledger, unloadable).run(task, arguments)
         if not ledger.opened:
             for result in unloadable.values():
                 ledger.report(result)
             job.events.write("problem", message=f"no test was collected: {reason}")
-        if ledger.pending and ledger.crashed_out():
+        if ledger.waiting and ledger.crashed_out():
             preflight.require_device(job)
-        ledger.abandon(list(ledger.pending), reason)
+        ledger.abandon(list(ledger.waiting), reason)
 
 
 def _file(test: str) -> str:
@@ -49,7 +49,7 @@ def _file(test: str) -> str:
 class _Runner:
     """The life of one runner process."""
 
-    def __init__(self, job: Job, ledger: Ledger, unloadable: dict[str, Result]) -> None:
+    def __init__(self, job: AttemptContext, ledger: PendingTests, unloadable: dict[str, Result]) -> None:
         self._job, self._ledger = job, ledger
         self._unloadable = unloadable
         """Files and classes that gave no tests, in this process or an earlier one."""
@@ -83,7 +83,7 @@ class _Runner:
         return "" if self._progress else self._ledger.reason_to_stop() or "the runner ended before any test"
 
     def _files(self) -> list[str] | None:
-        tests = self._ledger.pending if self._ledger.opened else self._job.order.selection["only"]
+        tests = self._ledger.waiting if self._ledger.opened else self._job.order.selection["only"]
         return None if tests is None else sorted(set(map(_file, tests)))
 
     def _excluded(self) -> list[str]:
@@ -114,7 +114,7 @@ class _Runner:
             ledger.open(
                 list(dict.fromkeys([*self._excluded(), *self._unloadable, *message["tests"]])), selection
             )
-        missing = [test for test in ledger.pending if test not in tests]
+        missing = [test for test in ledger.waiting if test not in tests]
         for test in missing:
             if test in self._unloadable:
                 ledger.report(self._unloadable[test])
@@ -122,9 +122,9 @@ class _Runner:
                 ledger.report(Result(test, "passed", message="the file was collected without an error"))
             else:
                 self._give_up(test)
-        self._progress = not ledger.pending
+        self._progress = not ledger.waiting
         self._rest()
-        self._process.answer(json.dumps(list(ledger.pending)).encode())
+        self._process.answer(json.dumps(list(ledger.waiting)).encode())
 
     def _give_up(self, test: str) -> None:
         ledger, cause = self._ledger, self._unloadable.get(_file(test))
@@ -242,7 +242,7 @@ class _Runner:
 
     def _death_of_nobody(self, ending: ProcessExit) -> None:
         starting = self._phase == "starting"
-        when = "as it started" if starting else "between tests" if self._ledger.pending else "at exit"
+        when = "as it started" if starting else "between tests" if self._ledger.waiting else "at exit"
         overrun = self._job.overrun("startup") if starting or self._job.out_of_time() else "it hung"
         death = self._examine(ending, "")
         what = f"was killed {when}: {overrun}" if ending.timed_out else f"ended with {death.cause} {when}"

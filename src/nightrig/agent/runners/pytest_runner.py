@@ -13,9 +13,9 @@ from typing import Any
 
 import pytest
 
-from nightrig.agent.naming import Distinct, FileNames
 from nightrig.agent.runners import Settings, forking, pytest_config, pytest_reports
 from nightrig.agent.runners.channel import Channel, Outcome, summary
+from nightrig.agent.runners.identity import Distinct, FileNames
 
 _Wrapper = Generator[None, Any, None]
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nightrig.agent.naming import Distinct, FileNames
 from nightrig.agent.runners import Settings
 from nightrig.agent.runners.channel import Channel, Outcome, summary
+from nightrig.agent.runners.identity import Distinct, FileNames
 
 _SEVERITY = ("failed", "error", "xfailed", "passed", "skipped")
 _NOT_RUN = Outcome("error", "unittest did not run the test")

@@ -32,7 +32,7 @@ class DeviceLost(Exception):
     """Nothing more can be said about the tests on this chip."""
 
 
-class Job:
+class AttemptContext:
     def __init__(self, inbox: Path, outbox: Path, scratch: Path, events: Events) -> None:
         self.inbox, self.scratch, self.events = inbox, scratch, events
         self.order = order = Order(inbox / "order.json")

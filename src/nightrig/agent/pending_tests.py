@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from nightrig.agent.context import AttemptContext, CheckFailed
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.job import CheckFailed, Job
 from nightrig.agent.order import Selection
 from nightrig.agent.packages import require_imported_torch
 from nightrig.agent.selection import choose
@@ -13,11 +13,11 @@ from nightrig.agent.selection import choose
 _HEADLINE = 200
 
 
-class Ledger:
-    def __init__(self, job: Job) -> None:
+class PendingTests:
+    def __init__(self, job: AttemptContext) -> None:
         self._job = job
         self.opened = False
-        self.pending: dict[str, None] = {}
+        self.waiting: dict[str, None] = {}
         """In the order in which they run."""
         self.reported: set[str] = set()
         self._retry: dict[str, None] = {}
@@ -28,11 +28,11 @@ class Ledger:
         self._job.events.write("collected", tests=share.tests, total=share.total, digest=share.digest)
         done = set(selection["done"])
         self.opened = True
-        self.pending = dict.fromkeys(test for test in share.tests if test not in done)
+        self.waiting = dict.fromkeys(test for test in share.tests if test not in done)
         self._retry = {test: None for test in share.tests if test in selection["retries_left"]}
         self.reported.update(self._retry)
         for test, reason in share.skipped.items():
-            if test in self.pending:
+            if test in self.waiting:
                 self.report(Result(test, "skipped", message=reason))
 
     def start(self, test: str) -> None:
@@ -48,7 +48,7 @@ class Ledger:
         self._job.record_met()
         self._job.events.result(result)
         self.reported.add(result.id)
-        self.pending.pop(result.id, None)
+        self.waiting.pop(result.id, None)
         if result.outcome != "passed":
             message = result.message.partition("\n")[0]
             if len(message) > _HEADLINE:  # Between words, since half of a secret would not be masked.
@@ -82,7 +82,7 @@ class Ledger:
             if test not in self.reported:
                 self._job.events.result(Result(test, "not_run", message=reason))
                 self.reported.add(test)
-            del self.pending[test]
+            del self.waiting[test]
 
     def rounds(self) -> Iterator[None]:
         """The first try of every test, then each round of retries."""
@@ -92,6 +92,6 @@ class Ledger:
             self._retry = {test: None for test in self._retry if left.get(test, retries) > used}
             if not self._retry or self._job.out_of_time() or self.crashed_out():
                 return
-            self.pending, self._retry, self._crashes = self._retry, {}, 0
-            self._job.output.say(f"--- trying {len(self.pending)} failed test(s) again")
+            self.waiting, self._retry, self._crashes = self._retry, {}, 0
+            self._job.output.say(f"--- trying {len(self.waiting)} failed test(s) again")
             yield
