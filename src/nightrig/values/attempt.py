@@ -39,6 +39,8 @@ class Selection(Value, frozen=True):
     skips: Skips = Skips()
     retries_left: dict[str, int] = {}
     """Those of `done` that had failed, and were still waiting for this many retries."""
+    parameters: dict[str, str] = {}
+    """`Collected.parameters` of an earlier attempt. With them, each id means the same test as there."""
 
 
 class Order(Value, frozen=True, kw_only=True):

@@ -61,7 +61,9 @@ class Collected(_Event, frozen=True, tag="collected"):
     total: int
     """How many tests were selected before the split into shards."""
     digest: str
-    """Of all their ids: shards of one job must agree."""
+    """Of all their ids and `parameters`: shards of one job must agree."""
+    parameters: dict[str, str] = {}
+    """A hash of the parameters of each test whose id does not show them, such as `test_add[dtype0]`."""
 
 
 class Start(_Event, frozen=True, tag="start"):
@@ -139,14 +141,15 @@ class Table(_Event, frozen=True, tag="table"):
 class Met(_Event, frozen=True, tag="met"):
     """What `End` will say, as soon as it is known, so that an interrupted attempt still counts."""
 
-    device_used: bool = False
+    device_used: bool | None = False
     matched: tuple[str, ...] = ()
 
 
 class End(_Event, frozen=True, tag="end"):
     """The agent got to its end. Device use and `expect` are judged over all of a job's attempts."""
 
-    device_used: bool = False
+    device_used: bool | None = False
+    """Whether a test used the device. None if the backend's use cannot be observed."""
     matched: tuple[str, ...] = ()
     """The suite's `expect` patterns that this attempt's output matched."""
     faults: int = 0
