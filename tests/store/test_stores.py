@@ -1,13 +1,20 @@
 import hashlib
+import http.server
 import os
 import shutil
+import signal
+import stat
 import threading
+import urllib.parse
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.flow.stores import open_run
-from nightrig.store import open_store
+from nightrig.store import folder, open_store
+from nightrig.store import s3 as s3_module
 from nightrig.values.host import S3, Host
 
 
@@ -87,9 +94,103 @@ def test_links_in_a_folder_are_not_followed(tmp_path):
     (tmp_path / "run" / "folder").symlink_to(tmp_path / "private")
     store = open_store(str(tmp_path / "run"), S3())
     assert (store.keys(), store.get("file"), store.get("folder/key")) == ([], None, None)
+    assert (store.keys("folder"), store.at("folder").keys(), store.at("folder").get("key")) == ([], [], None)
+    for write in (store.put, store.create):
+        with pytest.raises(InfrastructureError, match="is a link"):
+            write("folder/key", b"changed")
+    store.put("file", b"changed")
+    assert (tmp_path / "private" / "key").read_text() == "secret"
 
 
 def test_a_run_is_found_inside_a_downloaded_zip(tmp_path):
     open_store(str(tmp_path / "artifact"), S3()).put("runs/one/run.json", b"{}")
     archive = shutil.make_archive(str(tmp_path / "artifact"), "zip", tmp_path / "artifact")
     assert open_run(archive, Host()).get("run.json") == b"{}"
+
+
+def test_only_one_of_several_writers_creates_a_key(store):
+    with ThreadPoolExecutor(4) as pool:
+        created = list(pool.map(lambda number: store.create("a/key", b"%d" % number), range(4)))
+    assert created.count(True) == 1
+    assert store.get("a/key") == b"%d" % created.index(True)
+    assert store.create("a/key", store.get("a/key")) and not store.create("a/key", b"later")
+    assert store.keys() == ["a/key"]
+
+
+@pytest.mark.parametrize("follows_markers", [True, False])
+def test_a_listing_that_is_cut_without_a_token_goes_on_or_fails(monkeypatch, follows_markers):
+    keys = list("abcde")
+
+    class Bucket(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            query = dict(urllib.parse.parse_qsl(self.path.partition("?")[2]))
+            rest = [key for key in keys if not follows_markers or key > query.get("marker", "")]
+            page = "".join(f"<Contents><Key>{key}</Key></Contents>" for key in rest[:2])
+            cut = f"<IsTruncated>{str(len(rest) > 2).lower()}</IsTruncated>"
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(f"<ListBucketResult>{cut}{page}</ListBucketResult>".encode())
+
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "any")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with http.server.HTTPServer(("127.0.0.1", 0), Bucket) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        store = open_store("s3://ci", S3(f"http://127.0.0.1:{server.server_port}", "us-east-1"))
+        try:
+            if follows_markers:
+                assert store.keys() == keys
+            else:
+                with pytest.raises(InfrastructureError, match="after 2 keys"):
+                    store.keys()
+        finally:
+            server.shutdown()
+
+
+def test_a_frozen_server_is_retried_once_and_used_again_when_it_wakes(s3, monkeypatch):
+    monkeypatch.setenv("NIGHTRIG_RETRY_SECONDS", "0.1")
+    monkeypatch.setattr(s3_module, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(s3_module, "RECHECK_SECONDS", 0.3)
+    store = open_store(f"s3://{s3.bucket}/frozen", S3())
+    sent = []
+    store._client.meta.events.register("before-send", lambda request, **_: sent.append(request.url))
+    s3.process.send_signal(signal.SIGSTOP)
+    try:
+        for key in "abc":
+            with pytest.raises(InfrastructureError, match="timeout"):
+                store.exists(key)
+    finally:
+        s3.process.send_signal(signal.SIGCONT)
+    assert [url[-1] for url in sent] == ["a", "a"]
+    monkeypatch.setattr(s3_module, "TIMEOUT_SECONDS", 30)
+    monkeypatch.setattr(s3_module, "RECHECK_SECONDS", 30)
+    assert not open_store(f"s3://{s3.bucket}/frozen", S3()).exists("a")
+
+
+def test_a_zip_is_opened_once_and_its_links_are_left_out(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        link = zipfile.ZipInfo("run/link")
+        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        archive.writestr(link, "file")
+        archive.writestr("run/file", "text")
+    run = open_store(str(tmp_path / "a.zip" / "run"), S3())
+    (tmp_path / "a.zip").unlink()
+    assert (run.keys(), run.get("file"), run.get("link")) == (["file"], b"text", None)
+    with pytest.raises(ConfigError, match="read-only"):
+        run.put("file", b"")
+
+
+def test_a_zip_that_is_too_large_or_damaged_is_refused(tmp_path, monkeypatch):
+    path = tmp_path / "a.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in "abc":
+            archive.writestr(name, "text")
+            archive.getinfo(name).file_size = 1 << 30
+    with pytest.raises(ConfigError, match=r"unpacks to 3\.0 GiB"):
+        open_store(str(path), S3())
+    monkeypatch.setattr(folder, "MAX_ZIP_ENTRIES", 2)
+    with pytest.raises(ConfigError, match="too many entries"):
+        open_store(str(path), S3())
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ConfigError, match="download it again"):
+        open_store(str(path), S3())

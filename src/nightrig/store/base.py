@@ -1,4 +1,4 @@
-"""What every kind of store can do. Keys are relative paths with forward slashes."""
+"""The interface of a store. Keys are relative paths with forward slashes."""
 
 import abc
 import io
@@ -10,31 +10,39 @@ from nightrig.values.base import replacing
 
 
 class Store(abc.ABC):
-    """Failures are InfrastructureError. A reader sees an object whole or not at all."""
+    """Holds objects by key. A reader sees an object whole or not at all. A failure is InfrastructureError."""
 
     url: str
 
     @abc.abstractmethod
     def at(self, prefix: str) -> "Store":
-        """The part of this store under `prefix`."""
+        """Returns the part of this store under `prefix`."""
 
     @abc.abstractmethod
     def keys(self, prefix: str = "") -> list[str]:
-        """Every key under the folder `prefix`, sorted."""
+        """Returns every key under the folder `prefix`, sorted."""
 
     @abc.abstractmethod
     def exists(self, key: str) -> bool: ...
 
     @abc.abstractmethod
     def check(self) -> None:
-        """Prove by writing that results can be stored."""
+        """Writes a test object, and raises an error if results cannot be stored here."""
 
     @abc.abstractmethod
     def read_into(self, key: str, file: IO[bytes]) -> bool:
-        """False if there is no such object."""
+        """Copies the object into `file`. Returns False if there is no such object."""
 
     @abc.abstractmethod
-    def write_from(self, key: str, file: IO[bytes]) -> None: ...
+    def write_from(self, key: str, file: IO[bytes]) -> None:
+        """Stores the content of `file`, in place of any object with this key."""
+
+    @abc.abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Stores `data` unless the key is taken. Returns True if the object now holds exactly `data`.
+
+        Of several writers with different data, only one gets True.
+        """
 
     def get(self, key: str) -> bytes | None:
         buffer = io.BytesIO()
@@ -48,6 +56,7 @@ class Store(abc.ABC):
             self.write_from(key, file)
 
     def download(self, key: str, path: Path) -> bool:
+        """Copies the object to `path`. Returns False, and writes nothing, if there is no such object."""
         if not self.exists(key):
             return False
         with replacing(path, file_mode(key)) as file:
@@ -55,12 +64,17 @@ class Store(abc.ABC):
 
 
 def file_mode(name: str) -> int:
-    """A core is a copy of memory, so only its owner reads it."""
+    """Returns the permissions for a new file. Only its owner may read a core, which is a copy of memory."""
     return 0o600 if name.endswith(".zst") else 0o666
 
 
 def checked(key: str) -> str:
-    """Keys can come from a downloaded run, and must not lead out of it."""
+    """Returns the key without outer slashes. Refuses one that leads out of the store, as a download's may."""
     if key.startswith("/") or "\0" in key or ".." in key.split("/"):
         raise ConfigError(f"{key!r} leads outside its run: the run is damaged")
     return key.strip("/")
+
+
+def folder_prefix(folder: str) -> str:
+    """Returns the text with which every key in the folder starts: `a/b/`, or nothing for the top."""
+    return "".join(f"{part}/" for part in checked(folder).split("/") if part not in ("", "."))

@@ -1,38 +1,54 @@
-"""Stores on this host's disk. Links inside them are never followed."""
+"""Stores on this host's disk: a folder, and a zip of one. A link inside either is never followed."""
 
+import bisect
 import contextlib
+import lzma
 import os
 import secrets
 import shutil
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.store.base import Store, checked, file_mode
-from nightrig.values.base import replacing
+from nightrig.store.base import Store, checked, file_mode, folder_prefix
+from nightrig.values.base import replacing, write_atomically
+
+MAX_ZIP_ENTRIES = 200_000
+MAX_ZIP_BYTES = 1 << 30
+"""A zip may unpack to this size, or to MAX_ZIP_RATIO times its own size if that is more."""
+MAX_ZIP_RATIO = 20
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.url = str(folder)
+    """A folder. The path that the user gave may pass through links; no path below it may."""
+
+    def __init__(self, root: Path, prefix: str = "") -> None:
+        self._root = root
+        self._prefix = prefix
+        self.folder = root / prefix
+        self.url = str(self.folder)
 
     def at(self, prefix: str) -> Store:
-        return FolderStore(self.folder / checked(prefix))
+        return FolderStore(self._root, self._prefix + folder_prefix(prefix))
 
     def keys(self, prefix: str = "") -> list[str]:
-        files = (
-            Path(top, name) for top, _, names in os.walk(self.folder / checked(prefix)) for name in names
-        )
-        keys = (file.relative_to(self.folder).as_posix() for file in files if file.suffix != ".partial")
-        return sorted(filter(self.exists, keys))
+        if self._link_in(prefix):
+            return []
+        keys = []
+        with self._reporting_errors():
+            for top, _, names in os.walk(self.folder / prefix, onerror=_raise_unless_missing):
+                for file in (Path(top, name) for name in names if not name.endswith(".partial")):
+                    if file.is_file() and not file.is_symlink():
+                        keys.append(file.relative_to(self.folder).as_posix())
+        return sorted(keys)
 
     def exists(self, key: str) -> bool:
-        path = self.folder.resolve() / checked(key)
-        return path.is_file() and path.resolve() == path
+        with self._reporting_errors():
+            return not self._link_in(key) and (self.folder / key).is_file()
 
     def check(self) -> None:
         key = f".check-{secrets.token_hex(6)}"
@@ -42,60 +58,137 @@ class FolderStore(Store):
     def read_into(self, key: str, file: IO[bytes]) -> bool:
         if not self.exists(key):
             return False
-        with self._explained(), (self.folder / key).open("rb") as source:
+        with self._reporting_errors(), (self.folder / key).open("rb") as source:
             shutil.copyfileobj(source, file)
         return True
 
     def write_from(self, key: str, file: IO[bytes]) -> None:
-        with self._explained(), replacing(self.folder / checked(key), file_mode(key)) as target:
+        with self._reporting_errors(), replacing(self._path_to_write(key), file_mode(key)) as target:
             shutil.copyfileobj(file, target)
 
+    def create(self, key: str, data: bytes) -> bool:
+        """Makes a hard link to a finished file, because that fails if the name is taken, also on NFS."""
+        path = self._path_to_write(key)
+        finished = path.with_name(f".{secrets.token_hex(6)}.partial")
+        with self._reporting_errors():
+            write_atomically(finished, data)
+            try:
+                os.link(finished, path)
+            except OSError:  # The name is taken, or the file system has no hard links.
+                if not os.path.lexists(path):
+                    finished.rename(path)
+            finished.unlink(missing_ok=True)
+        return self.get(key) == data
+
+    def _link_in(self, key: str) -> Path | None:
+        """Returns the first link on the way from the root to the key, if there is one."""
+        path = self._root
+        for name in (self._prefix + checked(key)).split("/"):
+            path /= name
+            if name and os.path.islink(path):
+                return path
+        return None
+
+    def _path_to_write(self, key: str) -> Path:
+        if link := self._link_in(checked(key).rpartition("/")[0]):
+            raise InfrastructureError(f"{link} is a link, and nightrig does not write through one: remove it")
+        return self.folder / key
+
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise InfrastructureError(f"the store {self.url} failed: {error}") from None
 
 
-class ArchiveStore(Store):
-    """A zip file, as CI services hand out artifacts. It is read in place and never unpacked."""
+def _raise_unless_missing(error: OSError) -> None:
+    """Makes an unreadable folder an error. `os.walk` would leave its files out without a word."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
-    def __init__(self, path: Path, prefix: str = "") -> None:
-        self.path = path
-        self.prefix = prefix
-        self.url = str(path / prefix)
+
+class ZipStore(Store):
+    """A zip file, such as a CI artifact. It is opened once and read in place."""
+
+    def __init__(self, archive: zipfile.ZipFile, names: list[str], prefix: str = "") -> None:
+        self._archive = archive
+        self._names = names
+        """The names of all plain files in the zip, sorted."""
+        self._prefix = prefix
+        self.url = str(Path(archive.filename or "", prefix))
+
+    @classmethod
+    def open(cls, path: Path) -> Store:
+        """Opens the zip. Refuses one that is beyond the limits, before anything is unpacked."""
+        with _reporting_damage(path):
+            _check_entry_count(path)
+            archive = zipfile.ZipFile(path)
+        # zipfile never returns more of an entry than the size that is declared here.
+        size = sum(entry.file_size for entry in archive.infolist())
+        if size > max(MAX_ZIP_BYTES, MAX_ZIP_RATIO * path.stat().st_size):
+            _refuse(
+                path,
+                f"unpacks to {size / (1 << 30):.1f} GiB. The limit is {MAX_ZIP_BYTES >> 30} GiB, "
+                f"or {MAX_ZIP_RATIO} times the size of the zip if that is more",
+            )
+        entries = {entry.filename: entry for entry in archive.infolist()}
+        names = [name for name, entry in entries.items() if _is_plain_file(entry)]
+        return cls(archive, sorted(names))
 
     def at(self, prefix: str) -> Store:
-        return ArchiveStore(self.path, self.prefix + f"{checked(prefix)}/".lstrip("/"))
+        return ZipStore(self._archive, self._names, self._prefix + folder_prefix(prefix))
 
     def keys(self, prefix: str = "") -> list[str]:
-        start = self.prefix + f"{checked(prefix)}/".lstrip("/")
-        with self._opened() as archive:
-            names = [name for name in archive.namelist() if name.startswith(start) and not name.endswith("/")]
-        return sorted(name.removeprefix(self.prefix) for name in names)
+        start = self._prefix + folder_prefix(prefix)
+        return [name.removeprefix(self._prefix) for name in self._names if name.startswith(start)]
 
     def exists(self, key: str) -> bool:
-        with self._opened() as archive:
-            return self.prefix + checked(key) in archive.namelist()
-
-    def check(self) -> None:
-        raise ConfigError(f"{self.url} is an archive: store results in a folder or in S3")
+        name = self._prefix + checked(key)
+        position = bisect.bisect_left(self._names, name)
+        return name in self._names[position : position + 1]
 
     def read_into(self, key: str, file: IO[bytes]) -> bool:
         if not self.exists(key):
             return False
-        with self._opened() as archive, archive.open(self.prefix + key) as source:
+        with _reporting_damage(self.url), self._archive.open(self._prefix + key) as source:
             shutil.copyfileobj(source, file)
         return True
+
+    def check(self) -> NoReturn:
+        raise ConfigError(f"{self.url} is a zip, which is read-only: store results in a folder or in S3")
 
     def write_from(self, key: str, file: IO[bytes]) -> None:
         self.check()
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                yield archive
-        except (zipfile.BadZipFile, zlib.error) as error:
-            raise ConfigError(f"{self.url} is damaged ({error}): download it again") from None
+    def create(self, key: str, data: bytes) -> bool:
+        self.check()
+
+
+def _is_plain_file(entry: zipfile.ZipInfo) -> bool:
+    return not entry.filename.endswith("/") and not stat.S_ISLNK(entry.external_attr >> 16)
+
+
+def _check_entry_count(path: Path) -> None:
+    """Refuses too many entries from the zip's last record, since reading their list would take long."""
+    with path.open("rb") as file:
+        # zipfile has no public way to read only this record.
+        end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+    if end:
+        count, list_bytes = end[4:6]
+        if count > MAX_ZIP_ENTRIES or list_bytes > MAX_ZIP_ENTRIES * 300:
+            _refuse(path, f"has too many entries. The limit is {MAX_ZIP_ENTRIES:,}")
+
+
+def _refuse(path: Path, problem: str) -> NoReturn:
+    raise ConfigError(f"{path} {problem}. If you trust this zip, unpack it and give the folder")
+
+
+@contextlib.contextmanager
+def _reporting_damage(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError) as error:
+        raise ConfigError(f"{name} is damaged ({error}): download it again") from None
+    except (RuntimeError, PermissionError) as error:  # Also a password, or an unknown compression method.
+        raise ConfigError(f"{name} cannot be read ({error}): unpack it and give the folder") from None

@@ -1,6 +1,7 @@
-"""S3 and compatible stores. The only module that imports boto3."""
+"""S3 and compatible stores. This is the only module that imports boto3."""
 
 import contextlib
+import functools
 import io
 import mimetypes
 import secrets
@@ -15,7 +16,7 @@ from botocore.config import Config
 
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.retry import with_backoff
-from nightrig.store.base import Store, checked
+from nightrig.store.base import Store, checked, folder_prefix
 from nightrig.values.host import S3
 
 if TYPE_CHECKING:
@@ -23,13 +24,22 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+TIMEOUT_SECONDS = 10
+"""How long a request waits for the next byte from the server."""
+RECHECK_SECONDS = 2
+"""The same, for a server that has already let a request time out."""
+
+_silent_endpoints: set[str] = set()
+"""The servers whose last request timed out. All stores of this process share the knowledge."""
+
 _TRANSFER = TransferConfig(multipart_threshold=16 << 20, multipart_chunksize=16 << 20, max_concurrency=4)
+_NO_ANSWER = (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError, exceptions.ConnectionClosedError)
 _TEXT = (".log", ".jsonl", ".txt", ".md")
 _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
     "AccessDenied": "allow these keys to get, put and list objects under this prefix",
     "403": "check the keys, and that they may get and list objects under this prefix",
-    "ExpiredToken": "the temporary keys ran out: get new ones, that last as long as the run",
+    "ExpiredToken": "the temporary keys have expired: get new ones that last as long as the run",
     "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL if the store is not AWS",
     "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY",
     "VirtualHostDomainRequired": "set `s3: {addressing_style: virtual}` in nightrig.yaml",
@@ -38,7 +48,8 @@ _FIXES = {
 
 
 class S3Store(Store):
-    def __init__(self, client: "S3Client", bucket: str, prefix: str) -> None:
+    def __init__(self, client: "S3Client", settings: S3, bucket: str, prefix: str) -> None:
+        self._settings = settings
         self._client = client
         self._bucket = bucket
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
@@ -46,6 +57,7 @@ class S3Store(Store):
 
     @classmethod
     def open(cls, location: str, settings: S3) -> "S3Store":
+        """Returns the store at `bucket/prefix`. It sends no request yet."""
         bucket, _, prefix = location.partition("/")
         if not bucket:
             raise ConfigError(f"s3://{location} names no bucket: write s3://bucket/prefix")
@@ -53,28 +65,43 @@ class S3Store(Store):
             client = _connect(settings)
             server = urlsplit(client.meta.endpoint_url).hostname or ""
             if settings.addressing_style == "auto" and server.endswith(".myhuaweicloud.com"):
-                client = _connect(S3(settings.endpoint, settings.region, "virtual"))
+                settings = S3(settings.endpoint, settings.region, "virtual")
+                client = _connect(settings)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise ConfigError(f"the settings for s3://{location} are wrong: {error}") from None
-        return cls(client, bucket, prefix)
+        return cls(client, settings, bucket, prefix)
 
     def at(self, prefix: str) -> Store:
-        return S3Store(self._client, self._bucket, self._prefix + checked(prefix))
+        return S3Store(self._client, self._settings, self._bucket, self._prefix + checked(prefix))
 
     def keys(self, prefix: str = "") -> list[str]:
-        start = self._prefix + f"{checked(prefix)}/".lstrip("/")
+        """Lists with version 1 of ListObjects, in which the last key tells where the next page starts.
 
-        def listed() -> list[str]:
-            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=start)
-            return [item["Key"] for page in pages for item in page.get("Contents", [])]
-
-        return sorted(key.removeprefix(self._prefix) for key in self._call(listed) if not key.endswith("/"))
+        Version 2 needs a token from the server, and Huawei OBS has been seen to leave it out.
+        """
+        start = self._prefix + folder_prefix(prefix)
+        list_page = functools.partial(self._client.list_objects, Bucket=self._bucket, Prefix=start)
+        keys: set[str] = set()
+        markers = [""]
+        while True:
+            page = self._call(functools.partial(list_page, Marker=markers[-1]))
+            found = [item["Key"] for item in page.get("Contents", [])]
+            keys.update(found)
+            if not page.get("IsTruncated"):
+                return sorted(key.removeprefix(self._prefix) for key in keys if not key.endswith("/"))
+            marker = found[-1] if found else page.get("NextMarker", "")
+            if marker in markers:
+                raise InfrastructureError(
+                    f"the store {self.url} ended its list of {start or 'all objects'} after {len(keys):,} "
+                    "keys, and does not give the rest. Check any proxy between this host and the store"
+                )
+            markers.append(marker)
 
     def exists(self, key: str) -> bool:
         return self._found(lambda: self._client.head_object(Bucket=self._bucket, Key=self._key(key)))
 
     def check(self) -> None:
-        """Some stores answer HeadBucket and then refuse writes. The right to delete is not required."""
+        """Writes an object, since some stores answer HeadBucket and then refuse writes. Deleting may fail."""
         key = f".check-{secrets.token_hex(6)}"
         self.put(key, b"")
         with contextlib.suppress(exceptions.ClientError, exceptions.BotoCoreError):
@@ -90,10 +117,7 @@ class S3Store(Store):
         return self._found(fetch)
 
     def write_from(self, key: str, file: IO[bytes]) -> None:
-        kind = "text/plain; charset=utf-8" if key.endswith(_TEXT) else mimetypes.guess_type(key)[0]
-        if key.startswith("jobs/") and not key.endswith((*_TEXT, ".json")):
-            kind = None  # What a job wrote is offered for download, never run as a page.
-        extra = {"ContentType": kind or "application/octet-stream"}
+        extra = {"ContentType": _content_type(key)}
 
         def send() -> None:
             file.seek(0)
@@ -102,10 +126,35 @@ class S3Store(Store):
 
         self._call(send)
 
+    def create(self, key: str, data: bytes) -> bool:
+        """Uses a conditional write. The reads before and after it cover servers that have none."""
+        put = functools.partial(
+            self._client.put_object,
+            Bucket=self._bucket,
+            Key=self._key(key),
+            Body=data,
+            ContentType=_content_type(key),
+        )
+
+        def send() -> None:
+            try:
+                put(IfNoneMatch="*")
+            except exceptions.ClientError as error:
+                if _code(error) == "NotImplemented":
+                    put()
+                elif _code(error) != "PreconditionFailed":
+                    raise
+
+        if not self.exists(key):
+            self._call(send)
+        return self.get(key) == data
+
     def _key(self, key: str) -> str:
         return self._prefix + checked(key)
 
     def _found(self, action: Callable[[], object]) -> bool:
+        """Sends a request about one object. Returns False if the object does not exist."""
+
         def attempt() -> bool:
             try:
                 action()
@@ -118,15 +167,27 @@ class S3Store(Store):
         return self._call(attempt)
 
     def _call(self, action: Callable[[], T]) -> T:
+        """Sends a request, with retries.
+
+        After a timeout, later calls first test the server with one short request. So a frozen server costs
+        the full waiting time only once, and a server that has recovered is used again at once.
+        """
+        endpoint = self._client.meta.endpoint_url
         try:
+            if endpoint in _silent_endpoints:
+                with contextlib.suppress(exceptions.ClientError):  # A refusal is an answer too.
+                    _connect(self._settings, RECHECK_SECONDS).head_bucket(Bucket=self._bucket)
+                _silent_endpoints.discard(endpoint)
             return with_backoff(action, _transient)
         except (exceptions.ClientError, exceptions.BotoCoreError) as error:
-            fix = _FIXES.get(_code(error), f"check that {self._client.meta.endpoint_url} is right and is up")
+            if isinstance(error, _NO_ANSWER):
+                _silent_endpoints.add(endpoint)
+            fix = _FIXES.get(_code(error), f"check that {endpoint} is the right address, and that it is up")
             raise InfrastructureError(f"the store {self.url} failed: {error}; {fix}") from None
 
 
 class _KeptOpen(io.BufferedIOBase):
-    """boto3 closes a file that it has sent, and a retry needs it again."""
+    """Keeps a file open for a retry, although boto3 closes what it has sent."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -138,7 +199,16 @@ class _KeptOpen(io.BufferedIOBase):
         return True
 
 
-def _connect(settings: S3) -> "S3Client":
+def _content_type(key: str) -> str:
+    """Returns the type that the object is served with. A browser must never run what a job wrote."""
+    if key.endswith(_TEXT):
+        return "text/plain; charset=utf-8"
+    if "jobs" in key.split("/") and not key.endswith(".json"):
+        return "application/octet-stream"
+    return mimetypes.guess_type(key)[0] or "application/octet-stream"
+
+
+def _connect(settings: S3, timeout: float = 0) -> "S3Client":
     return boto3.Session().client(
         "s3",
         endpoint_url=settings.endpoint or None,
@@ -146,9 +216,9 @@ def _connect(settings: S3) -> "S3Client":
         config=Config(
             signature_version="s3v4",
             s3={"addressing_style": settings.addressing_style},
-            connect_timeout=5,
-            read_timeout=30,
-            retries={"total_max_attempts": 2, "mode": "standard"},
+            connect_timeout=timeout or TIMEOUT_SECONDS,
+            read_timeout=timeout or TIMEOUT_SECONDS,
+            retries={"total_max_attempts": 1, "mode": "standard"},
             max_pool_connections=32,
             # Huawei OBS and others refuse the checksums that boto3 otherwise adds.
             request_checksum_calculation="when_required",
@@ -166,6 +236,7 @@ def _code(error: BaseException) -> str:
 def _transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return status >= 500 or status == 429 or _code(error) in ("RequestTimeout", "NoSuchUpload")
+        codes = ("RequestTimeout", "NoSuchUpload", "ConditionalRequestConflict")
+        return status >= 500 or status == 429 or _code(error) in codes
     broken = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
     return isinstance(error, broken) and not isinstance(error, exceptions.SSLError)
