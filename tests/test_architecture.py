@@ -16,6 +16,7 @@ SHARED = {
     "paths",
     "concurrency",
     "retry",
+    "masking",
     "templates",
     "cache",
     "devices",

@@ -1,15 +1,12 @@
 """What a job wrote joins the run once, masked, and as plain files."""
 
-import io
 import os
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import zstandard
 
-from nightrig.flow import masking
 from nightrig.flow.job_folder import JobFolder
-from nightrig.flow.masking import Mask
+from nightrig.masking import Mask
 from nightrig.values.events import Begin, End, Exit, Result, event_line
 
 PASSED = Result("t.py::a", "passed")
@@ -17,7 +14,7 @@ PASSED = Result("t.py::a", "passed")
 
 @pytest.fixture
 def folder(tmp_path):
-    return JobFolder(tmp_path / "job", Mask(["hunter2-token"]))
+    return JobFolder(tmp_path / "job", Mask({"TOKEN": "hunter2-token"}))
 
 
 def test_a_torn_line_is_dropped_and_later_attempts_stay_whole(folder):
@@ -61,25 +58,11 @@ def test_links_and_pipes_are_left_behind(folder, tmp_path):
     assert (private / "key").read_text() == "the host's"
 
 
-def test_masking_changes_no_outcome_and_joins_no_two_tests():
-    mask = Mask(["failed", "aaaa", "bbbb"])
-    first, second = (
-        mask.event(Result(f"t[{name}]", "failed", message="it failed")) for name in ("aaaa", "bbbb")
-    )
-    assert (first.outcome, first.id, second.id) == ("failed", "t[***]", "t[****]")
-    assert "failed" not in first.message
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.lists(st.text("ab", min_size=2, max_size=6), min_size=1, max_size=3),
-    st.text("abc", max_size=60),
-    st.integers(1, 9),
-)
-def test_no_secret_survives_wherever_the_reads_end(secrets, text, chunk):
-    target = io.BytesIO()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(masking, "_CHUNK", chunk)
-        Mask(secrets).copy(io.BytesIO(text.encode()), target)
-    assert target.getvalue().decode() == Mask(secrets).text(text)
-    assert not any(secret in target.getvalue().decode() for secret in secrets)
+def test_artifacts_are_masked_by_name_and_inside_compressed_files(folder):
+    out = folder.begin(Begin(attempt="1"))
+    (out / "artifacts").mkdir()
+    (out / "artifacts" / "hunter2-token.zst").write_bytes(zstandard.compress(b"hunter2-token " * 9))
+    folder.seal("1", Exit())
+    (kept,) = folder.path.rglob("*.zst")
+    assert kept.name.endswith("-***.zst")
+    assert zstandard.open(kept).read() == b"*** " * 9

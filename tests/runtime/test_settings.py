@@ -33,6 +33,8 @@ def environment(**values):
 def test_secret_values():
     with environment(
         HF_TOKEN="hf_abcdefgh",
+        HF_TOKEN_2="hf_second_one",
+        HF_TOKENIZER="bert-base-uncased",
         HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
         HF_TOKEN_PATH="/a/long/path",
         HF_ENDPOINT="https://mirror.example:8443/a@b",
@@ -42,7 +44,8 @@ def test_secret_values():
         DEPLOY_EMPTY="",
         UNRELATED_TOKEN="not-given-to-jobs",
     ):
-        assert secret_values(Host(secrets=("DEPLOY_*",))) == ["hf_abcdefgh", "p%40ss", "p@ss", "x1"]
+        found = secret_values(Host(secrets=("DEPLOY_*",)))
+    assert sorted(found.values()) == ["hf_abcdefgh", "hf_second_one", "p%40ss", "p@ss", "x1"]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -52,7 +55,7 @@ def test_secret_values():
 )
 def test_any_proxy_password_is_a_secret(password, scheme):
     with environment(HTTP_PROXY=f"{scheme}me:{quote(password, safe='')}@proxy:3128"):
-        assert password in secret_values(Host())
+        assert password in secret_values(Host()).values()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, NightrigError
 from nightrig.flow.job_folder import JobFolder, untrusted
-from nightrig.flow.masking import Mask
+from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
 from nightrig.report.progress import Progress
 from nightrig.runtime.base import Detached, Runtime, fill_inbox
@@ -206,7 +206,8 @@ class Executor:
             self._watching(attempt.lock.job, outbox),
         ):
             inbox = Path(name)
-            fill_inbox(inbox, attempt.order)
+            selection = self.mask.unmask_ids(attempt.order.selection)
+            fill_inbox(inbox, replace(attempt.order, selection=selection))
             for file in inputs:
                 shutil.move(file, inbox)
             (inbox / "previous").mkdir()

@@ -17,7 +17,7 @@ from typing import IO
 
 import msgspec
 
-from nightrig.flow.masking import Mask
+from nightrig.masking import Mask
 from nightrig.store.base import file_mode
 from nightrig.values.base import Value, decode, encode, replacing, write_atomically
 from nightrig.values.events import Begin, Event, Exit, event_line, parse_events
@@ -38,7 +38,7 @@ class JobFolder:
         self.path = path
         self.events_file = path / "events.jsonl"
         self.log_file = path / "output.log"
-        self.mask = mask or Mask(())
+        self.mask = mask or Mask()
         self._attempts = path / "attempts"
         self._sealing = threading.RLock()
 
@@ -146,17 +146,18 @@ class JobFolder:
         for top, _, names in () if source.is_symlink() else os.walk(source):
             for path in (Path(top, name) for name in names):
                 relative = os.fsencode(path.relative_to(source)).decode(errors="replace")
-                destination = target / self.mask.text(relative)
+                destination = target / self.mask.file_name(relative)
                 with untrusted(path) as file:
                     if file is None:
                         continue
-                    if path.suffix == ".zst":  # A core is too large to copy, and masking would break it.
+                    # A core is too large to copy, and masking would break it.
+                    if source.name == "crashes" and path.suffix == ".zst":
                         os.fchmod(file.fileno(), file_mode(path.name))
                         destination.parent.mkdir(parents=True, exist_ok=True)
                         path.replace(destination)
                     else:
                         with replacing(destination) as copy:
-                            self.mask.copy(file, copy)
+                            self.mask.copy_file(file, copy)
 
 
 @contextlib.contextmanager

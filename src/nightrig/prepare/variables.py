@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from nightrig.cache import pipsettings
+from nightrig.masking import Mask
 from nightrig.values.host import Host
 
 NEVER = (
@@ -40,7 +41,11 @@ ONLY_BY_NAME = (
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
 
-_TOKEN_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|_KEY|APIKEY)$", re.IGNORECASE)
+_TOKEN_NAME = re.compile(
+    r"((TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY)S?|_(KEY|PAT|AUTH|PASS|PWD))(_|\d|$)"
+    r"(?!(.*_)?(PATH|FILE|DIR|HOME|SOCK)$)",
+    re.IGNORECASE,
+)
 _SHORTEST_TOKEN = 8  # So that a switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 does not mask every 1.
 _URL_PASSWORD = re.compile(r"\w+://[^:/@]*:([^/]+)@")
 _PROXY_PASSWORD = re.compile(r"(?:\w+://)?+[^:/@]*:(.+)@")
@@ -74,21 +79,19 @@ def refused(host: Host) -> list[str]:
     return [pattern for pattern in host.forward + host.secrets if _matches(pattern, NEVER)]
 
 
-def secret_values(host: Host) -> list[str]:
-    """Every text to mask in a job's output, longest first."""
-    values = set(_selected(host.secrets).values())
+def secret_values(host: Host) -> dict[str, str]:
+    """Returns each text to mask in a job's output, by the name of the variable that it comes from."""
+    values = _selected(host.secrets)
     for name, value in inherited(host).items():
         if _TOKEN_NAME.search(name) and len(value) >= _SHORTEST_TOKEN:
-            values.add(value)
+            values[name] = value
         if password := (_PROXY_PASSWORD if _is_proxy(name) else _URL_PASSWORD).match(value):
-            values |= {password[1], unquote(password[1])}
-    return sorted(filter(None, values), key=lambda value: (-len(value), value))
+            values |= {f"{name}.quoted": password[1], f"{name}.password": unquote(password[1])}
+    return {name: value for name, value in values.items() if value}
 
 
 def masked(text: str, host: Host) -> str:
-    for value in secret_values(host):
-        text = text.replace(value, "***")
-    return text
+    return Mask(secret_values(host)).text(text)
 
 
 def proxies(host: Host) -> dict[str, str]:
