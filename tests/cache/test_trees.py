@@ -8,7 +8,9 @@ import pytest
 
 from nightrig.cache import archives
 from nightrig.errors import ConfigError
+from nightrig.values.base import encode
 from nightrig.values.lock import Tree
+from nightrig.values.plan import Plan
 from support.gitrepo import Repository
 from support.jobs import contents
 
@@ -29,17 +31,20 @@ def test_only_source_is_archived(cache, tmp_path, in_repository):
         "__pycache__/a.pyc",
         "env/pyvenv.cfg",
         "env/a",
-        "out/run.json",
         "out/jobs/a/log",
     ]
-    folder = write(
-        tmp_path / "source", kept | dict.fromkeys(left, "") | {"plan/plan.json": '{\n "format": 1}'}
-    )
+    kept |= {"onnx/plan.json": '{"format": "onnx"}', "batch/run.json": "{}", "batch/jobs/test_a.py": ""}
+    plan = encode(Plan(id="run", started="", jobs=())).decode()
+    ours = {"plan/plan.json": plan, "out/run.json": plan, "runs/earlier/plan.json": plan}
+    folder = write(tmp_path / "source", kept | dict.fromkeys(left, "") | ours)
     if in_repository:
-        Repository(folder).commit({"tracked.log": "t"})
-        kept["tracked.log"] = "t"
+        tracked = {"tracked.log": "t", "fixture/pyvenv.cfg": "", "golden/plan.json": plan, ".tox/a": ""}
+        Repository(folder).commit(tracked)
+        kept |= tracked
     os.mkfifo(folder / "pipe")
-    assert contents(cache.unpacked(cache.add_tree(folder))) == kept
+    notes = []
+    assert contents(cache.unpacked(cache.add_tree(folder, notes=notes))) == kept
+    assert sorted(note.rpartition(": ")[2] for note in notes) == ["build, x.log.", "env, out, plan.", "pipe."]
 
 
 def test_a_folder_that_its_repository_ignores_is_still_a_source(cache, tmp_path):
@@ -70,7 +75,7 @@ def test_links_never_lead_out(cache, tmp_path):
         (folder / name).symlink_to(target)
     notes = []
     tree = cache.add_tree(folder, notes=notes)
-    assert "['absolute', 'up']" in notes[0]
+    assert "lead outside it: absolute, up." in notes[0]
     cache.checkout(tree, tmp_path / "copy")
     assert sorted(os.listdir(tmp_path / "copy")) == ["a.py", "in"]
     with tarfile.open(cache.blob(tree.sha256)) as archive:

@@ -8,10 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from nightrig.cache import Cache, files, pipsettings
+from nightrig.cache.uv import Link
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.host import Host
 from nightrig.values.lock import Wheel
-from support.index import Index, wheel
+from support.index import Index, sdist, wheel
 from support.jobs import closed_port
 from support.services import need
 
@@ -144,3 +145,20 @@ def test_variables_beat_pip_s_file_and_a_broken_file_is_named(cache, tmp_path, m
     path.write_text("index-url = x")
     with pytest.raises(ConfigError, match=r"pip\.conf cannot be read"):
         pipsettings.read()
+
+
+def test_a_blob_that_was_damaged_in_the_cache_is_fetched_again(cache, tmp_path):
+    cache.blob(cache.add(FILE.save(tmp_path))).write_bytes(b"")
+    with_store = Cache(cache.folder, Host(), lambda sha256, path: bool(path.write_bytes(FILE.data)))
+    assert with_store.blob(LOCKED.sha256).read_bytes() == FILE.data
+
+
+def test_an_sdist_without_a_hash_is_checked_to_its_last_byte(cache, index):
+    good = sdist("lib", "1.0", {"a.py": "a"})
+    link = Link("lib", "1.0", good.filename, f"{index.url}/simple/{good.filename}")
+    for data in (b"<html>", good.data[:-4], good.data[:-8] + bytes(8)):
+        index.add(good._replace(data=data))
+        with pytest.raises(InfrastructureError, match="is damaged"):
+            cache.wheels.sha256(link, print)
+    index.add(good)
+    assert cache.wheels.sha256(link, print) == hashlib.sha256(good.data).hexdigest()

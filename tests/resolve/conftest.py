@@ -1,5 +1,8 @@
+import datetime
+
 import pytest
 
+from nightrig.resolve import nightly
 from support import jobs
 from support.gitrepo import GitServer
 from support.index import Index
@@ -14,6 +17,7 @@ def index():
 @pytest.fixture
 def bench(tmp_path, index, monkeypatch):
     jobs.isolate(monkeypatch)
+    monkeypatch.setattr(nightly, "today", lambda: datetime.date(2026, 12, 4))
     return jobs.Bench(tmp_path, index)
 
 

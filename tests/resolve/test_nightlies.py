@@ -1,10 +1,13 @@
 import hashlib
+from urllib.parse import quote
 
 import pytest
 from msgspec.structs import replace
 
 from nightrig.errors import ConfigError, InfrastructureError, NightrigError
 from nightrig.resolve import nightlies, with_torch
+from nightrig.values.base import digest, write_atomically
+from nightrig.values.host import Host
 from nightrig.values.lock import Wheel
 from nightrig.values.suite import Source
 from support.index import commit_of, torch, wheel
@@ -190,3 +193,98 @@ def test_with_torch_takes_pytorch_s_own_tests_along(bench, index, git):
     lock = bench.lock("nightly", source=Source(git=repository.url, ref="torch"))
     assert lock.source.commit == commits[1]
     assert with_torch(lock, night(1), bench.cache()).source.commit == commits[0]
+
+
+@pytest.mark.parametrize(("day", "age"), [(20261201, None), (20261130, 4), (20261120, 14)])
+def test_a_nightly_over_three_days_old_gets_a_note(bench, index, day, age):
+    index.add_nightly(day)
+    expected = (f"The nightly 2.15.0.dev{day} is {age} days old.",) if age else ()
+    assert bench.lock("nightly").notes == expected
+
+
+def test_a_stale_nightly_is_an_error_unless_it_is_asked_for(bench, index):
+    version = index.add_nightly(20261119)
+    with pytest.raises(InfrastructureError, match=r"15 days old.*nightly-20261119.*max_nightly_days"):
+        bench.lock("nightly")
+    dated = bench.lock("nightly-20261119")
+    assert (dated.torch, dated.notes) == (version, ())
+    assert with_torch(dated, version, bench.cache()).torch == version
+    bench.host = Host(max_nightly_days=15)
+    assert "15 days old" in bench.lock("nightly").notes[0]
+
+
+def test_no_job_pulls_the_others_back_to_a_stale_nightly(bench, index):
+    index.add_nightly(20261101)
+    publish(index, 2, 3)
+    for name in ("torchvision", "torchaudio"):
+        index.add_sibling(name, 20261101, 20261101)
+    vision(index, 2, 2)
+    needs = {"plain": (), "vision": ("torchvision",), "audio": ("torchaudio",)}
+    locks = bench.resolve(*(bench.job("nightly", name, install=install) for name, install in needs.items()))
+    assert locks["plain"].torch == locks["vision"].torch == night(2)
+    assert "33 days old. Newer ones are incomplete" in str(locks["audio"])
+    vision(index, 3, 3, "torchaudio")
+    locks = bench.resolve(*(bench.job("nightly", name, install=install) for name, install in needs.items()))
+    assert (locks["vision"].torch, locks["audio"].torch) == (night(2), night(3))
+
+
+@pytest.mark.parametrize("metadata", [True, False])
+@pytest.mark.parametrize("wanted", ["nightly", "nightly-20261201"])
+def test_refresh_takes_a_republished_wheel_and_its_requirements(bench, index, wanted, metadata):
+    index.metadata = metadata
+    index.add(wheel("sympy", "1.0"))
+    publish(index, 1)
+    bench.lock(wanted)
+    for change in ({"code": "SECOND = True"}, {"requires": ["sympy"]}):
+        publish(index, 1, **change)
+        index.requests.clear()
+        lock = bench.resolve(bench.job(wanted), bench.job(wanted, "other"), refresh=True)["job"]
+        assert downloads(index).count(torch(night(1)).filename) == 1
+        assert bench.cache().wheel(torch_wheel(lock)).read_bytes() == torch(night(1), **change).data
+        assert bench.lock(wanted) == lock
+    assert "sympy" in lock.packages
+
+
+def torch_wheel(lock):
+    return next(wheel for wheel in lock.wheels if wheel.name == "torch")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: b"<html>Please log in</html>",
+        lambda data: data[:-30],
+        lambda data: data.replace(b"import version", b"import vers1on"),
+    ],
+    ids=["page", "cut", "flipped"],
+)
+def test_a_damaged_download_is_not_cached(bench, index, spoil):
+    good = torch(night(1))
+    index.add(good._replace(data=spoil(good.data)), to=NIGHTLY)
+    with pytest.raises(InfrastructureError, match=r"download of http.*\.whl is damaged"):
+        bench.lock("nightly")
+    assert not list(bench.cache_folder.glob("wheels/*/torch*"))
+    index.add(good, to=NIGHTLY)
+    assert bench.cache().wheel(torch_wheel(bench.lock("nightly"))).read_bytes() == good.data
+
+
+def test_wrong_metadata_gives_way_to_the_wheel_s_own(bench, index):
+    good = torch(night(1), requires=["sympy"])
+    index.add(wheel("sympy", "1.0"))
+    index.add(good._replace(metadata=b"Metadata-Version: 2.1\nName: tor"), to=NIGHTLY)
+    assert "sympy" in bench.lock("nightly").packages
+    (cached,) = bench.cache_folder.glob("metadata/*")
+    cached.write_text("<html>")
+    assert "sympy" in bench.lock("nightly").packages
+
+
+def test_a_cache_that_an_older_release_poisoned_heals(bench, index):
+    good, page = torch(night(1)), b"<html>Please log in</html>"
+    index.add(good, to=NIGHTLY)
+    url, sha256 = f"{index.url}/{NIGHTLY}/{quote(good.filename)}", hashlib.sha256(page).hexdigest()
+    write_atomically(bench.cache_folder / "hashes" / digest(url), sha256.encode())
+    write_atomically(bench.cache_folder / "wheels" / sha256 / good.filename, page)
+    locked = torch_wheel(bench.lock("nightly"))
+    assert (locked.url, bench.cache().wheel(locked).read_bytes()) == (url, good.data)
+    with pytest.raises(InfrastructureError, match=rf"damaged when it was locked.*wheels/{sha256}/torch"):
+        bench.cache().wheel(replace(locked, sha256=sha256))

@@ -9,7 +9,7 @@ from nightrig.values.device import Access, Backend, Device
 from nightrig.values.host import Host
 from nightrig.values.suite import Source
 from support.index import commit_of, torch, wheel
-from support.jobs import TOOLS, closed_port, contents, layer
+from support.jobs import PYTHON, TOOLS, closed_port, contents, layer
 
 CUDA = ["nvidia-cuda-runtime-cu12==12.8.90"]
 
@@ -272,3 +272,33 @@ def test_a_wheelhouse_adds_to_the_index_and_a_misspelt_one_is_named(bench):
     bench.host = Host(wheelhouses=(f"{bench.wheelhouse}s",))
     with pytest.raises(ConfigError, match="wheelhouses is not a folder"):
         bench.lock()
+
+
+@pytest.mark.parametrize("on_index", ["9.0", "1.0"])
+def test_a_wheelhouse_s_wheel_wins_even_if_the_index_is_needed(bench, index, on_index):
+    own = wheel("private", "1.0", code="OURS = True")
+    bench.stock(own)
+    index.add(
+        wheel("private", on_index), wheel("private", on_index, tag=f"py{PYTHON.replace('.', '')}-none-any")
+    )
+    lock = bench.lock(install=("private",))
+    (locked,) = (each for each in lock.wheels if each.name == "private")
+    assert (bench.cache().wheel(locked).read_bytes(), lock.notes) == (own.data, ())
+
+
+@pytest.mark.parametrize("unfit", [{"requires": ["torch==2.11.0"]}, {"tag": "cp38-cp38-linux_x86_64"}])
+def test_an_index_s_wheel_in_place_of_a_wheelhouse_s_gets_a_note(bench, index, unfit):
+    bench.stock(wheel("private", "1.1", **unfit), torch("2.11.0+cpu"))
+    index.add_release("2.12.0")
+    index.add(wheel("private", "0.1"))
+    for _ in ("solved", "remembered"):
+        (note,) = bench.lock("2.12.0", install=("private",)).notes
+        assert note.startswith("private 0.1 comes from an index, although a wheelhouse has private-1.1-")
+
+
+def test_an_index_s_torch_in_place_of_a_wheelhouse_s_gets_a_note(bench, index):
+    bench.stock(torch("2.12.0+cpu"))
+    index.add_release("2.12.0", code="OTHER = True")
+    index.add(wheel("torchvision", "0.27.0+cpu", ["torch==2.12.0"]), to="whl/cpu")
+    (note,) = bench.lock("2.12.0", install=("torchvision",)).notes
+    assert note.startswith("torch 2.12.0+cpu comes from an index")

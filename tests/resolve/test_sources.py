@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from nightrig.errors import ConfigError, InfrastructureError
@@ -100,3 +102,73 @@ def test_bad_sources(bench, source, message):
 def test_a_git_server_out_of_reach_is_infrastructure(bench):
     with pytest.raises(InfrastructureError, match=r"out of reach.*mirrors"):
         bench.lock(source=Source(git=f"{closed_port()}/suite"))
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
+
+def named(lock):
+    """Maps the start of each note about the source to the names that it lists."""
+    return dict(re.search(r", (.{1,20}).*?: (.*?)\.( |$)", note).group(1, 2) for note in lock.notes)
+
+
+@pytest.fixture
+def suite_with_submodules(git):
+    inner, corpus, suite = (git.repository(name) for name in ("inner", "corpus", "suite"))
+    inner.commit({"deep.txt": "deep"})
+    corpus.commit({"cases/a.txt": "a", "other.txt": "other"})
+    corpus.add_submodule("inner", inner)
+    suite.commit({"test_a.py": ""})
+    suite.add_submodule("corpus", corpus, "../corpus")
+    suite.add_submodule("unused", inner, f"{git.url}/gone")
+    suite.git("config", "-f", ".gitmodules", "submodule.unused.update", "none")
+    suite.git("commit", "-qm", "skip one", ".gitmodules")
+    return suite
+
+
+def test_submodules_are_fetched_on_request_and_each_empty_one_is_named(bench, suite_with_submodules):
+    url = suite_with_submodules.url
+    for _ in ("fetched", "cached"):
+        assert named(bench.lock(source=Source(git=url))) == {"these submodules are": "corpus, unused"}
+    lock = bench.lock(source=Source(git=url, submodules=True))
+    assert files(bench, lock)["corpus/inner/deep.txt"] == "deep"
+    assert named(lock) == {"these submodules are": "unused"}
+    lock = bench.lock(source=Source(git=url, submodules=True, only=("corpus/cases",)))
+    assert (files(bench, lock), lock.notes) == ({"corpus/cases/a.txt": "a"}, ())
+    assert bench.lock(source=Source(git=url, only=("test_a.py",))).notes == ()
+
+
+def test_empty_submodules_of_a_checkout_and_of_an_sdist_are_named(bench, index, suite_with_submodules):
+    folder = suite_with_submodules.folder
+    for source in (Source(git=str(folder)), Source(path=str(folder))):
+        assert named(bench.lock(source=source)) == {"these submodules are": "corpus, unused"}
+    modules = '[submodule "a"]\n\tpath = tests/corpus\n[submodule "b"]\n\tpath = tests/full\n'
+    index.add(sdist("lib", "1.0", {".gitmodules": modules, "tests/a.py": "", "tests/full/a": ""}))
+    lock = bench.lock(source=Source(pypi="lib", only=("tests",)))
+    assert named(lock) == {"these submodules are": "tests/corpus"}
+
+
+@pytest.mark.parametrize("kind", ["git", "path", "pypi"])
+def test_lfs_pointers_and_settings_that_only_leaves_out_are_named(bench, index, git, kind):
+    texts = {"tests/model.bin": POINTER, "docs/big.bin": POINTER, "conftest.py": "", "pyproject.toml": ""}
+    repository = git.repository("lib")
+    repository.commit(texts)
+    index.add(sdist("lib", "1.0", texts))
+    location = {"git": repository.url, "path": str(repository.folder), "pypi": "lib"}[kind]
+    assert named(bench.lock(source=Source(only=("tests",), **{kind: location}))) == {
+        "these files are Git ": "tests/model.bin",
+        "`only` leaves out th": "conftest.py, pyproject.toml",
+    }
+
+
+def test_links_of_a_repository_that_lead_nowhere_are_named(bench, git):
+    repository = git.repository("suite")
+    repository.commit({"tests/a.py": "", "data/a.txt": ""})
+    for name, target in {"out": "../../x", "data": "../data", "b.py": "a.py"}.items():
+        (repository.folder / "tests" / name).symlink_to(target)
+    repository.git("add", ".")
+    repository.commit({})
+    assert named(bench.lock(source=Source(git=repository.url, only=("tests",)))) == {
+        "these links are left": "tests/out",
+        "these links point to": "tests/data",
+    }

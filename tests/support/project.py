@@ -42,6 +42,7 @@ class Folder:
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         self.host = {"wheelhouses": [str(folder) for folder in wheelhouses]}
+        self.host["max_nightly_days"] = 100_000  # The tests' nightlies have fixed dates.
         self.env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
         self.settings()
 

@@ -14,6 +14,7 @@ from nightrig.errors import ConfigError
 MAX_PACKED_BYTES = 256 << 20
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_FILES = 500_000
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError)
 
 
 def inside(name: str) -> str:
@@ -24,12 +25,17 @@ def inside(name: str) -> str:
     return str(path)
 
 
+def covers(entry: str, name: str) -> bool:
+    """Returns whether `name` is the file or folder `entry`, or lies under it."""
+    return entry in (".", name) or name.startswith(f"{entry}/")
+
+
 def select(names: Iterable[str], only: Sequence[str]) -> list[str]:
     """The names that `only` covers. Each of its entries must cover one."""
     names = list(names)
     chosen: dict[str, None] = {}
     for entry in map(inside, only or ["."]):
-        covered = [name for name in names if entry in (".", name) or name.startswith(f"{entry}/")]
+        covered = [name for name in names if covers(entry, name)]
         if only and not covered:
             raise ConfigError(f"`source.only` names {entry}, which the source does not have")
         chosen.update(dict.fromkeys(covered))
@@ -66,25 +72,24 @@ def pack(folder: Path, found: Mapping[str, os.stat_result], archive: Path) -> No
                     tar.addfile(member, file)
 
 
-def unpack(archive: Path, destination: Path, only: Sequence[str] = ()) -> None:
+def unpack(archive: Path, destination: Path) -> None:
     """Unpack without the one folder that holds everything. Links are made last, so none is followed."""
     destination.mkdir(parents=True, exist_ok=True)
     try:
         with archive.open("rb") as file:
             is_zip = file.read(2) == b"PK"
-        (_unzip if is_zip else _untar)(archive, destination, only)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, FileExistsError) as error:
+        (_unzip if is_zip else _untar)(archive, destination)
+    except (*_DAMAGE, KeyError, FileExistsError) as error:
         raise ConfigError(f"the source archive {archive.name} is damaged: {error}") from None
 
 
-def _places(sizes: dict[str, int], only: Sequence[str]) -> dict[str, str]:
+def _places(sizes: dict[str, int]) -> dict[str, str]:
     """For each member to unpack, its path in the destination."""
     if sum(sizes.values()) > MAX_UNPACKED_BYTES or len(sizes) > MAX_FILES:
         raise ConfigError(f"a source archive may hold {MAX_UNPACKED_BYTES >> 30} GiB in {MAX_FILES} files")
     parts = {name: PurePosixPath(inside(name)).parts for name in sizes}
     wrapped = len({p[:1] for p in parts.values()}) == 1 and all(len(p) > 1 for p in parts.values())
-    places = {"/".join(p[wrapped:]): name for name, p in parts.items() if ".git" not in p}
-    return {places[place]: place for place in select(places, only)}
+    return {name: "/".join(p[wrapped:]) for name, p in parts.items() if ".git" not in p}
 
 
 def _write(path: Path, chunks: Iterable[bytes], mode: int) -> None:
@@ -94,10 +99,10 @@ def _write(path: Path, chunks: Iterable[bytes], mode: int) -> None:
     path.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
 
 
-def _untar(archive: Path, destination: Path, only: Sequence[str]) -> None:
+def _untar(archive: Path, destination: Path) -> None:
     with tarfile.open(archive) as tar:
         members = {m.name: m for m in tar if m.isfile() or m.issym() or m.islnk()}
-        places = _places({name: member.size for name, member in members.items()}, only)
+        places = _places({name: member.size for name, member in members.items()})
         for name, place in places.items():
             if not members[name].issym() and (file := tar.extractfile(members[name])):
                 _write(destination / place, file, members[name].mode)
@@ -110,12 +115,39 @@ def _untar(archive: Path, destination: Path, only: Sequence[str]) -> None:
             path.symlink_to(member.linkname)
 
 
-def _unzip(archive: Path, destination: Path, only: Sequence[str]) -> None:
+def _unzip(archive: Path, destination: Path) -> None:
     with zipfile.ZipFile(archive) as zipped:
         sizes = {member.filename: member.file_size for member in zipped.infolist() if not member.is_dir()}
-        for name, place in _places(sizes, only).items():
+        for name, place in _places(sizes).items():
             with zipped.open(name) as file:
                 _write(destination / place, file, zipped.getinfo(name).external_attr >> 16)
+
+
+def damage(path: Path, *, thorough: bool = True) -> str:
+    """Returns why the file is not a whole wheel or source archive, or "" if it is one.
+
+    Unless `thorough` is set, this only checks that the file is an archive at all.
+    """
+    is_wheel = path.name.endswith(".whl")
+    is_zip = is_wheel or path.name.endswith(".zip")
+    try:
+        if not (zipfile.is_zipfile(path) if is_zip else tarfile.is_tarfile(path)):
+            return "it is not an archive, or it is cut short"
+        if thorough and is_zip:
+            with zipfile.ZipFile(path) as zipped:
+                if member := zipped.testzip():
+                    return f"the checksum of {member} is wrong"
+                if is_wheel and not any(n.endswith(".dist-info/METADATA") for n in zipped.namelist()):
+                    return "it has no METADATA file"
+        elif thorough:
+            with tarfile.open(path) as tar:
+                tar.getmembers()
+                # The checksum of a compressed archive comes after its last member.
+                while tar.fileobj and tar.fileobj.read(1 << 20):
+                    pass
+    except _DAMAGE as error:
+        return str(error)
+    return ""
 
 
 def walk(folder: Path) -> list[str]:
@@ -125,15 +157,3 @@ def walk(folder: Path) -> list[str]:
         for parent, folders, files in os.walk(folder)
         for name in (*files, *(name for name in folders if Path(parent, name).is_symlink()))
     ]
-
-
-def outward_links(folder: Path, names: Iterable[str]) -> set[str]:
-    """The links that lead out of `folder`, or would once it is moved."""
-    root = os.path.realpath(folder)
-    targets = {name: os.readlink(folder / name) for name in names if (folder / name).is_symlink()}
-    return {
-        name
-        for name, target in targets.items()
-        if os.path.normpath(os.path.join(os.path.dirname(name), target)).split("/")[0] in ("", "..")
-        or not Path(os.path.realpath(folder / name)).is_relative_to(root)
-    }

@@ -1,5 +1,6 @@
 """The cache as the stages see it. Any number of threads and processes may share its folder."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nightrig.cache import archives, folders, git
+from nightrig.cache import archives, git, source_files
 from nightrig.cache.files import Files, checked_hash, copy_tree, hash_file, used
 from nightrig.cache.network import Network
+from nightrig.cache.source_files import SUBMODULES, Omissions
 from nightrig.cache.uv import Uv
 from nightrig.cache.wheels import Elsewhere, Wheels
 from nightrig.errors import ConfigError, InfrastructureError
@@ -53,25 +55,30 @@ class Cache:
             if hash_file(path) != sha256:
                 raise InfrastructureError(f"blobs/{sha256} of the run is damaged: its hash differs")
 
-        return self.files.once("blobs", checked_hash(sha256), fetch)
+        path = self.files.shelf("blobs") / checked_hash(sha256)
+        if path.is_file() and hash_file(path) != sha256:
+            path.unlink(missing_ok=True)
+        return self.files.once("blobs", sha256, fetch)
 
     def wheel(self, wheel: Wheel) -> Path:
         """A file with the wheel's own name and the locked hash. It must not be changed."""
         return self.wheels.get(wheel)
 
     def add_tree(self, folder: Path, only: Sequence[str] = (), notes: list[str] | None = None) -> Tree:
-        """Archive a local folder as a blob."""
+        """Archives a local folder as a blob, and adds to `notes` what was left out."""
         if not folder.is_dir():
             raise ConfigError(f"the source folder {folder} does not exist")
-        with self.files.scratch() as scratch:
-            try:
-                names = archives.select(folders.source_files(folder.resolve(), scratch, self.folder), only)
-                outward = archives.outward_links(folder, names)
-                if outward and notes is not None:
-                    notes.append(f"Links that lead out of the source are left out: {sorted(outward)[:10]}.")
-                return Tree(kind="path", sha256=self.add_files(folder, set(names) - outward))
-            except PermissionError as error:
-                raise ConfigError(f"{error.filename} cannot be read: fix its mode, or ignore it") from None
+        folder, omissions = folder.resolve(), Omissions(only)
+        try:
+            with self.files.scratch() as scratch:
+                names = source_files.list_user_folder(folder, scratch, self.folder.resolve(), omissions)
+            names = source_files.select_files(folder, names, omissions)
+            sha256 = self.add_files(folder, source_files.usable_files(folder, names, omissions))
+        except PermissionError as error:
+            raise ConfigError(f"{error.filename} cannot be read: fix its mode, or ignore it") from None
+        if notes is not None:
+            notes += [f"In the folder {folder.name}, {text}" for text in omissions.sentences()]
+        return Tree(kind="path", sha256=sha256)
 
     def add_files(self, folder: Path, names: Iterable[str]) -> str:
         """Archive these files as a blob. They are read again only when one has changed."""
@@ -97,7 +104,18 @@ class Cache:
 
     def unpacked(self, tree: Tree) -> Path:
         """The cache's own copy of a tree, patched. It must not be changed."""
-        return self.files.once("trees", self.tree_key(tree), lambda path: self._unpack(tree, path))
+        return self._entry(tree) / "files"
+
+    def omissions(self, tree: Tree) -> list[str]:
+        """Returns what is missing from the unpacked tree, as `Omissions.sentences` words it."""
+        texts: list[str] = json.loads((self._entry(tree) / "omissions.json").read_bytes())
+        return texts
+
+    def is_unpacked(self, tree: Tree) -> bool:
+        return (self.files.shelf("sources") / self.tree_key(tree)).exists()
+
+    def _entry(self, tree: Tree) -> Path:
+        return self.files.once("sources", self.tree_key(tree), lambda path: self._unpack(tree, path))
 
     def checkout(self, tree: Tree, destination: Path) -> None:
         """Write a tree's files: patched, and without .git."""
@@ -123,19 +141,29 @@ class Cache:
             defaults["capture_output"] = True
         return subprocess.run(argv, **(defaults | options))
 
-    def _unpack(self, tree: Tree, folder: Path) -> None:
+    def _unpack(self, tree: Tree, entry: Path) -> None:
+        folder, omissions = entry / "files", Omissions(tree.only)
+        folder.mkdir(parents=True)
         if tree.kind == "git" and not tree.sha256:
-            self.git.export(tree.url, tree.commit, folder, tree.only, tree.submodules)
+            names, empty = self.git.export(tree.url, tree.commit, folder, omissions.only, tree.submodules)
+            omissions.add_settings(names)
+            omissions.add(SUBMODULES, empty)
         else:
-            archives.unpack(self._archive(tree), folder, tree.only)
+            with self.files.scratch() as whole:
+                archives.unpack(self._archive(tree), whole)
+                for name in source_files.select_files(whole, archives.walk(whole), omissions):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (whole / name).rename(folder / name)
         for position, patch in enumerate(tree.patches):
             try:
                 outside = {"GIT_CEILING_DIRECTORIES": str(folder.resolve().parent)}
                 git.run("apply", "-", cwd=folder, env=outside, stdin=_patch_text(self.blob(patch)))
             except git.GitError as error:
                 raise PatchError(position, str(error)) from None
-        for name in archives.outward_links(folder, archives.walk(folder)):
+        names = archives.walk(folder)
+        for name in set(names) - source_files.usable_files(folder, names, omissions):
             (folder / name).unlink()
+        (entry / "omissions.json").write_text(json.dumps(omissions.sentences()))
 
     def _archive(self, tree: Tree) -> Path:
         if not tree.url or used(self.files.shelf("blobs") / checked_hash(tree.sha256)):

@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from nightrig.concurrency import file_lock
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.base import digest, write_atomically
 
-SHELVES = ("blobs", "wheels", "trees", "git", "metadata", "memos", "hashes", "scratch")
+# Only older releases write to "trees".
+SHELVES = ("blobs", "wheels", "sources", "trees", "git", "metadata", "memos", "hashes", "scratch")
 
 
 def checked_hash(sha256: str) -> str:
@@ -63,9 +65,7 @@ class Files:
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
         """Keeps other threads and processes from doing the same work at the same time."""
-        from filelock import FileLock
-
-        with FileLock(self.shelf("locks") / digest(key)):
+        with file_lock(self.shelf("locks") / digest(key)):
             yield
 
     def once(self, shelf: str, key: str, make: Callable[[Path], object]) -> Path:

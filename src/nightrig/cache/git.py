@@ -26,7 +26,15 @@ _REPOSITORY_VARIABLES = (
     "GIT_OBJECT_DIRECTORY",
     "GIT_COMMON_DIR",
 )
-_VERBATIM = ("core.autocrlf=false", "core.symlinks=true", "core.hooksPath=/dev/null", "gc.auto=0")
+# These settings keep the user's own from changing files or starting programs.
+_VERBATIM = (
+    "core.autocrlf=false",
+    "core.symlinks=true",
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "gc.auto=0",
+)
+SUBMODULE_MODE = "160000"
 MAX_SUBMODULE_DEPTH = 10
 
 
@@ -83,15 +91,22 @@ class Git:
         only: Sequence[str] = (),
         submodules: bool = False,
         depth: int = 0,
-    ) -> None:
-        """Write a commit's files, fetching only those. `git archive` would leave out `export-ignore` ones."""
+    ) -> tuple[list[str], list[str]]:
+        """Writes the files of a commit that `only` selects, and fetches no others.
+
+        Returns the names of all files of the commit, and of the selected submodules that stay empty.
+        `git archive` is not used, because it leaves out the files marked `export-ignore`.
+        """
         repository = self._repository(url)
         to.mkdir(parents=True, exist_ok=True)
         with self._files.locked(str(repository)), self._files.scratch() as scratch:
             self._fetch(url, repository, commit, "--depth=1", "--filter=blob:none")
             listed = run("ls-tree", "-r", "-z", commit, cwd=repository).split("\0")[:-1]
             entries = {line.partition("\t")[2]: line for line in listed}
-            chosen = archives.select(entries, only)
+            nested = [name for name, line in entries.items() if line.startswith(SUBMODULE_MODE)]
+            # An entry of `only` that lies inside a submodule selects that submodule here.
+            outer = [next((name for name in nested if archives.covers(name, x)), x) for x in only]
+            chosen = archives.select(entries, outer)
             index = {"GIT_INDEX_FILE": str(scratch / "chosen")}
             lines = "".join(f"{entries[name]}\0" for name in chosen)
             run("update-index", "-z", "--index-info", cwd=repository, env=index, stdin=lines)
@@ -102,16 +117,22 @@ class Git:
                 "GIT_DIR": str(repository),
             }
             self._remote(url, repository, "read-tree", "--reset", "-u", tree, env=target)
-            pinned = {
-                n: entries[n].split()[2] for n in chosen if submodules and entries[n].startswith("160000")
-            }
-            addresses = (
-                self._submodules(url, repository, commit) if pinned and ".gitmodules" in entries else {}
-            )
+            nested = sorted(set(nested).intersection(chosen))
+            addresses = {}
+            if submodules and nested and ".gitmodules" in entries:
+                addresses = self._submodules(url, repository, commit)
         if addresses and depth == MAX_SUBMODULE_DEPTH:
             raise ConfigError(f"the submodules of {url} nest more than {MAX_SUBMODULE_DEPTH} deep")
-        for name in sorted(pinned.keys() & addresses.keys()):
-            self.export(addresses[name], pinned[name], to / archives.inside(name), (), True, depth + 1)
+        names, empty = list(entries), [name for name in nested if name not in addresses]
+        for name in (name for name in nested if name in addresses):
+            inner = [x.removeprefix(f"{name}/") for x in only if x.startswith(f"{name}/")]
+            if any(archives.covers(x, name) for x in only):
+                inner = []
+            pinned, folder = entries[name].split()[2], to / archives.inside(name)
+            its_names, its_empty = self.export(addresses[name], pinned, folder, inner, True, depth + 1)
+            names += [f"{name}/{each}" for each in its_names]
+            empty += [f"{name}/{each}" for each in its_empty]
+        return names, empty
 
     def between(self, url: str, good: str, bad: str) -> list[str]:
         repository = self._repository(url, "history")
@@ -195,7 +216,10 @@ class Git:
         settings = {key: value for key, _, value in (line.partition("\n") for line in listed.split("\0"))}
         addresses = {}
         for key, path in settings.items():
-            if key.endswith(".path") and (address := settings.get(f"{key.removesuffix('.path')}.url")):
+            section = key.removesuffix(".path")
+            address = settings.get(f"{section}.url")
+            # `git submodule update` also skips a submodule that is marked `update = none`.
+            if key.endswith(".path") and address and settings.get(f"{section}.update") != "none":
                 addresses[path] = _beside(url, address)
                 if addresses[path].startswith("file:") and not url.startswith("file:"):
                     raise ConfigError(f"the submodule {path} of {url} names a folder of this host")

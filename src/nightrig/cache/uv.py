@@ -47,6 +47,8 @@ class Link(Value, frozen=True):
     sha256: str = ""
     has_metadata: bool = False
     """Whether `<url>.metadata` is worth asking for (PEP 658)."""
+    metadata_sha256: str = ""
+    """The hash of that metadata file, if the index gives one."""
 
 
 class Sources(Value, frozen=True):

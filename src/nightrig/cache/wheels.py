@@ -7,7 +7,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from nightrig.cache import urls
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
+
+from nightrig.cache import archives, urls
 from nightrig.cache.files import Files, checked_filename, checked_hash, link, used
 from nightrig.cache.network import Network, OutOfReach, patiently
 from nightrig.cache.uv import Link, Sources, Unsolvable, Uv
@@ -16,6 +18,10 @@ from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.lock import Wheel
 
 Elsewhere = Callable[[str, Path], bool]
+
+
+class DamagedWheel(InfrastructureError):
+    """A wheel or an sdist is not a whole archive, or its metadata cannot be read."""
 
 
 class Wheels:
@@ -29,6 +35,19 @@ class Wheels:
         folders = (urls.local_path(place) for place in self._uv.sources().links if not urls.is_web(place))
         return [folder for folder in folders if folder.is_dir()]
 
+    def wheelhouse_files(self) -> list[Link]:
+        """Returns the wheels and sdists of all wheelhouses, in the order in which they are searched."""
+        found = []
+        for path in (path for folder in self.wheelhouses() for path in sorted(folder.iterdir())):
+            parse = parse_wheel_filename if path.suffix == ".whl" else parse_sdist_filename
+            try:
+                name, version = parse(path.name)[:2]
+            except ValueError:
+                continue
+            if path.is_file():
+                found.append(Link(name, str(version), path.name, path.as_uri()))
+        return found
+
     def get(self, wheel: Wheel) -> Path:
         path = self._path(wheel.sha256, wheel.filename)
         for url in filter(None, (wheel.url, wheel.index)):
@@ -40,30 +59,51 @@ class Wheels:
             with self._files.locked(wheel.sha256):
                 if not self._holds(path, wheel.sha256):
                     self._fetch(wheel, path)
+        if damage := archives.damage(path, thorough=False):
+            raise DamagedWheel(
+                f"{wheel.filename} was already damaged when it was locked ({damage}). It came from "
+                f"{wheel.url or 'a wheelhouse'}, and is in {path}. Start a new run to resolve the job again"
+            )
         return path.readlink() if path.is_symlink() else path
 
-    def sha256(self, found: Link, say: Say) -> str:
-        """The hash of a file that a resolution chose. If its link carries none, it is downloaded, once."""
+    def sha256(self, found: Link, say: Say, refresh: bool = False) -> str:
+        """Returns the hash of a file that a resolution chose.
+
+        If its link carries no hash, the file is downloaded once, and again for `refresh`.
+        """
         if not urls.is_web(found.url):
             file = urls.local_path(found.url)
+            if damage := archives.damage(file, thorough=False):
+                raise DamagedWheel(f"{file} is damaged ({damage}): replace or remove it")
             sha256 = found.sha256 or self._files.sha256(file)
             if not self._path(sha256, found.filename).exists():
                 self._keep(file, sha256, found.filename, link)
             return sha256
         if found.sha256:
             return found.sha256
-        memo = self._files.shelf("hashes") / digest(found.url)
+        # Older releases used the URL alone as the key, and did not check the download.
+        memo = self._files.shelf("hashes") / digest([found.url, found.metadata_sha256])
         with self._files.locked(found.url):
-            if not used(memo):
-                say(f"Fetching {found.filename}")
-                write_atomically(memo, self._download_unknown(found).encode())
-        return memo.read_text()
+            known = memo.read_text() if used(memo) else ""
+            if known and not refresh and self._holds(self._path(known, found.filename), known):
+                return known
+            say(f"Fetching {found.filename}")
+            sha256 = self._download_unknown(found)
+            if known and sha256 != known:
+                say(f"{found.filename} has changed on the index since it was last fetched")
+            write_atomically(memo, sha256.encode())
+            return sha256
 
     def _download_unknown(self, found: Link) -> str:
         with self._files.scratch() as scratch:
             file = scratch / found.filename
             if not self._network.download(found.url, file):
                 raise InfrastructureError(f"the index lists {found.filename}, but {found.url} is not there")
+            if damage := archives.damage(file):
+                raise DamagedWheel(
+                    f"the download of {found.url} is damaged ({damage}), and was not kept. "
+                    "A proxy may have sent a page of its own"
+                )
             sha256 = self._files.sha256(file)
             self._keep(file, sha256, found.filename, os.replace)
             return sha256
@@ -94,7 +134,8 @@ class Wheels:
         raise InfrastructureError(
             f"{wheel.filename} (sha256 {wheel.sha256[:12]}) cannot be had: "
             f"{'; '.join(problems) or 'no wheelhouse, index or store has it'}. "
-            "Put it in a wheelhouse; `keep_wheels: true` keeps the wheels of later runs in the store"
+            "Put it in a wheelhouse, or start a new run with --refresh if the index has replaced it. "
+            "With `keep_wheels: true`, later runs keep their wheels in the store"
         )
 
     def _copies(self, wheel: Wheel, download: Path, problems: list[str]) -> Iterator[tuple[str, Path]]:

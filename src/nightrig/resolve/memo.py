@@ -23,6 +23,8 @@ K = TypeVar("K")
 HOUR = 3600.0
 """How long an answer stands when a new release on an index could change it."""
 THREADS = 8
+REVISION = 2
+"""Raising this discards the answers that earlier code stored."""
 
 
 class Answer(msgspec.Struct, Generic[T]):
@@ -60,7 +62,7 @@ class Memo:
         self, inputs: object, kind: type[T], ask: Callable[[bool], Answer[T]], notes: list[str] | None = None
     ) -> T:
         """The answer for these inputs. `ask` is told whether an old answer can stand in if it fails."""
-        key = digest([__version__, inputs])
+        key = digest([__version__, REVISION, inputs])
         value, note = self.once(key, lambda: self._recall(key, kind, ask))
         if note and notes is not None:
             notes.append(note)

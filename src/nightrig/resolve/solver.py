@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
+from packaging.version import Version
 
 from nightrig.cache.network import OutOfReach, patiently
 from nightrig.cache.urls import is_web, local_path
@@ -20,7 +21,7 @@ from nightrig.cache.uv import Link, Sources, Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
 from nightrig.resolve.target import Target
-from nightrig.resolve.torch_wheels import NAMES
+from nightrig.resolve.torch_wheels import NAMES, is_triton
 from nightrig.resolve.wheel_metadata import Build
 from nightrig.values.base import Value
 from nightrig.values.lock import Tree
@@ -73,7 +74,32 @@ class Solver:
             )
 
         inputs = ["solve", problem, self._target, self._lookups.surroundings(self._default)]
-        return self._lookups.remembered(inputs, tuple[Link, ...], ask, notes)
+        links = self._lookups.remembered(inputs, tuple[Link, ...], ask, notes)
+        notes += filter(None, map(self._replacement_note, _files(links)))
+        return links
+
+    def _stock(self) -> list[Link]:
+        """Returns the wheels and sdists of the wheelhouses."""
+        return self._lookups.once("wheelhouse files", self._cache.wheels.wheelhouse_files)
+
+    def _replacement_note(self, link: Link) -> str:
+        """Returns a note if the file comes from an index although a wheelhouse has that package."""
+        own = [file for file in self._stock() if file.name == link.name]
+        if link.name in NAMES or is_triton(link.name):
+            # A wheelhouse commonly holds one torch, while the matrix names several.
+            own = [file for file in own if Version(file.version).public == Version(link.version).public]
+        if not own or self._in_wheelhouse(link):
+            return ""
+        return (
+            f"{link.name} {link.version} comes from an index, although a wheelhouse has "
+            f"{', '.join(file.filename for file in own[:3])}, which does not suit this job. "
+            "Check that the index's package is the one that you mean."
+        )
+
+    def _in_wheelhouse(self, link: Link) -> bool:
+        return (
+            link.url.startswith("file:") and local_path(link.url).parent in self._cache.wheels.wheelhouses()
+        )
 
     def afresh(self, problem: SolveRequest, fail_fast: bool) -> tuple[Link, ...]:
         if self._cache.wheels.wheelhouses():
@@ -101,7 +127,12 @@ class Solver:
         self, problem: SolveRequest, wheelhouses: bool = True, fail_fast: bool = False
     ) -> tuple[Link, ...]:
         sources = self._cache.solver.sources(self._default)
-        if not wheelhouses:
+        if wheelhouses:
+            # uv alone would take the newest version, wherever it is.
+            usable = [file for file in self._stock() if self._target.rank(file) is not None]
+            usable.sort(key=lambda file: Version(file.version))
+            problem = replace(problem, prefer={file.name: file.version for file in usable} | problem.prefer)
+        else:
             sources = replace(sources, links=tuple(filter(is_web, sources.links)))
         try:
             return patiently(lambda: self._compile(problem, sources), fail_fast=fail_fast)
@@ -122,11 +153,8 @@ class Solver:
         lines = (*problem.requirements, *problem.constraints, *problem.overrides)
         exact = {line.lower().replace("_", "-") for line in lines}
         chosen = {build.link for build in problem.chosen or ()}
-        wheelhouses = self._cache.wheels.wheelhouses()
         return all(
-            link in chosen
-            or f"{link.name}=={link.version}" in exact
-            or (link.url.startswith("file:") and local_path(link.url).parent in wheelhouses)
+            link in chosen or f"{link.name}=={link.version}" in exact or self._in_wheelhouse(link)
             for link in _files(links)
         )
 
@@ -169,7 +197,8 @@ class Solver:
         return lines
 
     def _file(self, package: Mapping[str, Any], scratch: Path) -> Link:
-        link = self._target.best(self._cache.solver.links(package))
+        links = self._cache.solver.links(package)
+        link = self._target.best(filter(self._in_wheelhouse, links)) or self._target.best(links)
         if not link:
             raise ConfigError(
                 f"a dependency takes {package['name']} from a repository or a folder, which cannot be "

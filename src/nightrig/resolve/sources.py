@@ -33,9 +33,11 @@ class Trees:
         """`torch` is needed only for `ref: torch`."""
         only = tuple(map(archives.inside, source.only))
         if source.git and source.ref == "torch":
-            tree = self.at_torch(Tree("git", self._url(source.git), only=only), torch)
+            tree = self.at_torch(
+                Tree("git", self._url(source.git), only=only, submodules=source.submodules), torch
+            )
         elif source.git:
-            tree = self._git(source.git, source.ref, only)
+            tree = replace(self._git(source.git, source.ref, only), submodules=source.submodules)
         elif source.pypi:
             tree = replace(self._sdist(source.pypi, solver), only=only)
         else:
@@ -157,6 +159,10 @@ class Trees:
         return self._cache.add(path)
 
     def _fetch(self, tree: Tree) -> Path:
-        if tree.url and not (self._cache.files.shelf("trees") / self._cache.tree_key(tree)).exists():
+        if tree.url and not self._cache.is_unpacked(tree):
             self._lookups.say(f"Fetching {tree.url} {tree.commit[:12]}".strip())
+        # The omissions of a folder or a local repository were noted when its archive was made.
+        if tree.kind == "pypi" or not tree.sha256:
+            name = tree.ref if tree.kind == "pypi" else tree.url.rstrip("/").rpartition("/")[2]
+            self._notes += [f"In the source of {name}, {text}" for text in self._cache.omissions(tree)]
         return self._cache.unpacked(tree)

@@ -79,20 +79,24 @@ def parse_page(base: str, html: bytes) -> list[Link]:
         except ValueError:
             continue
         reachable = is_web(url) or (url.startswith("file:") and base.startswith("file:"))
-        if reachable and "data-yanked" not in anchor and (link := _link(url, offered != "false")):
+        if reachable and "data-yanked" not in anchor and (link := _link(url, offered or "true")):
             links.append(link)
     return links
 
 
-def _link(address: str, has_metadata: bool = False) -> Link | None:
+def _link(address: str, metadata: str = "false") -> Link | None:
     url, fragment = urldefrag(scrub(address))
     filename = unquote(urlsplit(url).path.rpartition("/")[2])
     try:
         name, version, _, _ = parse_wheel_filename(filename)
     except (InvalidWheelFilename, InvalidVersion):
         return None
-    sha256 = re.fullmatch(r"sha256=([0-9a-f]{64})", fragment)
-    return Link(name, str(version), filename, url, sha256[1] if sha256 else "", has_metadata)
+    return Link(name, str(version), filename, url, _hash(fragment), metadata != "false", _hash(metadata))
+
+
+def _hash(text: str) -> str:
+    match = re.fullmatch(r"sha256=([0-9a-f]{64})", text)
+    return match[1] if match else ""
 
 
 class _Anchors(HTMLParser):

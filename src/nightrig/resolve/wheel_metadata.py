@@ -1,5 +1,7 @@
 """What a wheel says about itself. Nothing in it is ever run."""
 
+import contextlib
+import hashlib
 import re
 import zipfile
 import zlib
@@ -8,20 +10,17 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
+from nightrig.cache.files import used
 from nightrig.cache.network import MAX_PAGE_BYTES, OutOfReach
 from nightrig.cache.urls import is_web, local_path, portable
 from nightrig.cache.uv import Link
-from nightrig.errors import InfrastructureError
+from nightrig.cache.wheels import DamagedWheel
 from nightrig.resolve.memo import Answer, Memo
 from nightrig.resolve.target import Target
-from nightrig.values.base import Value, digest
+from nightrig.values.base import Value, digest, write_atomically
 from nightrig.values.lock import Layer, Wheel
-
-
-class DamagedWheel(InfrastructureError):
-    pass
 
 
 class Build(Value, frozen=True):
@@ -51,28 +50,47 @@ class Build(Value, frozen=True):
 def read_build(lookups: Memo, link: Link) -> Build:
     """From the index's metadata file (PEP 658) if there is one; else from the wheel."""
 
-    def fetch(path: Path) -> None:
-        path.write_bytes(_served_metadata(lookups, link) or _member(_file(lookups, link), metadata))
+    def from_wheel(path: Path) -> tuple[bytes, Build]:
+        data = _member(path, r"[^/]+\.dist-info/METADATA")
+        return data, _parse_metadata(link, data)
 
     def read() -> Build:
-        if is_web(link.url):
-            data = lookups.cache.files.once("metadata", digest(link), fetch).read_bytes()
-        else:
-            data = _member(local_path(link.url), metadata)
-        requires = BytesHeaderParser().parsebytes(data).get_all("Requires-Dist", [])
+        if not is_web(link.url):
+            return from_wheel(local_path(link.url))[1]
+        path = lookups.cache.files.shelf("metadata") / digest(link)
+        if used(path) and not lookups.refresh:
+            with contextlib.suppress(DamagedWheel):
+                return _parse_metadata(link, path.read_bytes())
         try:
-            return Build(link, tuple(str(Requirement(" ".join(str(line).split()))) for line in requires))
-        except InvalidRequirement as error:
-            raise DamagedWheel(f"the metadata of {link.filename} is damaged: {error}") from None
+            data = _served_metadata(lookups, link)
+            build = _parse_metadata(link, data)
+        except DamagedWheel:
+            data, build = from_wheel(_file(lookups, link))
+        write_atomically(path, data)
+        return build
 
-    metadata = r"[^/]+\.dist-info/METADATA"
     return lookups.once(link, read)
+
+
+def _parse_metadata(link: Link, data: bytes) -> Build:
+    """Raises DamagedWheel unless `data` is the metadata of that very package and version."""
+    headers = BytesHeaderParser().parsebytes(data)
+    try:
+        name, version = canonicalize_name(str(headers["Name"])), Version(str(headers["Version"]))
+        lines = [str(Requirement(" ".join(str(x).split()))) for x in headers.get_all("Requires-Dist", [])]
+    except (InvalidRequirement, InvalidVersion) as error:
+        raise DamagedWheel(f"the metadata of {link.filename} is damaged: {error}") from None
+    if name != canonicalize_name(link.name) or version.public != Version(link.version).public:
+        raise DamagedWheel(f"the metadata of {link.filename} is damaged: it describes {name} {version}")
+    return Build(link, tuple(lines))
 
 
 def locked(lookups: Memo, link: Link, layer: Layer, index: str = "") -> Wheel:
     """`index` is where another host may find a file that this one has locally."""
     url = portable(link.url)
-    sha256 = lookups.cache.wheels.sha256(link, lookups.say)
+    sha256 = lookups.once(
+        ("sha256", link), lambda: lookups.cache.wheels.sha256(link, lookups.say, lookups.refresh)
+    )
     return Wheel(
         link.name,
         link.version,
@@ -107,7 +125,7 @@ def _served_metadata(lookups: Memo, link: Link) -> bytes:
         if error.transient:
             raise
         return b""  # A bucket answers 403 for a file that it lacks.
-    return page[1] if page and b"Metadata-Version:" in page[1] else b""
+    return page[1] if page and link.metadata_sha256 in ("", hashlib.sha256(page[1]).hexdigest()) else b""
 
 
 def _member(wheel: Path, pattern: str) -> bytes:
@@ -117,5 +135,5 @@ def _member(wheel: Path, pattern: str) -> bytes:
                 with archive.open(name) as file:
                     return file.read(MAX_PAGE_BYTES)
     except (zipfile.BadZipFile, zlib.error) as error:
-        raise DamagedWheel(f"{wheel.name} is damaged ({error}): replace or remove it") from None
+        raise DamagedWheel(f"{wheel} is damaged ({error}): replace or remove it") from None
     return b""

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from nightrig.values.base import Bytes, Seconds, Value, doc
 
 
@@ -42,6 +44,9 @@ class Host(Value, frozen=True):
     store: Annotated[str, doc("s3://bucket/prefix, or a folder.")] = ""
     s3: S3 = S3()
     keep_wheels: Annotated[bool, doc("Keep nightly and self-built wheels in the store.")] = False
+    max_nightly_days: Annotated[
+        int, Meta(ge=0), doc("`torch: nightly` is an error if the newest one is older than this.")
+    ] = 14
     wheelhouses: Annotated[tuple[str, ...], doc("Folders of wheels, looked at before any index.")] = ()
     mirrors: Annotated[dict[str, str], doc("URL prefixes, each with the one to fetch from instead.")] = {}
     mounts: Annotated[tuple[str, ...], doc("HOST[:CONTAINER][:ro|rw] for every container.")] = ()

@@ -17,6 +17,7 @@ class Source(Value, frozen=True):
     path: Annotated[str, doc("A folder, relative to matrix.yaml.")] = ""
     only: Annotated[tuple[str, ...], doc("Take just these files and folders of the source.")] = ()
     patches: Annotated[tuple[str, ...], doc("Patch files, relative to matrix.yaml, applied in order.")] = ()
+    submodules: Annotated[bool, doc("Also fetch the submodules of a git source.")] = False
 
 
 class Timeouts(Value, frozen=True):
