@@ -26,8 +26,7 @@ def bare_loop() -> None:
     from torch.utils._pytree import tree_leaves, tree_map_only
 
     from nightrig.parity.calls import OnCpu
-    from nightrig.parity.sweep.cells import calls_of
-    from nightrig.parity.sweep.selection import Selection
+    from nightrig.parity.checks.sweep import SweepSelection, calls_of
 
     def results(call, device, dtype):
         def place(tensor):
@@ -47,7 +46,7 @@ def bare_loop() -> None:
 
     warnings.simplefilter("ignore")
     sides = [("cpu", torch.float32), ("cpu", torch.float64), (os.environ["NIGHTRIG_DEVICE"], torch.float32)]
-    for cell in Selection().cells():
+    for cell in SweepSelection().cells():
         for call in calls_of(cell) if cell.check == "forward" else ():
             try:
                 for cpu, precise, actual in zip(*(results(call, *side) for side in sides), strict=True):

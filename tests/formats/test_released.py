@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nightrig.errors import ConfigError
-from nightrig.parity.recording.reader import read_recording
+from nightrig.parity.recording.formats import read_recording
 from nightrig.values.base import FORMAT, decode
 from nightrig.values.lock import Lock
 from nightrig.values.result import RunResult

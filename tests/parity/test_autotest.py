@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from nightrig.parity import autotest, constant, integer, module, nothing, oneof, real, tensor
-from nightrig.parity.generators import Example
+from nightrig.parity.autotests import Example
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nightrig.parity.calls import Call, OnCpu, Side
-from nightrig.parity.check import check_call
-from nightrig.parity.findings import Status
+from nightrig.parity.calls import Call, OnCpu, Placement
+from nightrig.parity.checking import check_call
+from nightrig.parity.findings import ParityStatus
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +30,12 @@ def raising(error):
 
 def test_a_later_right_output_does_not_hide_a_wrong_one():
     finding = check("pair", lambda x: (x + 1, x * 1.0000001), lambda x: (x, x), torch.randn(9))
-    assert finding.status is Status.WRONG
+    assert finding.status is ParityStatus.WRONG
     assert [bool(each.problem) for each in finding.comparisons] == [True, False]
 
 
 def test_a_missing_output_is_wrong():
-    assert check("pair", lambda x: (x,), lambda x: (x, x), torch.randn(9)).status is Status.WRONG
+    assert check("pair", lambda x: (x,), lambda x: (x, x), torch.randn(9)).status is ParityStatus.WRONG
 
 
 def test_every_output_takes_part_in_the_gradient():
@@ -43,18 +43,21 @@ def test_every_output_takes_part_in_the_gradient():
         return x.sin(), x.detach() + 1.01 * (x - x.detach())
 
     arguments = "pair", kernel, lambda x: (x.sin(), x * 1), torch.randn(9, requires_grad=True)
-    assert check(*arguments).status is Status.PASSED
+    assert check(*arguments).status is ParityStatus.PASSED
     assert "gradient of args[0]" in check(*arguments, backward=True).message
 
 
 @pytest.mark.parametrize(
     ("error", "status"),
     [
-        (NotImplementedError("Could not run 'aten::sin'"), Status.UNSUPPORTED),
-        (RuntimeError("\"addmm_cuda\" not implemented for 'Long'"), Status.UNSUPPORTED),
-        (RuntimeError("call aclnnSin failed: Tensor self not implemented for DT_INT64"), Status.UNSUPPORTED),
-        (RuntimeError("CUDA error: operation not supported"), Status.ERROR),
-        (RuntimeError("out of memory"), Status.ERROR),
+        (NotImplementedError("Could not run 'aten::sin'"), ParityStatus.UNSUPPORTED),
+        (RuntimeError("\"addmm_cuda\" not implemented for 'Long'"), ParityStatus.UNSUPPORTED),
+        (
+            RuntimeError("call aclnnSin failed: Tensor self not implemented for DT_INT64"),
+            ParityStatus.UNSUPPORTED,
+        ),
+        (RuntimeError("CUDA error: operation not supported"), ParityStatus.ERROR),
+        (RuntimeError("out of memory"), ParityStatus.ERROR),
     ],
 )
 def test_declining_a_call_differs_from_failing_at_it(error, status):
@@ -62,13 +65,13 @@ def test_declining_a_call_differs_from_failing_at_it(error, status):
 
 
 def test_what_the_cpu_rejects_is_not_comparable():
-    assert check("mm", torch.mm, None, torch.ones(2, 3), torch.ones(2, 3)).status is Status.INCOMPARABLE
+    assert check("mm", torch.mm, None, torch.ones(2, 3), torch.ones(2, 3)).status is ParityStatus.INCOMPARABLE
 
 
 def test_the_reference_stands_in_where_the_cpu_lacks_the_dtype():
     x = torch.randn(4, 4).half()
-    assert check("det", lambda x: x.float().det().half(), torch.det, x).status is Status.PASSED
-    assert check("det", lambda x: 1.1 * x.float().det().half(), torch.det, x).status is Status.WRONG
+    assert check("det", lambda x: x.float().det().half(), torch.det, x).status is ParityStatus.PASSED
+    assert check("det", lambda x: 1.1 * x.float().det().half(), torch.det, x).status is ParityStatus.WRONG
 
 
 def test_an_input_that_the_call_changes_is_compared_and_the_original_kept():
@@ -84,7 +87,7 @@ def test_an_input_that_the_call_changes_is_compared_and_the_original_kept():
 
 def test_copies_keep_their_layout_and_their_place():
     strided = torch.randn(6, 8)[1:, ::2].T
-    args, kwargs = Side("meta").arguments(
+    args, kwargs = Placement("meta").arguments(
         Call("f", print, (strided, strided, OnCpu(torch.ones(()))), {"device": "cpu"}), False
     )
     assert (args[0].stride(), args[0].storage_offset()) == (strided.stride(), 8)
@@ -104,25 +107,25 @@ def test_another_order_of_rounding_passes_even_where_the_result_cancels():
 
 def test_another_formula_may_lose_values_far_below_one():
     finding = check("f", lambda x: 1 - x.sigmoid(), lambda x: (-x).sigmoid(), torch.linspace(-5, 30, 50))
-    assert finding.status is Status.PASSED
+    assert finding.status is ParityStatus.PASSED
 
 
 def test_a_steep_slope_is_not_taken_for_a_step():
     x = torch.tensor([1.0000001, 1.0000002])
     finding = check("f", lambda x: torch.nextafter(x * x, x + 1) - x, lambda x: x * x - x, x)
-    assert finding.status is Status.PASSED
+    assert finding.status is ParityStatus.PASSED
 
 
 def test_a_step_in_the_function_excuses_nothing():
     halves = torch.tensor([0.5, 1.5, 2.5, 3.25])
-    assert check("round", lambda x: (x + 0.5).floor(), torch.round, halves).status is Status.WRONG
+    assert check("round", lambda x: (x + 0.5).floor(), torch.round, halves).status is ParityStatus.WRONG
 
 
 def test_accumulating_in_half_precision_is_wrong():
     def running(x):
         return sum(x.unbind(), torch.zeros_like(x[0]))
 
-    assert check("sum", running, lambda x: x.sum(0), torch.rand(4000, 4).half()).status is Status.WRONG
+    assert check("sum", running, lambda x: x.sum(0), torch.rand(4000, 4).half()).status is ParityStatus.WRONG
 
 
 def test_a_warning_of_a_cpu_fallback_is_reported():
@@ -131,25 +134,30 @@ def test_a_warning_of_a_cpu_fallback_is_reported():
         return x.sin()
 
     finding = check("sin", kernel, torch.sin, torch.ones(2))
-    assert (finding.status, len(finding.fallbacks)) == (Status.PASSED, 1)
+    assert (finding.status, len(finding.fallbacks)) == (ParityStatus.PASSED, 1)
 
 
 def test_what_torch_cannot_capture_is_not_comparable():
     def branching(x):
         return x if x.sum() > 0 else -x
 
-    assert check("f", branching, None, torch.ones(2), mode="compile:eager").status is Status.INCOMPARABLE
+    assert (
+        check("f", branching, None, torch.ones(2), mode="compile:eager").status is ParityStatus.INCOMPARABLE
+    )
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
     ("kernel", "status"),
     [
-        (lambda x: x * (torch.rand_like(x) >= 0.3) / 0.7, Status.PASSED),
-        (lambda x: x * (torch.rand_like(x) >= 0.3), Status.WRONG),
-        (lambda x: F.dropout(x, 0.35), Status.WRONG),
-        (lambda x: x * 1, Status.WRONG),
-        (lambda x: F.dropout(x, 0.3) * torch.where(torch.arange(4000) == 7, torch.nan, 1), Status.WRONG),
+        (lambda x: x * (torch.rand_like(x) >= 0.3) / 0.7, ParityStatus.PASSED),
+        (lambda x: x * (torch.rand_like(x) >= 0.3), ParityStatus.WRONG),
+        (lambda x: F.dropout(x, 0.35), ParityStatus.WRONG),
+        (lambda x: x * 1, ParityStatus.WRONG),
+        (
+            lambda x: F.dropout(x, 0.3) * torch.where(torch.arange(4000) == 7, torch.nan, 1),
+            ParityStatus.WRONG,
+        ),
     ],
 )
 def test_random_results_are_compared_by_distribution(kernel, status, backward):
@@ -173,6 +181,7 @@ def test_random_results_with_few_independent_draws_raise_no_alarm():
 )
 def test_undefined_values_leave_shape_and_dtype_to_check(name, reference, args):
     assert (
-        check(name, lambda *given: reference(*given).fill_(7), reference, *args).status is Status.INCOMPARABLE
+        check(name, lambda *given: reference(*given).fill_(7), reference, *args).status
+        is ParityStatus.INCOMPARABLE
     )
-    assert check(name, lambda *given: reference(*given)[None], reference, *args).status is Status.WRONG
+    assert check(name, lambda *given: reference(*given)[None], reference, *args).status is ParityStatus.WRONG

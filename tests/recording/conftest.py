@@ -28,7 +28,7 @@ def training(session_folder):
 @pytest.fixture
 def examine(tmp_path):
     """Checks a call in this process, with the CPU as the device."""
-    from nightrig.parity.recording.replay.examine import Examiner
-    from nightrig.parity.recording.replay.results import Settings
+    from nightrig.parity.recording.call_checker import CallChecker
+    from nightrig.parity.recording.journal import ReplaySettings
 
-    return Examiner(Settings("cpu", tmp_path), False, lambda on_device: None).examine
+    return CallChecker(ReplaySettings("cpu", tmp_path), lambda on_device: None).check

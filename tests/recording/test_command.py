@@ -51,7 +51,7 @@ def test_check_runs_the_sweep_on_a_device(sim, tmp_path):
 )
 def test_check_is_green_only_if_something_passed(tmp_path, source, code):
     (tmp_path / "test_it.py").write_text(source)
-    script = "import nightrig.parity.standalone as s; s.CHECKS = 'test_it.py'; exit(s.run_checks([]))"
+    script = "import nightrig.parity.cli as s; s.CHECKS = 'test_it.py'; exit(s.run_checks([]))"
     assert (
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True).returncode == code
     )

@@ -7,21 +7,21 @@ import pytest
 import torch
 from torch.nn import functional
 
-from nightrig.parity.recording import native
-from nightrig.parity.recording.calls import Unreplayable
-from nightrig.parity.recording.capture.recorder import Mode, Recorder
-from nightrig.parity.recording.replay.operators import resolve
-from nightrig.parity.recording.replay.rebuild import rebuild
+from nightrig.parity.recording import formats
+from nightrig.parity.recording.allowlist import resolve
+from nightrig.parity.recording.rebuild import rebuild
+from nightrig.parity.recording.recorded_calls import Unreplayable
+from nightrig.parity.recording.recorder import Recorder, RecordingMode
 from support.recordings import call, tensor, write_recording
 
 
 @pytest.fixture
 def recorded(tmp_path):
     def record(function, *args):
-        native.create(tmp_path, tensors=False)
-        with Mode(Recorder(tmp_path, 0)):
+        formats.create_folder(tmp_path, tensors=False)
+        with RecordingMode(Recorder(tmp_path, 0)):
             function(*args)
-        return native.read(tmp_path).calls
+        return formats.read_folder(tmp_path).calls
 
     torch.manual_seed(0)
     return record
@@ -138,7 +138,7 @@ def test_calls_recorded_on_other_devices_replay_without_them(tmp_path, examine):
         call("aten.linear_backward.default", x, x, tensor(8, 8), [True, True, False]),
         call("aten._cudnn_rnn_flatten_weight.default", [x]),
     )
-    statuses = [examine(each).status for each in native.read(recording).calls]
+    statuses = [examine(each).status for each in formats.read_folder(recording).calls]
     assert statuses == [*["passed"] * 6, "not comparable"]
 
 
@@ -225,11 +225,11 @@ def test_a_tensor_file_of_the_wrong_size_is_not_compared(tmp_path, examine):
     write_recording(tmp_path, call("aten.sin.default", tensor(100, file="short")))
     (tmp_path / "tensors").mkdir()
     (tmp_path / "tensors" / "short").write_bytes(bytes(8))
-    assert "does not have the size" in examine(native.read(tmp_path).calls[0]).message
+    assert "does not have the size" in examine(formats.read_folder(tmp_path).calls[0]).message
 
 
 def test_a_process_says_when_it_reaches_the_limit(recorded, tmp_path, monkeypatch):
-    monkeypatch.setattr("nightrig.parity.recording.capture.recorder.MAX_CALLS", 2)
+    monkeypatch.setattr("nightrig.parity.recording.recorder.MAX_CALLS", 2)
     assert len(recorded(lambda: [torch.ones(size) for size in range(9)])) == 2
     assert json.loads(next(tmp_path.glob("calls-*")).read_text().splitlines()[-1]) == {"truncated": 2}
-    assert native.read(tmp_path).truncated
+    assert formats.read_folder(tmp_path).truncated

@@ -4,8 +4,8 @@ import tarfile
 import pytest
 import torch
 
-from nightrig.parity.recording.reader import read_recording
-from nightrig.parity.recording.replay.rebuild import rebuild
+from nightrig.parity.recording.formats import read_recording
+from nightrig.parity.recording.rebuild import rebuild
 from support.recordings import dumped, forward, parity, rows, write_dump
 
 

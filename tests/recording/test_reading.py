@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.parity.exits import UsageError
-from nightrig.parity.recording import calls
-from nightrig.parity.recording.reader import read_recording
+from nightrig.parity.recording import recorded_calls
+from nightrig.parity.recording.formats import read_recording
 from support.recordings import call, dumped, forward, tensor, write_dump, write_recording
 
 SIN = call("aten.sin.default", tensor(100))
@@ -67,10 +67,10 @@ def test_a_malformed_argument_is_named_with_its_line(tmp_path, argument, message
 def test_size_limits(tmp_path, monkeypatch):
     recording = write_recording(tmp_path / "ours", SIN, call("aten.cos.default", tensor(3)))
     dump = write_dump(tmp_path, {"Torch.sin.0.forward": forward(dumped(3))})
-    monkeypatch.setattr(calls, "MAX_CALLS", 1)
+    monkeypatch.setattr(recorded_calls, "MAX_CALLS", 1)
     with pytest.raises(UsageError, match="more than 1 calls"):
         read_recording(recording)
-    monkeypatch.setattr(calls, "MAX_BYTES", 100)
+    monkeypatch.setattr(recorded_calls, "MAX_BYTES", 100)
     for path in (recording, dump):
         with pytest.raises(UsageError, match="exceed"):
             read_recording(path)

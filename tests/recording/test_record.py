@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nightrig.parity.recording.reader import read_recording
-from nightrig.parity.recording.replay.rebuild import rebuild
+from nightrig.parity.recording.formats import read_recording
+from nightrig.parity.recording.rebuild import rebuild
 from support.recordings import PARITY, environment, parity
 
 PROGRAM = """

@@ -12,9 +12,8 @@ import torch
 from nightrig.config.project import Project
 from nightrig.parity.cli import run
 from nightrig.parity.speed import measure, timing, workloads
-from nightrig.parity.speed.estimates import Estimate, Relative
-from nightrig.parity.speed.options import selected
-from nightrig.parity.speed.timing import Work, take_samples
+from nightrig.parity.speed.measure import selected
+from nightrig.parity.speed.timing import RelativeSpeed, TimedWork, TimeEstimate, take_samples
 from support.recordings import EXAMPLES, environment
 
 FILE = str(EXAMPLES / "speed" / "workloads.py")
@@ -26,18 +25,20 @@ def noisy(seconds, spread, seed):
 
 
 def test_a_few_interrupted_samples_move_neither_median_nor_spread():
-    assert Estimate.of([0.002] * 20 + [0.5] * 3) == Estimate(0.002, 0)
-    assert Estimate.of(noisy(1, 0.1, 0) + noisy(1, 0.1, 1)).spread == pytest.approx(0.1, rel=0.3)
+    assert TimeEstimate.of([0.002] * 20 + [0.5] * 3) == TimeEstimate(0.002, 0)
+    assert TimeEstimate.of(noisy(1, 0.1, 0) + noisy(1, 0.1, 1)).spread == pytest.approx(0.1, rel=0.3)
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "within noise"), (1.5, "slower"), (0.6, "faster")])
 def test_verdicts_hold_over_many_runs(factor, verdict):
     pairs = ((noisy(factor, 0.05, seed), noisy(1, 0.05, -seed)) for seed in range(1, 200))
-    assert {Relative.of(*map(Estimate.of, pair)).verdict for pair in pairs} == {verdict}
+    assert {RelativeSpeed.of(*map(TimeEstimate.of, pair)).verdict for pair in pairs} == {verdict}
 
 
 def test_a_slowdown_counts_only_beyond_both_the_limit_and_the_noise():
-    quiet, loud = (Relative.of(Estimate(1.3, spread), Estimate(1, spread)) for spread in (0.01, 0.1))
+    quiet, loud = (
+        RelativeSpeed.of(TimeEstimate(1.3, spread), TimeEstimate(1, spread)) for spread in (0.01, 0.1)
+    )
     assert (quiet.exceeds(0.1), quiet.exceeds(0.3), loud.exceeds(0.1)) == (True, False, False)
 
 
@@ -62,7 +63,7 @@ class LazyDevice:
 
 def test_samples_leave_out_warm_up_and_preparation_and_wait_for_the_device():
     device = LazyDevice(0.001)
-    (samples,) = take_samples([Work(device.batch, device.synchronize)], lambda: device.now)
+    (samples,) = take_samples([TimedWork(device.batch, device.synchronize)], lambda: device.now)
     assert samples == pytest.approx([0.001] * timing.ROUNDS[0])
     assert device.calls >= timing.WARM_UPS + 5 * len(samples)
 

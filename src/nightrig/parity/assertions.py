@@ -1,4 +1,4 @@
-"""Checks of one call, for a user's own tests."""
+"""Assertions that check one call on the device, for use in a user's own tests."""
 
 import copy
 import zlib
@@ -10,11 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from nightrig.parity import modes, settings
 from nightrig.parity.calls import Call
-from nightrig.parity.check import NO_GRADIENT, check_call
-from nightrig.parity.differences import check_gradients
-from nightrig.parity.failures import Checked
-from nightrig.parity.findings import Status
-from nightrig.parity.reproducer import describe_call
+from nightrig.parity.checking import check_call
+from nightrig.parity.findings import ParityStatus, Reason
+from nightrig.parity.finite_differences import check_gradients
+from nightrig.parity.reproducer import CheckedCall, describe_call
 from nightrig.parity.rule import Tolerance, is_inexact
 
 
@@ -28,18 +27,18 @@ def assert_matches(
     atol: float | None = None,
     mode: str = modes.EAGER,
 ) -> None:
-    """Assert that the device gives the CPU's results, and its gradients for the tensors that require them.
+    """Asserts that the device gives the CPU's results, and its gradients for tensors that require them.
 
     The arguments are on the CPU. `reference` runs there in place of a function with no CPU kernel.
     """
     __tracebackhide__ = True
     call = _call(function, args, kwargs or {}, reference=reference, tolerance=Tolerance.given(rtol, atol))
     device = settings.device()
-    _conclude(Checked(call, check_call(call, device, mode=mode), device, False, mode))
+    _require_passed(CheckedCall(call, check_call(call, device, mode=mode), device, False, mode))
     if any(tensor.requires_grad for tensor in call.tensors().values()):
         finding = check_call(call, device, backward=True, mode=mode)
-        if finding.message != NO_GRADIENT:
-            _conclude(Checked(call, finding, device, True, mode))
+        if finding.reason is not Reason.NO_GRADIENT:
+            _require_passed(CheckedCall(call, finding, device, True, mode))
 
 
 def assert_gradients(
@@ -52,7 +51,7 @@ def assert_gradients(
     reference: Callable[..., Any] | None = None,
     mode: str = modes.EAGER,
 ) -> None:
-    """Assert that the device's gradients agree with finite differences.
+    """Asserts that the device's gradients agree with finite differences.
 
     `inputs` holds positions in `args` and names in `kwargs`; `outputs` holds indices or keys of the result.
     By default all floating-point tensors take part.
@@ -60,7 +59,7 @@ def assert_gradients(
     __tracebackhide__ = True
     given: dict[int | str, Any] = dict([*enumerate(_listed(args)), *(kwargs or {}).items()])
     if unknown := set(inputs or ()) - given.keys():
-        raise ValueError(f"inputs names {sorted(unknown, key=str)}, but the arguments are {list(given)}")
+        raise ValueError(f"`inputs` lists {sorted(unknown, key=str)}, but the arguments are {list(given)}")
     for key, value in given.items():
         given[key] = _requiring_gradients(value, inputs is None or key in inputs)
     call = _call(
@@ -71,10 +70,11 @@ def assert_gradients(
         select=None if outputs is None else lambda result: _chosen(result, outputs),
     )
     device = settings.device()
-    _conclude(Checked(call, check_gradients(call, device, mode=mode), device, True, mode))
+    _require_passed(CheckedCall(call, check_gradients(call, device, mode=mode), device, True, mode))
 
 
 def _requiring_gradients(value: Any, wanted: bool) -> Any:
+    """Returns `value` with `requires_grad` set to `wanted` on its floating-point tensors."""
     if isinstance(value, torch.nn.Module):
         return value if wanted else copy.deepcopy(value).requires_grad_(False)
     return tree_map_only(
@@ -94,15 +94,18 @@ def _listed(args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Call:
+    """Builds the `Call` to check. Raises ValueError if an argument is not on the CPU."""
     name = getattr(function, "__name__", type(function).__name__)
-    if isinstance(function, torch.nn.Module):  # as an argument, it is copied to each side
+    if isinstance(function, torch.nn.Module):  # As an argument, the module is copied to each device.
         if reference := options["reference"]:
             options["reference"] = lambda _, *args, **kwargs: reference(*args, **kwargs)
         function, args = _apply, (function, *_listed(args))
     call = Call(name, function, _listed(args), kwargs, **options)
     for label, tensor in call.tensors().items():
         if tensor.device.type != "cpu":
-            raise ValueError(f"{label} is on {tensor.device}; give it on the CPU, and it is copied over")
+            raise ValueError(
+                f"{label} is on {tensor.device}; pass a CPU tensor, which the check copies to the device"
+            )
     return call
 
 
@@ -110,8 +113,8 @@ def _apply(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-def _conclude(checked: Checked) -> None:
+def _require_passed(checked: CheckedCall) -> None:
     __tracebackhide__ = True
-    if checked.finding.status is not Status.PASSED:
+    if checked.finding.status is not ParityStatus.PASSED:
         identity = zlib.crc32(f"{describe_call(checked.call)} {checked.backward} {checked.mode}".encode())
         raise AssertionError(checked.explain(f"{checked.call.name}-{identity:08x}"))

@@ -1,4 +1,4 @@
-"""What backends do and say in their own ways: reduced precision, missing operators, CPU fallbacks."""
+"""Handles what differs between backends: reduced precision, missing operators and CPU fallbacks."""
 
 import contextlib
 import re
@@ -16,19 +16,20 @@ _FALLBACK = re.compile(r"^.*fall(?:s|ing)? ?back\b.*\bCPU\b.*$", re.IGNORECASE |
 
 
 def is_unsupported(error: BaseException) -> bool:
-    """Whether the backend declined a call, as opposed to failing at it."""
+    """Returns True if `error` says that the backend does not implement the call."""
     if _DEVICE_FAULT.search(str(error)):
         return False
     return isinstance(error, NotImplementedError) or bool(_UNSUPPORTED.search(str(error)))
 
 
 def fallbacks_in(text: str) -> tuple[str, ...]:
+    """Returns the distinct lines of `text` in which a backend says that it fell back to the CPU."""
     return tuple(dict.fromkeys(_FALLBACK.findall(text)))
 
 
 @contextlib.contextmanager
 def full_precision(device: str) -> Iterator[None]:
-    """Turn off TF32 and Ascend's HF32, with which float32 convolutions keep 11 bits by default."""
+    """Turns off TF32 and Ascend's HF32, with which float32 convolutions keep 11 bits by default."""
     kind = device.partition(":")[0]
     with contextlib.ExitStack() as stack:
         if kind == "cuda":

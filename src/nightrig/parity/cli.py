@@ -1,4 +1,4 @@
-"""The parity commands. Only `check`, `speed` and replay's workers import torch."""
+"""The `parity` commands: check, record, replay and speed. Importing this needs only the standard library."""
 
 import argparse
 import importlib.util
@@ -11,8 +11,12 @@ import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nightrig.parity.exits import CommandError, ExitCode, InfrastructureError, UsageError, say
+from nightrig.parity.exits import CannotCheckError, ParityError, ParityExitCode, UsageError, say
+
+if TYPE_CHECKING:
+    import pytest
 
 EXAMPLES = """
 nightrig parity check --device npu --ops 'nn.functional.conv*'
@@ -41,26 +45,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     for summary, arguments, action in (
         ("check operators and modules against the CPU", check_arguments, check),
-        ("note each distinct operator call of a program", record_arguments, record),
+        ("record each distinct operator call of a program", record_arguments, record),
         ("check a recording, or msprobe's dump.json, on a device", replay_arguments, replay),
-        ("time models and operators beside a reference", speed_arguments, speed),
+        ("time models and operators, and compare with a reference", speed_arguments, speed),
     ):
-        own = actions.add_parser(action.__name__, help=summary, description=summary, allow_abbrev=False)
-        own.set_defaults(action=action)
+        subparser = actions.add_parser(action.__name__, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(action=action)
         if action is not record:
-            own.add_argument("--device", type=device_name, help="such as npu (default: this host's)")
-        arguments(own)
+            subparser.add_argument("--device", type=device_name, help="such as npu (default: this host's)")
+        arguments(subparser)
 
 
 def main(args: argparse.Namespace) -> int:
+    """Runs the action that the parsed arguments name, and returns its exit code."""
     try:
         return int(args.action(args))
-    except CommandError as error:
+    except ParityError as error:
         say(str(error))
         return error.exit_code
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    """Parses `argv` and runs the action. This is the entry point of `python -m nightrig.parity`."""
     parser = argparse.ArgumentParser(
         prog="python -m nightrig.parity",
         description="Checks that a torch device computes what the CPU does.",
@@ -73,12 +79,12 @@ def run(argv: Sequence[str] | None = None) -> int:
         return main(parser.parse_args(argv))
     except KeyboardInterrupt:
         say("cancelled")
-        return ExitCode.CANCELLED
+        return ParityExitCode.CANCELLED
     except OSError as error:
         say(str(error))
-    except Exception:  # Python's own exit code for this, 1, would read as a wrong operator.
+    except Exception:  # Python would exit with 1, which here means that an operator is wrong.
         traceback.print_exc()
-    return ExitCode.INFRASTRUCTURE
+    return ParityExitCode.INFRASTRUCTURE
 
 
 def check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,11 +94,10 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pytest", nargs="*", metavar="-- PYTEST_ARGS", help="passed to pytest")
 
 
-def check(args: argparse.Namespace) -> ExitCode:
+def check(args: argparse.Namespace) -> ParityExitCode:
     require("torch", "numpy", "pytest", "expecttest", "hypothesis")
     export({f"PARITY_{name.upper()}": getattr(args, name) for name in SELECTIONS} | {"ARTIFACTS": args.out})
     use_device(args.device)
-    from nightrig.parity.standalone import run_checks
 
     return run_checks(args.pytest)
 
@@ -112,7 +117,7 @@ def record_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def record(args: argparse.Namespace) -> ExitCode:
+def record(args: argparse.Namespace) -> ParityExitCode:
     from nightrig.parity.recording.record import record
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
@@ -134,24 +139,27 @@ def replay_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(name, type=tolerance, help="replace the comparison rule by a fixed tolerance")
 
 
-def replay(args: argparse.Namespace) -> ExitCode:
-    from nightrig.parity.recording.reader import read_recording
-    from nightrig.parity.recording.replay.chips import chips_of
-    from nightrig.parity.recording.replay.results import Settings
-    from nightrig.parity.recording.replay.run import replay
+def replay(args: argparse.Namespace) -> ParityExitCode:
+    from nightrig.parity.recording.formats import read_recording
+    from nightrig.parity.recording.journal import ReplaySettings
+    from nightrig.parity.recording.replay import replay
+    from nightrig.parity.recording.workers import chips_of
 
     require("torch", "numpy")
     recording = read_recording(args.recording)
     device, _, index = (args.device or use_device(None)).partition(":")
     if index and args.device_ids:
-        raise UsageError(f"{device}:{index} names a chip already; write --device {device} with --device-ids")
+        raise UsageError(
+            f"{device}:{index} already selects a chip. To use --device-ids, write --device {device}"
+        )
     chips = chips_of(device, args.device_ids or [int(index or 0)])
     fixed = args.rtol is not None or args.atol is not None
-    settings = Settings(
+    settings = ReplaySettings(
         device=device,
         out=args.resume or args.out or Path("runs", time.strftime("replay-%Y%m%d-%H%M%S", time.gmtime())),
         timeout=args.timeout,
         tolerance=(args.rtol or 0.0, args.atol or 0.0) if fixed else None,
+        mixed=recording.mixed,
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -169,14 +177,16 @@ def speed_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def speed(args: argparse.Namespace) -> ExitCode:
+def speed(args: argparse.Namespace) -> ParityExitCode:
     require("torch", "numpy")
     if args.previous and args.against not in (None, "last"):
         raise UsageError(
-            f"--previous compares with the last run, so it cannot go with --against {args.against}"
+            f"--previous compares with the last run, so it cannot be used with --against {args.against}"
         )
     if args.previous and not any(args.previous.glob("*.table.json")):
-        raise UsageError(f"{args.previous} holds no table; name the --out folder of an earlier run")
+        raise UsageError(
+            f"{args.previous} holds no table of timings; give the --out folder of an earlier run"
+        )
     if args.against == "last" and not (args.previous or os.environ.get("NIGHTRIG_PREVIOUS")):
         raise UsageError("--against last needs --previous DIR")
     args.against = "last" if args.previous else args.against
@@ -184,28 +194,29 @@ def speed(args: argparse.Namespace) -> ExitCode:
     export({f"SPEED_{name.upper()}": getattr(args, name) for name in names})
     export({"ARTIFACTS": args.out, "PREVIOUS": args.previous})
     use_device(args.device)
-    from nightrig.parity.speed.options import Options
-    from nightrig.parity.speed.run import run_speed
+    from nightrig.parity.speed.measure import SpeedOptions, run_speed
 
-    return run_speed(Options.from_environment())
+    return run_speed(SpeedOptions.from_environment())
 
 
 def export(variables: dict[str, object]) -> None:
-    """The checks take their settings from variables, as they do in a suite."""
+    """Sets `NIGHTRIG_<name>` for each value that is not None, since the checks read variables."""
     os.environ.update(
         {f"NIGHTRIG_{name}": str(value) for name, value in variables.items() if value is not None}
     )
 
 
 def require(*modules: str) -> None:
+    """Raises CannotCheckError unless all the modules are installed."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise InfrastructureError(
+        raise CannotCheckError(
             f"{sys.executable} lacks {', '.join(missing)}. Install what is missing in the environment "
             "that has the torch and the backend to be checked, and run the command there."
         )
 
 
 def use_device(name: str | None) -> str:
+    """Selects the named device, or the default one, and returns its name once it can hold a tensor."""
     export({"DEVICE": name})
     import torch
 
@@ -215,7 +226,7 @@ def use_device(name: str | None) -> str:
         device = settings.device()
         torch.ones(1).to(device).cpu()
     except Exception as error:
-        raise InfrastructureError(f"the device cannot be used: {error}") from None
+        raise CannotCheckError(f"the device cannot be used: {error}") from None
     return device
 
 
@@ -226,6 +237,7 @@ def device_name(text: str) -> str:
 
 
 def ids(text: str) -> list[int]:
+    """Parses chip numbers such as `0,1` or `0-7`."""
     found: list[int] = []
     for part in text.replace(",", " ").split() or [""]:
         match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
@@ -239,13 +251,15 @@ def ids(text: str) -> list[int]:
 
 
 def size(text: str) -> int:
+    """Parses a size such as `500M` into bytes."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
     if not match:
         raise argparse.ArgumentTypeError(f"write a size with its unit, such as 500M or 2G, not {text!r}")
-    return int(float(match[1]) * (1 << 10 * (1 + "KMGT".index(match[2]))))
+    return int(float(match[1]) * {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}[match[2]])
 
 
 def duration(text: str) -> float:
+    """Parses a time such as `30s` or `5m` into seconds."""
     match = re.fullmatch(r"([0-9]{1,5}(?:\.[0-9]+)?) ?([smh]?)", text.strip())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"write a time such as 30s, 5m or 2h, not {text!r}")
@@ -254,5 +268,43 @@ def duration(text: str) -> float:
 
 def tolerance(text: str) -> float:
     if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of 0 or more")
     return float(text)
+
+
+CHECKS = "nightrig.parity.checks"
+
+
+class _OutcomePlugin:
+    """Records what pytest's exit code does not tell.
+
+    pytest exits 0 when every test is skipped, and 2 both for Ctrl-C and for a collection error.
+    """
+
+    passed = skipped = cancelled = False
+
+    def pytest_runtest_logreport(self, report: "pytest.TestReport") -> None:
+        self.passed |= report.when == "call" and report.passed
+        self.skipped |= report.skipped
+
+    def pytest_keyboard_interrupt(self, excinfo: "pytest.ExceptionInfo[BaseException]") -> None:
+        self.cancelled = excinfo.type is KeyboardInterrupt
+
+
+def run_checks(arguments: list[str]) -> ParityExitCode:
+    """Runs the parity suite under pytest in this process, and returns one of nightrig's exit codes."""
+    import pytest
+
+    outcome = _OutcomePlugin()
+    code = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", CHECKS, *arguments], plugins=[outcome])
+    if outcome.cancelled:
+        return ParityExitCode.CANCELLED
+    if code == pytest.ExitCode.OK and outcome.skipped and not outcome.passed:
+        say("every check was skipped, so nothing is known about the device")
+        return ParityExitCode.INFRASTRUCTURE
+    codes: dict[int, ParityExitCode] = {
+        pytest.ExitCode.OK: ParityExitCode.PASS,
+        pytest.ExitCode.TESTS_FAILED: ParityExitCode.FAILED,
+        pytest.ExitCode.INTERNAL_ERROR: ParityExitCode.INFRASTRUCTURE,
+    }
+    return codes.get(code, ParityExitCode.USAGE)

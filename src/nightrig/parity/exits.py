@@ -1,11 +1,13 @@
-"""How a parity command ends and what it says meanwhile. The codes are those of every nightrig command."""
+"""The exit codes, errors and messages of the parity commands."""
 
 import enum
 import signal
 import sys
 
 
-class ExitCode(enum.IntEnum):
+class ParityExitCode(enum.IntEnum):
+    """The same codes as every other nightrig command uses."""
+
     PASS = 0
     FAILED = 1
     USAGE = 2
@@ -13,22 +15,24 @@ class ExitCode(enum.IntEnum):
     CANCELLED = 130
 
 
-class CommandError(Exception):
-    """The message is shown as it is, without a traceback."""
+class ParityError(Exception):
+    """An error whose message is shown to the user without a traceback."""
 
-    exit_code: ExitCode
-
-
-class UsageError(CommandError):
-    exit_code = ExitCode.USAGE
+    exit_code: ParityExitCode
 
 
-class InfrastructureError(CommandError):
-    exit_code = ExitCode.INFRASTRUCTURE
+class UsageError(ParityError):
+    exit_code = ParityExitCode.USAGE
+
+
+class CannotCheckError(ParityError):
+    """Nothing is known about the device, because of the environment or because nothing was compared."""
+
+    exit_code = ParityExitCode.INFRASTRUCTURE
 
 
 def printable(text: str) -> str:
-    """One line, in which nothing from a recording or a backend can steer a terminal or GitHub's runner."""
+    """Returns `text` as one line, with terminal control characters and GitHub commands made harmless."""
     line = " ".join(text.split()).replace("##[", "## [")
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
@@ -37,7 +41,7 @@ def say(text: str) -> None:
     print(f"nightrig: {printable(text)}", file=sys.stderr, flush=True)
 
 
-def ending(status: int) -> str:
-    """In words, a child's exit status as Python reports it."""
+def describe_exit(status: int) -> str:
+    """Describes a child's exit status in words. A negative status is a signal, as in `subprocess`."""
     names = {-int(each): each.name for each in signal.Signals}
     return f"was killed by {names.get(status, -status)}" if status < 0 else f"exited with {status}"

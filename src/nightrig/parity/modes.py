@@ -1,4 +1,4 @@
-"""Ways to execute a function: `eager`, `compile`, or `compile:BACKEND`."""
+"""The ways to execute a function: `eager`, `compile` or `compile:BACKEND`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +9,11 @@ from nightrig.parity import settings
 
 EAGER = "eager"
 TRACED = "compile:aot_eager"
-"""Captures and differentiates a graph as any compiler's front end does, but generates no code."""
+"""This mode captures and differentiates a graph, as every compiler does, but generates no code."""
 
 
 def selected() -> tuple[str, ...]:
+    """Returns the modes that NIGHTRIG_PARITY_MODES names, after checking them."""
     modes = settings.words("NIGHTRIG_PARITY_MODES") or (EAGER, TRACED)
     for mode in modes:
         if mode != EAGER:
@@ -28,6 +29,7 @@ def backend_of(mode: str) -> str:
 
 
 def prepare(function: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """Returns `function` ready to run in `mode`."""
     if mode == EAGER:
         return function
 

@@ -1,47 +1,129 @@
-"""The CPU's side of a check: the call at the tested dtype, in float64, and in float64 with nudges."""
+"""Runs a call on the CPU: at the tested dtype, in float64, and in float64 with tiny random errors.
+
+The last kind of run measures how much rounding can change each element of the result.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from nightrig.parity import backend, forms
-from nightrig.parity.calls import Call, Side
-from nightrig.parity.findings import Comparison
-from nightrig.parity.nudges import Nudges, movement
+from nightrig.parity import backend, invariants
+from nightrig.parity.calls import Call, CallRun, Placement, Tensors, run
+from nightrig.parity.findings import TensorComparison
 from nightrig.parity.rule import compare, is_inexact, layout_problem, rounding_unit
-from nightrig.parity.runs import Run, Tensors, run
 
-View = Callable[[Run], Tensors]
-"""The part of a run that is compared."""
+_TINY_ERROR = 2.0**-32
+"""Far below any tested rounding, so it seldom crosses a step of `floor`, and far above float64's."""
+_STEEP_SLOPE = 2.0**10
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class Perturbation(TorchDispatchMode):
+    """Adds random relative errors to a tensor or, as a context manager, to every operator's result."""
+
+    def __init__(self, seed: int, size: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._size = size
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        # The error has either sign but is never near zero, because a result may depend on a single number,
+        # such as a mean.
+        draws = torch.rand(values.shape, dtype=torch.float64, generator=self._random) - 0.5
+        return values * (1 + self._size * (draws + 0.75 * draws.sign()))
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func.namespace == "aten":
+            result = func(*args, **(kwargs or {}))
+        else:  # A custom operator may consist of several steps that each round.
+            with self:
+                result = func.redispatch(_CPU, *args, **(kwargs or {}))
+        if _may_round(func, args):
+            for each in result if isinstance(result, (list, tuple)) else (result,):
+                if _is_float64(each):
+                    each.data.copy_(self(each))  # Writing to `data` hides the change from autograd.
+        return result
+
+
+def sensitivity(perturbed: Callable[[float], Tensor], precise: Tensor, rounding: float) -> Tensor:
+    """Returns how far each element moves per unit of relative error.
+
+    `perturbed` runs one trial with errors of the given size.
+    """
+
+    def slope(size: float) -> Tensor:
+        return (perturbed(size) - precise).abs().nan_to_num(0, 0, 0) / size
+
+    largest = float(precise.abs().nan_to_num(0, 0, 0).max())
+    # A result that cancels to zero may move with the square of the error, so use an error of full size.
+    if largest < _TINY_ERROR:
+        return slope(rounding)
+    slopes = slope(_TINY_ERROR)
+    moderate = slopes < _STEEP_SLOPE * largest
+    if moderate.all():
+        return slopes
+    # A steep slope stays as steep under a larger error. A jump does not, and it must not raise the allowed
+    # error.
+    return torch.where(moderate | (slope(16 * _TINY_ERROR) > slopes / 2), slopes, 0)
+
+
+def _may_round(operator: Any, args: Sequence[Any]) -> bool:
+    """Returns False for an operator whose result is exact, and so must not be perturbed."""
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    # The backward of a norm of infinite order looks for the element whose magnitude equals it.
+    selects = any(isinstance(each, float) and math.isinf(each) for each in args)
+    return not (
+        is_view or selects or operator in (torch.ops.aten._unsafe_view.default, torch.ops.aten.abs.default)
+    )
+
+
+def _is_float64(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in (torch.float64, torch.complex128)
+        and value.layout == torch.strided
+        and not value._is_zerotensor()
+        and 0 not in value.stride()
+    )
+
+
+View = Callable[[CallRun], Tensors]
+"""Picks the tensors of a run that are compared."""
 
 _TRIALS = 15
 
 
-class Reference:
-    """The CPU's runs of one call. All but the first are made only when a comparison asks for them."""
+class CpuReference:
+    """Holds the CPU's runs of one call. Only the first is made at once; the others when they are needed."""
 
     def __init__(self, call: Call, backward: bool) -> None:
         self.call, self.backward = call, backward
         self.function = call.reference or call.function
-        self._outputs = not backward or forms.form_of(call) is not None
-        self._nudged: dict[tuple[int, float], Run | None] = {}
+        self._outputs = not backward or invariants.invariants_of(call) is not None
+        self._perturbed: dict[tuple[int, float], CallRun | None] = {}
         state = torch.get_rng_state()
-        self.first = self.again()
+        self.first = self.run_on_cpu()
         self.is_random = not torch.equal(state, torch.get_rng_state())
 
-    def again(self) -> Run:
+    def run_on_cpu(self) -> CallRun:
+        """Runs the call on the CPU at the tested dtype."""
         start = partial(run, self.call, self.function, backward=self.backward, outputs=self._outputs)
         try:
-            return start(Side())
+            return start(Placement())
         except RuntimeError as error:
             dtypes = [each.dtype.to_real() for each in self.call.tensors().values() if is_inexact(each)]
             if not (dtypes and backend.is_unsupported(error)):
                 raise
-        # The CPU has no kernel at this dtype, so the reference, rounded once, stands in for it.
-        done = start(Side(wide=True))
+        # The CPU has no kernel for this dtype, so use the float64 result, rounded once.
+        done = start(Placement(float64=True))
         for tensors in (done.outputs, done.gradients):
             tensors.update(
                 {name: each.to(at_precision(each.dtype, dtypes[0])) for name, each in tensors.items()}
@@ -49,74 +131,84 @@ class Reference:
         done.upstream = [each.to(at_precision(each.dtype, dtypes[0])) for each in done.upstream]
         return done
 
-    def run(self, function: Callable[..., object], side: Side) -> Run:
-        return run(self.call, function, side, backward=self.backward, like=self.first, outputs=self._outputs)
+    def run(self, function: Callable[..., object], placement: Placement) -> CallRun:
+        """Runs `function` at `placement`, with the upstream gradients of the first run."""
+        return run(
+            self.call, function, placement, backward=self.backward, like=self.first, outputs=self._outputs
+        )
 
-    def results(self, done: Run) -> Tensors:
+    def results(self, done: CallRun) -> Tensors:
         return done.gradients if self.backward else done.outputs
 
-    def compare(self, actual: Run, view: View) -> list[Comparison]:
-        ours, theirs = view(actual), view(self.first)
-        if ours.keys() != theirs.keys():
-            return [Comparison("results", "", (), layout_problems(ours, theirs), ratio=torch.inf)]
+    def compare(self, actual: CallRun, view: View) -> list[TensorComparison]:
+        """Compares the tensors that `view` picks from the device's run with the CPU's."""
+        on_device, on_cpu = view(actual), view(self.first)
+        if on_device.keys() != on_cpu.keys():
+            return [TensorComparison("results", "", (), layout_problems(on_device, on_cpu), ratio=torch.inf)]
         return [
             compare(
                 name,
-                ours[name],
-                theirs[name],
+                on_device[name],
+                on_cpu[name],
                 partial(self._reference, view, name),
-                self._movements(view, name),
+                self._sensitivities(view, name),
                 self.call.tolerance,
             )
-            for name in theirs
+            for name in on_cpu
         ]
 
     def _reference(self, view: View, name: str) -> Tensor | None:
-        return view(self._wide).get(name) if self._wide else None
+        return view(self._float64_run).get(name) if self._float64_run else None
 
-    def _movements(self, view: View, name: str) -> Iterator[Tensor]:
+    def _sensitivities(self, view: View, name: str) -> Iterator[Tensor]:
         precise, dtype = self._reference(view, name), view(self.first)[name].dtype
         if precise is None:
             return
-        # A float32 gradient that passes through half-precision tensors is no better than they are.
-        sources = [*self.call.tensors().values(), *self.first.upstream] if self.backward else []
-        coarsest = max(map(rounding_unit, [dtype, *(each.dtype for each in sources if is_inexact(each))]))
+        # A gradient that passes through half-precision tensors is only as precise as they are.
+        dtypes = [dtype]
+        if self.backward:
+            sources = [*self.call.tensors().values(), *self.first.upstream]
+            dtypes += [each.dtype for each in sources if is_inexact(each)]
+        coarsest = max(map(rounding_unit, dtypes))
 
-        def nudged(trial: int, size: float) -> Tensor:
-            done = self._nudged_run(trial, size)
+        def perturbed(trial: int, size: float) -> Tensor:
+            done = self._perturbed_run(trial, size)
             result = view(done).get(name, precise) if done else precise
             return result if result.shape == precise.shape else precise
 
         for trial in range(_TRIALS):
-            yield movement(partial(nudged, trial), precise, coarsest) * coarsest / rounding_unit(dtype)
+            yield sensitivity(partial(perturbed, trial), precise, coarsest) * coarsest / rounding_unit(dtype)
 
-    def _nudged_run(self, trial: int, size: float) -> Run | None:
-        if (trial, size) not in self._nudged:
-            nudges = Nudges(trial, size)
-            # Nudging every step breaks a backward that finds the maximum by equality, so some trials do not.
-            with nudges if trial % 3 else contextlib.nullcontext():
-                self._nudged[trial, size] = self._try(Side(wide=True, nudge=nudges))
-        return self._nudged[trial, size]
+    def _perturbed_run(self, trial: int, size: float) -> CallRun | None:
+        if (trial, size) not in self._perturbed:
+            perturbation = Perturbation(trial, size)
+            # Every third trial perturbs only the inputs. Perturbing each step breaks a backward pass that
+            # finds the maximum by equality.
+            with perturbation if trial % 3 else contextlib.nullcontext():
+                self._perturbed[trial, size] = self._try(Placement(float64=True, perturb=perturbation))
+        return self._perturbed[trial, size]
 
     @cached_property
-    def _wide(self) -> Run | None:
-        return self._try(Side(wide=True))
+    def _float64_run(self) -> CallRun | None:
+        return self._try(Placement(float64=True))
 
-    def _try(self, side: Side) -> Run | None:
+    def _try(self, placement: Placement) -> CallRun | None:
         try:
-            return self.run(self.function, side)
-        except Exception:  # the CPU's result at the tested dtype is then the only reference
+            return self.run(self.function, placement)
+        except Exception:  # The CPU's result at the tested dtype is then the only reference.
             return None
 
 
 def at_precision(dtype: torch.dtype, real: torch.dtype | None) -> torch.dtype:
+    """Returns the real or complex dtype with the precision of `real`. Other dtypes do not change."""
     if real is None or not (dtype.is_floating_point or dtype.is_complex):
         return dtype
     return real.to_complex() if dtype.is_complex else real
 
 
 def layout_problems(actual: Tensors, cpu: Tensors) -> str:
+    """Describes how the names, shapes or dtypes of two sets of tensors differ, or returns ""."""
     if actual.keys() != cpu.keys():
-        return f"the device gives {list(actual)}, and the CPU {list(cpu)}"
+        return f"the device gives {list(actual)}, but the CPU gives {list(cpu)}"
     problems = ((name, layout_problem(actual[name], cpu[name])) for name in cpu)
     return "\n".join(f"{name}: {problem}" for name, problem in problems if problem)

@@ -1,23 +1,69 @@
-"""Explains a failed check, and writes a script that shows it again with torch alone."""
+"""Explains a failed check, and writes a script that reproduces it with only torch."""
 
 import base64
 import contextlib
 import io
+import math
+import re
 import textwrap
 import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, resolve_name
 
-from nightrig.parity import modes
-from nightrig.parity.calls import Call, OnCpu, Side, named_tensors
-from nightrig.parity.findings import Finding, Status
+from nightrig.parity import modes, settings
+from nightrig.parity.calls import (
+    Call,
+    OnCpu,
+    Placement,
+    differentiable,
+    fetch,
+    named_tensors,
+    random_like,
+    returned,
+)
+from nightrig.parity.findings import ParityResult, ParityStatus
 from nightrig.parity.rule import dtype_name
-from nightrig.parity.runs import differentiable, random_like, returned
-from nightrig.parity.transcript import Transcript
 
-_MOST_BYTES = 32 << 20
+_HEADLINES = {
+    ParityStatus.WRONG: "wrong result",
+    ParityStatus.ERROR: "error",
+    ParityStatus.UNSUPPORTED: "unsupported call",
+    ParityStatus.INCOMPARABLE: "nothing to compare",
+}
+
+
+@dataclass(frozen=True)
+class CheckedCall:
+    """A call together with its result and the way it was run."""
+
+    call: Call
+    finding: ParityResult
+    device: str
+    backward: bool
+    mode: str = modes.EAGER
+
+    def explain(self, label: str) -> str:
+        """Saves a reproducer named after `label`, and returns the message for the failed test."""
+        headline = f"{_HEADLINES[self.finding.status]} on {self.device}"
+        lines = [
+            f"{headline} in {self.call.name}: {self.finding.message}",
+            f"call: {describe_call(self.call)}",
+        ]
+        if script := reproducer(self):
+            path = settings.artifacts() / f"repro-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:200]}.py"
+            path.write_text(script, encoding="utf-8")
+            # A job's folder is moved after the run, so give the path relative to the job's log.
+            shown = f"artifacts/{path.name}" if path.parent.name == "artifacts" else path
+            lines.append(f"reproduce: python {shown}")
+        return "\n".join(lines)
+
+
+_MAX_BYTES = 32 << 20
 _SHOWN_ELEMENTS = 12
 _SCRIPT = """\
 {heading}
@@ -78,6 +124,7 @@ results = dict(zip(leaves, gradients))"""
 
 
 def describe_call(call: Call) -> str:
+    """Returns the call on one line, with each tensor's dtype and shape, and the values of small ones."""
     arguments = [*map(_brief, call.args), *(f"{key}={_brief(each)}" for key, each in call.kwargs.items())]
     return f"{call.name}({', '.join(arguments)})"
 
@@ -100,13 +147,13 @@ def _brief(value: Any) -> str:
     return f"{text} {{{', '.join(shown)}}}"
 
 
-def reproducer(
-    call: Call, finding: Finding, device: str, *, backward: bool = False, mode: str = modes.EAGER
-) -> str | None:
-    """A script for a failed `check_call` with the same arguments, which runs the call once more.
+def reproducer(checked: CheckedCall) -> str | None:
+    """Returns a script that reproduces a failed check. To write it, the call is run once more.
 
-    None if no fixed values can show the failure, as with a random result, or if they take over 32 MiB.
+    Returns None if fixed values cannot show the failure, as with a random result, or if they exceed 32 MiB.
     """
+    call, finding, device = checked.call, checked.finding, checked.device
+    backward, mode = checked.backward, checked.mode
     wanted = {
         each.name: (
             each.expected,
@@ -116,52 +163,133 @@ def reproducer(
         for each in finding.comparisons
         if each.expected is not None
     }
-    if not wanted and finding.status is not Status.ERROR:
+    if not wanted and finding.status is not ParityStatus.ERROR:
         return None
     try:
-        args, kwargs = Side(device).arguments(call, gradients=backward)
-    except Exception:  # the device takes no tensors any more
+        args, kwargs = Placement(device).arguments(call, gradients=backward)
+    except Exception:  # The device no longer accepts tensors.
         return None
     placed = dict(named_tensors(args, kwargs))
     originals = call.tensors()
-    names = list({id(tensor): name for name, tensor in reversed(placed.items())}.values())[::-1]
-    transcript = Transcript([placed[name] for name in names], device)
-    ends: list[Tensor] = []
+    first_names: dict[int, str] = {}  # A tensor that is passed twice is saved once.
+    for name, tensor in placed.items():
+        first_names.setdefault(id(tensor), name)
+    names = list(first_names.values())
+    tracer = SourceTracer([placed[name] for name in names], device)
+    differentiated: list[Tensor] = []
     results = {f"{name} after the call": tensor for name, tensor in placed.items()}
     with contextlib.suppress(Exception), warnings.catch_warnings(), torch.set_grad_enabled(backward):
         warnings.simplefilter("ignore")
-        with transcript:
+        with tracer:
             result = call.function(*args, **kwargs)
-            ends = differentiable(call, result) if backward else []
+            differentiated = differentiable(call, result) if backward else []
         results |= returned(result)
     function = "call" if mode == modes.EAGER else f"torch.compile(call, backend={modes.backend_of(mode)!r})"
     if backward:
         leaves = {
-            f"gradient of {name}": transcript.parameters.index(transcript.source(tensor))
+            f"gradient of {name}": tracer.parameters.index(tracer.source(tensor))
             for name, tensor in placed.items()
             if tensor.requires_grad
         }
-        execution, ending = _BACKWARD.format(function=function, leaves=leaves), transcript.source(ends)
+        execution = _BACKWARD.format(function=function, leaves=leaves)
+        ending = tracer.source(differentiated)
     else:
-        pairs = (f"{name!r}: {transcript.source(results[name])}" for name in wanted if name in results)
+        pairs = (f"{name!r}: {tracer.source(results[name])}" for name in wanted if name in results)
         execution, ending = _FORWARD.format(function=function), f"{{{', '.join(pairs)}}}"
     saved = {
         "inputs": [(originals[name].detach(), placed[name].device.type != "cpu") for name in names],
-        "constants": transcript.constants,
-        "upstream": list(call.upstream or random_like(ends)),
+        "constants": tracer.constants,
+        "upstream": list(call.upstream or random_like(differentiated)),
         "wanted": wanted,
     }
     data = io.BytesIO()
     torch.save(saved, data)
-    if data.tell() > _MOST_BYTES:
+    if data.tell() > _MAX_BYTES:
         return None
     return _SCRIPT.format(
         heading="\n".join(
             f"# {line}" for line in (*describe_call(call).splitlines(), *finding.message.splitlines())
         ),
         device=device,
-        parameters=", ".join(transcript.parameters),
-        body=textwrap.indent("\n".join([*transcript.lines, f"return {ending}"]), "    "),
+        parameters=", ".join(tracer.parameters),
+        body=textwrap.indent("\n".join([*tracer.lines, f"return {ending}"]), "    "),
         data=base64.b64encode(data.getvalue()).decode(),
         execution=execution,
     )
+
+
+class SourceTracer(TorchFunctionMode):
+    """Records the torch calls that a function makes, as lines of Python source.
+
+    The lines use the names `device` and `constants`, which lists the tensors that are neither inputs nor
+    results of a call.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], device: str) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self.constants: list[tuple[Tensor, bool]] = []
+        """Each with whether it was on the device."""
+        self._device_type = torch.device(device).type
+        self._names: dict[int, str] = {}
+        self._alive: list[Tensor] = []  # An id is unique only while its object is alive.
+        self.parameters = [self._name(tensor) for tensor in inputs]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        arguments = [*map(self.source, args), *(f"{key}={self.source(each)}" for key, each in kwargs.items())]
+        self.lines.append(f"{_path(func)}({', '.join(arguments)})")
+        result = func(*args, **kwargs)
+        several = isinstance(result, (list, tuple)) and any(isinstance(each, Tensor) for each in result)
+        if isinstance(result, Tensor):
+            self.lines[-1] = f"{self._name(result)} = {self.lines[-1]}"
+        elif several:
+            names = (self._name(each) if isinstance(each, Tensor) else "_" for each in result)
+            self.lines[-1] = f"[{', '.join(names)}] = {self.lines[-1]}"
+        # A query such as `shape` needs no line, because later lines contain its answer.
+        elif result is not None:
+            self.lines.pop()
+        return result
+
+    def source(self, value: Any) -> str:
+        """Returns a Python expression for `value`."""
+        if isinstance(value, Tensor):
+            if id(value) not in self._names:
+                self._names[id(value)] = f"constants[{len(self.constants)}]"
+                self._alive.append(value)
+                self.constants.append((fetch(value), value.device.type != "cpu"))
+            return self._names[id(value)]
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.source, value))}]"
+        if isinstance(value, tuple):
+            items = ", ".join(map(self.source, value))
+            return f"({items},)" if len(value) == 1 else f"({items})"
+        if isinstance(value, slice):
+            return f"slice{self.source((value.start, value.stop, value.step))}"
+        if isinstance(value, torch.device):
+            return "device" if value.type == self._device_type else repr(str(value))
+        if isinstance(value, float):
+            return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
+        return repr(value)
+
+    def _name(self, tensor: Tensor) -> str:
+        self._alive.append(tensor)
+        return self._names.setdefault(id(tensor), f"t{len(self._names)}")
+
+
+def _path(function: Callable[..., Any]) -> str:
+    """Returns the dotted name by which a script can call `function`."""
+    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return f"torch.ops.{function}"
+    if public := resolve_name(function):
+        return str(public)
+    owner = function.__qualname__.partition(".")[0]
+    if owner in ("Tensor", "TensorBase"):
+        return f"torch.Tensor.{function.__name__}"
+    return f"{'torch._VF' if owner == '_VariableFunctionsClass' else function.__module__}.{function.__name__}"

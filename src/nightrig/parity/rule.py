@@ -1,4 +1,4 @@
-"""The one rule by which a device's tensor is right or wrong. docs/parity.md gives the reasons."""
+"""The rule that decides whether a device's tensor is right. docs/parity.md gives the reasons."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -9,29 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightrig.parity.findings import Comparison
+from nightrig.parity.findings import TensorComparison
 
 Array = np.ndarray[Any, Any]
 
 CPU_ERRORS = 4.0
-"""The device may be this many times as far from the reference as the CPU is..."""
+"""The allowed error includes this many times the CPU's own distance from the reference."""
 ROUNDINGS = 2.0
-"""...plus this many roundings of the largest value, plus what rounding each step does to the result."""
-OWN_MOVEMENTS = 3.0
-"""That is measured for each element, and allowed this many times, up to the tensor's largest."""
+"""It also includes this many roundings of the largest value."""
+SENSITIVITY_FACTOR = 3.0
+"""It also includes this many times the element's sensitivity to rounding, up to the tensor's largest."""
 FULL_PRECISION_SLACK = 6.0
-"""A factor on each rounding. Half precision has none: its kernels compute in float32 and round once."""
+"""Multiplies each rounding, except in half precision, whose kernels compute in float32 and round once."""
 SMALL_SLACK = 256.0
-"""The same sum, taken over a tensor's smaller elements alone, holds for them with this factor..."""
+"""An element must also be within this many times the allowed error of the elements no larger than it."""
 SMALL_HALF_SLACK = 4.0
-"""...or this in half precision, where what cancels inside a kernel does so in float32."""
-BLIND_SLACK = 4.0
-"""A factor for when no higher precision shows the CPU's own error, as in float64."""
+"""Replaces SMALL_SLACK in half precision, where cancellation inside a kernel happens in float32."""
+NO_REFERENCE_SLACK = 4.0
+"""Multiplies the allowed error when no higher precision can show the CPU's error, as in float64."""
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Replaces the rule: each element within `atol + rtol * |expected|` of the CPU or the reference."""
+    """A fixed tolerance that replaces the rule: `atol + rtol * |expected|` from the CPU or the reference."""
 
     rtol: float = 0.0
     atol: float = 0.0
@@ -46,45 +46,47 @@ def compare(
     actual: Tensor,
     cpu: Tensor,
     reference: Callable[[], Tensor | None],
-    movements: Iterable[Tensor] = (),
+    sensitivities: Iterable[Tensor] = (),
     tolerance: Tolerance | None = None,
-) -> Comparison:
-    """Judge `actual`, the device's result copied to the CPU, beside the CPU's result at the same dtype.
+) -> TensorComparison:
+    """Compares `actual`, the device's result copied to the CPU, with the CPU's result at the same dtype.
 
-    `reference` gives the result at higher precision. `movements` are trials of how far each element moves
-    per unit of random relative error in the computation. Each is asked for only if the verdict needs it.
+    `reference` returns the result at higher precision. Each of `sensitivities` is one trial of how far the
+    elements move per unit of random relative error. Both are evaluated only if the verdict needs them.
     """
-    right = Comparison(name, dtype_name(actual.dtype), tuple(actual.shape))
+    passed = TensorComparison(name, dtype_name(actual.dtype), tuple(actual.shape))
     if problem := layout_problem(actual, cpu):
-        return replace(right, problem=problem, ratio=np.inf, expected=cpu)
+        return replace(passed, problem=problem, ratio=np.inf, expected=cpu)
     if is_equal(actual, cpu):
-        return right
+        return passed
     precise = reference()
     if precise is None or precise.shape != cpu.shape or precise.is_complex() != cpu.is_complex():
         precise = cpu
     if not is_inexact(cpu):
-        return _compare_exactly(right, actual, cpu, precise)
+        return _compare_exactly(passed, actual, cpu, precise)
     with np.errstate(all="ignore"):
         errors = _Errors(actual, cpu, precise)
-        allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(movements)
-        return errors.verdict(right, allowed)
+        allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(sensitivities)
+        return errors.verdict(passed, allowed)
 
 
 def layout_problem(actual: Tensor, cpu: Tensor) -> str:
+    """Describes how two tensors differ in shape or dtype, or returns ""."""
     if actual.shape != cpu.shape:
-        return f"the shape is {list(actual.shape)}, and {list(cpu.shape)} on the CPU"
+        return f"the shape is {list(actual.shape)}, but {list(cpu.shape)} on the CPU"
     if actual.dtype != cpu.dtype:
-        return f"the dtype is {dtype_name(actual.dtype)}, and {dtype_name(cpu.dtype)} on the CPU"
+        return f"the dtype is {dtype_name(actual.dtype)}, but {dtype_name(cpu.dtype)} on the CPU"
     return ""
 
 
 def is_equal(left: Tensor, right: Tensor) -> bool:
-    if left.dtype == torch.complex32:  # which torch.equal does not take
+    if left.dtype == torch.complex32:  # torch.equal does not accept this dtype.
         return torch.equal(left.to(torch.complex64), right.to(torch.complex64))
     return torch.equal(left, right)
 
 
 def rounding_unit(dtype: torch.dtype) -> float:
+    """Returns the relative error that the rule allows for one rounding in `dtype`."""
     info = torch.finfo(dtype)
     return info.eps * (FULL_PRECISION_SLACK if info.eps < 1e-6 else 1.0)
 
@@ -98,21 +100,26 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def widest(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+    """Returns the 64-bit form of a floating-point or complex dtype. Other dtypes do not change."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
 
 
-def _compare_exactly(right: Comparison, actual: Tensor, cpu: Tensor, precise: Tensor) -> Comparison:
+def _compare_exactly(
+    passed: TensorComparison, actual: Tensor, cpu: Tensor, precise: Tensor
+) -> TensorComparison:
     # `half > 0.1` has two right answers: the scalar may be rounded to half first, or not.
     wrong = (actual != cpu) & (actual != precise)
     if not wrong.any():
-        return right
+        return passed
     count, first = int(wrong.sum()), tuple(wrong.nonzero()[0].tolist())
     problem = (
         f"{count} of {cpu.numel()} elements differ; the first, at {list(first)}, "
-        f"is {actual[first].item()}, and {cpu[first].item()} on the CPU"
+        f"is {actual[first].item()}, but {cpu[first].item()} on the CPU"
     )
     error = float((actual.double() - cpu.double()).abs().max())
-    return replace(right, problem=problem, error=error, ratio=np.inf, wrong_elements=count, expected=cpu)
+    return replace(passed, problem=problem, error=error, ratio=np.inf, wrong_elements=count, expected=cpu)
 
 
 def _flat(tensor: Tensor) -> Array:
@@ -120,28 +127,28 @@ def _flat(tensor: Tensor) -> Array:
 
 
 class _Errors:
-    """Each element's distance from the reference. A misplaced NaN or infinity is infinitely far."""
+    """Holds each element's distance from the reference. For a misplaced NaN or infinity it is infinite."""
 
     def __init__(self, actual: Tensor, cpu: Tensor, precise: Tensor) -> None:
         self.info = torch.finfo(cpu.dtype)
         self.unit = rounding_unit(cpu.dtype)
         self.small_slack = SMALL_SLACK if self.unit > self.info.eps else SMALL_HALF_SLACK
-        if precise is cpu:  # with no reference, nothing tells which small elements come of cancellation
+        if precise is cpu:  # Without a reference, we cannot tell which small elements come from cancellation.
             self.small_slack = np.inf
-        self.slack = BLIND_SLACK if precise.dtype == cpu.dtype else 1.0
+        self.slack = NO_REFERENCE_SLACK if precise.dtype == cpu.dtype else 1.0
         self.actual, self.cpu, self.precise = _flat(actual), _flat(cpu), _flat(precise)
         self.size = np.abs(self.precise)
         self.error = np.abs(self.actual - self.precise)
         self.cpu_error = np.abs(self.cpu - self.precise)
         if not np.isfinite(self.error + self.cpu_error).all():
-            self._settle_non_finite(_flat(precise.to(cpu.dtype)))
+            self._handle_non_finite(_flat(precise.to(cpu.dtype)))
 
-    def _settle_non_finite(self, rounded: Array) -> None:
+    def _handle_non_finite(self, rounded: Array) -> None:
         agreed = ~np.isfinite(self.actual) & (_same(self.actual, self.cpu) | _same(self.actual, rounded))
         self.precise = np.where(np.isfinite(rounded), self.precise, self.cpu)
-        # Overflow is one more rounding: next to the largest number, infinity is no further off than that.
-        brink = np.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.unit)
-        agreed |= brink & (self.actual == self.precise * np.inf)
+        # A value within rounding of the largest finite number may overflow to infinity.
+        near_overflow = np.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.unit)
+        agreed |= near_overflow & (self.actual == self.precise * np.inf)
         self.size = _finite(np.abs(self.precise), 0.0)
         self.cpu_error = _finite(np.abs(self.cpu - self.precise), 0.0)
         self.error = np.where(agreed, 0.0, _finite(np.abs(self.actual - self.precise), np.inf))
@@ -150,39 +157,42 @@ class _Errors:
         allowed: Array = tolerance.atol + tolerance.rtol * self.size
         return np.where(np.abs(self.actual - self.cpu) <= allowed, np.maximum(allowed, self.error), allowed)
 
-    def allowed(self, movements: Iterable[Tensor]) -> Array:
-        """Each further measure can only raise the allowance, so the first that suffices is returned."""
+    def allowed(self, sensitivities: Iterable[Tensor]) -> Array:
+        """Returns each element's allowed error.
+
+        Each further measurement can only raise it, so this stops as soon as all the elements pass.
+        """
         # The last term lets a device flush subnormal numbers to zero.
         allowed: Array = CPU_ERRORS * self.cpu_error + ROUNDINGS * self.unit * self.size + self.info.tiny
         if (self.error <= allowed).all():
             return allowed
         order = np.argsort(self.size)
 
-        def most_up_to_size(values: Array) -> Array:
+        def max_among_smaller(values: Array) -> Array:
             most = np.empty_like(values)
             most[order] = np.maximum.accumulate(values[order])
             return most
 
-        base = CPU_ERRORS * most_up_to_size(self.cpu_error) + ROUNDINGS * self.unit * self.size
-        # A fair formula such as `1 - sigmoid(x)` loses what lies below the last bit of that 1.
+        base = CPU_ERRORS * max_among_smaller(self.cpu_error) + ROUNDINGS * self.unit * self.size
+        # A valid formula such as `1 - sigmoid(x)` loses everything below the last bit of the 1.
         lost = ROUNDINGS * min(self.info.eps, torch.finfo(torch.float32).eps) * min(1.0, self.size.max())
         moved = np.zeros_like(base)
-        for each in itertools.chain([moved], map(_flat, movements)):
+        for each in itertools.chain([moved], map(_flat, sensitivities)):
             moved = np.maximum(moved, self.unit * each)
-            whole = self.slack * (base.max() + np.minimum(moved.max(), OWN_MOVEMENTS * moved))
-            small = self.small_slack * (self.slack * (base + most_up_to_size(moved)) + self.info.tiny)
-            # Other algorithms (FFT, Winograd, a pivoted solve) leave dust where the CPU has an exact zero.
+            whole = self.slack * (base.max() + np.minimum(moved.max(), SENSITIVITY_FACTOR * moved))
+            small = self.small_slack * (self.slack * (base + max_among_smaller(moved)) + self.info.tiny)
+            # Other algorithms (FFT, Winograd, a pivoted solve) give tiny values where the CPU gives 0.
             small = np.where(self.size == 0, np.inf, small + lost + self.info.eps * whole)
             allowed = np.minimum(small, whole + self.info.tiny)
             if (self.error <= allowed).all():
                 break
         return allowed
 
-    def verdict(self, right: Comparison, allowed: Array) -> Comparison:
+    def verdict(self, passed: TensorComparison, allowed: Array) -> TensorComparison:
         ratios = np.where(self.error == 0, 0.0, self.error / allowed)
         worst = int(ratios.argmax())
         figures = replace(
-            right,
+            passed,
             error=float(self.error.max()),
             cpu_error=float(self.cpu_error.max()),
             ratio=float(ratios[worst]),
@@ -190,7 +200,7 @@ class _Errors:
         if figures.ratio <= 1:
             return figures
         count = int((ratios > 1).sum())
-        position = [int(index) for index in np.unravel_index(worst, right.shape)]
+        position = [int(index) for index in np.unravel_index(worst, passed.shape)]
         problem = (
             f"{count} of {ratios.size} elements are wrong; the worst, at {position}, is "
             f"{self.actual[worst]:.9g} (CPU {self.cpu[worst]:.9g}, reference {self.precise[worst]:.12g}): "
@@ -202,8 +212,8 @@ class _Errors:
             figures,
             problem=problem,
             wrong_elements=count,
-            expected=torch.from_numpy(expected).reshape(right.shape),
-            allowed=torch.from_numpy(allowed).reshape(right.shape),
+            expected=torch.from_numpy(expected).reshape(passed.shape),
+            allowed=torch.from_numpy(allowed).reshape(passed.shape),
         )
 
 
@@ -212,7 +222,7 @@ def _finite(values: Array, otherwise: float) -> Array:
 
 
 def _same(left: Array, right: Array) -> Array:
-    """Of non-finite values. Libraries differ on which parts of a complex infinity are NaN."""
+    """Returns where non-finite values agree. Libraries differ on which part of a complex infinity is NaN."""
     if np.iscomplexobj(left):
         return ~np.isfinite(right)
     return (left == right) | (np.isnan(left) & np.isnan(right))  # type: ignore[no-any-return]

@@ -1,17 +1,18 @@
-"""Settings, which come from the environment so that a suite's `env` and a shell give them alike."""
+"""Reads the checks' settings from environment variables, and writes tables to the artifacts folder."""
 
+import json
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 
 class SettingError(ValueError):
-    pass
+    """An environment variable has an invalid value."""
 
 
 def device() -> str:
-    """The device under test. It is the CPU only when the CPU is named."""
+    """Returns the device under test. It is the CPU only if NIGHTRIG_DEVICE says so."""
     import torch
 
     if name := os.environ.get("NIGHTRIG_DEVICE", "").strip():
@@ -27,11 +28,12 @@ def device() -> str:
 
 
 def seed(purpose: str = "") -> int:
-    """Each purpose has its own seed, so that a test draws the same inputs whichever others run."""
+    """Returns the seed for `purpose`, so that a test draws the same inputs whichever other tests run."""
     return zlib.crc32(purpose.encode(), number("NIGHTRIG_SEED", 0, least=0) % 2**32)
 
 
 def artifacts() -> Path:
+    """Creates and returns the folder for reproducers and tables."""
     folder = Path(os.environ.get("NIGHTRIG_ARTIFACTS") or "parity-artifacts")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -45,9 +47,21 @@ def number(variable: str, default: int, least: int = 1) -> int:
 
 
 def words(variable: str, choices: Collection[str] = ()) -> tuple[str, ...]:
-    """A list, separated by commas or spaces; empty if the variable is."""
+    """Returns the distinct words of a variable, which are separated by commas or spaces."""
     given = tuple(dict.fromkeys(os.environ.get(variable, "").replace(",", " ").split()))
     for word in given:
         if choices and word not in choices:
             raise SettingError(f"{variable}: {word!r} is not one of {', '.join(choices)}")
     return given
+
+
+def write_table(file_stem: str, title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Writes a table for the job's report, in one write, so that a crash leaves the old or the new table.
+
+    It overwrites the file in place, because the sweep calls it twice per test, and ext4 waits for the disk
+    when a file is replaced or truncated.
+    """
+    data = json.dumps({"title": title, "columns": columns, "rows": list(rows)}).encode()
+    path = artifacts() / f"{file_stem}.table.json"
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+        file.write(data.ljust(os.fstat(file.fileno()).st_size))

@@ -1,4 +1,4 @@
-"""Applies the selection to the module tests, and refuses a device that runs nothing."""
+"""Applies the selection to the module tests, and provides the `device` fixture."""
 
 from pathlib import Path
 
@@ -7,17 +7,17 @@ import torch
 
 from nightrig.parity import settings
 from nightrig.parity.calls import Call
-from nightrig.parity.check import check_call
-from nightrig.parity.findings import Status
-from nightrig.parity.sweep.operators import all_operators
-from nightrig.parity.sweep.selection import Selection
+from nightrig.parity.checking import check_call
+from nightrig.parity.checks.operators import all_operators
+from nightrig.parity.checks.sweep import SweepSelection
+from nightrig.parity.findings import ParityStatus
 
 _MODULES = Path(__file__).with_name("test_modules.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    selection = Selection()
+    selection = SweepSelection()
     ours = [item for item in items if isinstance(item, pytest.Function) and item.path == _MODULES]
     names = {item: f"module.{item.originalname.removeprefix('test_')}" for item in ours}
     if ours and (unmatched := selection.unmatched([*all_operators(), *names.values()])):
@@ -35,7 +35,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 @pytest.fixture(scope="session")
 def device() -> str:
-    """An unsupported operator is skipped, so a device that declines everything has to fail here."""
+    """Returns the device under test, and fails if it cannot do basic arithmetic.
+
+    Unsupported operators are skipped, so without this a device that supports nothing would pass.
+    """
     try:
         name = settings.device()
     except settings.SettingError as error:
@@ -46,7 +49,7 @@ def device() -> str:
             check_call(Call("basic", each, (square, square)), name)
             for each in (torch.add, torch.mul, torch.mm)
         ]
-        if any(finding.status in (Status.PASSED, Status.WRONG) for finding in basics):
+        if any(finding.status in (ParityStatus.PASSED, ParityStatus.WRONG) for finding in basics):
             return name
         problem = f"{name} can neither add nor multiply: {basics[0].message}"
     pytest.fail(problem, pytrace=False)

@@ -1,4 +1,4 @@
-"""The common nn modules, with random sizes and options."""
+"""Checks the common nn modules, with random sizes and options."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nightrig.parity.autotests import autotest
-from nightrig.parity.generators import Generator, constant, integer, module, nothing, oneof, real, tensor
+from nightrig.parity import autotest, constant, integer, module, nothing, oneof, real, tensor
+from nightrig.parity.autotests import Generator
 
 floats = partial(autotest, dtypes=(torch.float32, torch.float16, torch.bfloat16))
 

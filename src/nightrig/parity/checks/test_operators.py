@@ -1,4 +1,4 @@
-"""Every selected operator, dtype, check and mode, as one test each."""
+"""Makes one test for each selected operator, dtype, check and mode."""
 
 import sys
 
@@ -6,13 +6,11 @@ import pytest
 import torch
 
 from nightrig.parity import backend, settings
-from nightrig.parity.failures import Checked
-from nightrig.parity.findings import Status
-from nightrig.parity.sweep.cells import run_cell
-from nightrig.parity.sweep.selection import Cell, Selection
-from nightrig.parity.sweep.support import SupportTables
+from nightrig.parity.checks.sweep import SupportTables, SweepCell, SweepSelection, run_cell
+from nightrig.parity.findings import ParityStatus
+from nightrig.parity.reproducer import CheckedCall
 
-_SELECTION = Selection()
+_SELECTION = SweepSelection()
 _TABLES = SupportTables(_SELECTION)
 _CELLS = list(_SELECTION.cells())
 _UNSUPPORTED_FAILS = "fail" in settings.words("NIGHTRIG_PARITY_UNSUPPORTED", ("skip", "fail"))
@@ -21,35 +19,39 @@ __test__ = bool(_CELLS)
 
 
 @pytest.mark.parametrize("cell", _CELLS, ids=str)
-def test_operator(cell: Cell, device: str, capfd: pytest.CaptureFixture[str]) -> None:
-    _TABLES.set(cell, "crashed")  # stands if this process does not get to replace it
+def test_operator(cell: SweepCell, device: str, capfd: pytest.CaptureFixture[str]) -> None:
+    _TABLES.set(cell, "crashed")  # This stays in the table if the process dies during the test.
     results = []
     for checked in run_cell(cell, device):
         results.append(checked)
         if checked.finding.failed:
             break
-    said = capfd.readouterr().err  # torch_npu tells of a fallback here, not in a Python warning
-    sys.stderr.write(said)
-    fallbacks = {*backend.fallbacks_in(said), *(text for each in results for text in each.finding.fallbacks)}
+    messages = capfd.readouterr().err  # torch_npu reports a fallback here, not as a Python warning.
+    sys.stderr.write(messages)
+    fallbacks = {
+        *backend.fallbacks_in(messages),
+        *(text for each in results for text in each.finding.fallbacks),
+    }
     if fallbacks:
         _TABLES.note_fallbacks(cell, sorted(fallbacks))
     if not results:
-        _TABLES.set(cell, Status.INCOMPARABLE.value)
+        _TABLES.set(cell, ParityStatus.INCOMPARABLE.value)
         pytest.skip("not comparable: OpInfo has no sample")
-    worst = max(results, key=lambda each: each.finding.status.concern)
-    _TABLES.set(cell, _summary(worst, results) + " (CPU fallback)" * bool(fallbacks))
-    if worst.finding.failed or (worst.finding.status is Status.UNSUPPORTED and _is_required(cell)):
+    worst = max(results, key=lambda each: each.finding.status.severity)
+    summary = _summary(worst, results)
+    _TABLES.set(cell, f"{summary} (CPU fallback)" if fallbacks else summary)
+    if worst.finding.failed or (worst.finding.status is ParityStatus.UNSUPPORTED and _is_required(cell)):
         pytest.fail(worst.explain(str(cell)), pytrace=False)
-    if worst.finding.status is not Status.PASSED:
-        pytest.skip(f"{_summary(worst, results)}: {worst.finding.message}")
+    if worst.finding.status is not ParityStatus.PASSED:
+        pytest.skip(f"{summary}: {worst.finding.message}")
 
 
-def _summary(worst: Checked, results: list[Checked]) -> str:
+def _summary(worst: CheckedCall, results: list[CheckedCall]) -> str:
     statuses = {each.finding.status for each in results}
-    partly = worst.finding.status is Status.UNSUPPORTED and Status.PASSED in statuses
+    partly = worst.finding.status is ParityStatus.UNSUPPORTED and ParityStatus.PASSED in statuses
     return "partly unsupported" if partly else worst.finding.status.value
 
 
-def _is_required(cell: Cell) -> bool:
-    """No model runs without the large cases in float32."""
+def _is_required(cell: SweepCell) -> bool:
+    """Returns True if an unsupported call fails this test. Every model needs the large float32 cases."""
     return _UNSUPPORTED_FAILS or (cell.operator.name.startswith("large.") and cell.dtype == torch.float32)

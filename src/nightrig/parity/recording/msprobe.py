@@ -9,16 +9,25 @@ from statistics import NormalDist
 from typing import Any
 
 from nightrig.parity.exits import UsageError
-from nightrig.parity.recording import calls
-from nightrig.parity.recording.calls import Call, Malformed, Named, Number, Recording, Tensor, expect, sizes
+from nightrig.parity.recording import recorded_calls
+from nightrig.parity.recording.recorded_calls import (
+    MalformedRecording,
+    NamedValue,
+    Number,
+    RecordedCall,
+    RecordedTensor,
+    Recording,
+    expect,
+    sizes,
+)
 
 NORMAL = [NormalDist().inv_cdf((step + 0.5) / 33) for step in range(33)]
-UNKNOWN = Named("opaque", "object that msprobe did not keep")
+UNKNOWN = NamedValue("opaque", "object that msprobe did not keep")
 
 
 def read(path: Path) -> Recording:
-    if path.stat().st_size > calls.MAX_BYTES:
-        raise UsageError(f"{path} exceeds {calls.MAX_BYTES >> 20} MiB; dump fewer steps")
+    if path.stat().st_size > recorded_calls.MAX_BYTES:
+        raise UsageError(f"{path} exceeds {recorded_calls.MAX_BYTES >> 20} MiB; dump fewer steps")
     data = path.read_bytes()
     try:
         dump = json.loads(data)
@@ -35,32 +44,34 @@ def read(path: Path) -> Recording:
         try:
             if key.endswith(".forward") and not key.startswith("Module."):
                 found += parse_calls(key.removesuffix(".forward"), dump["data"], tensors)
-        except (Malformed, OverflowError) as error:
+        except (MalformedRecording, OverflowError) as error:
             raise UsageError(f"{path}: {key}: {error}") from None
     if not found and dump["data"]:
         raise UsageError(f"{path} holds no API calls; dump with level L1 or mix")
     return Recording(tuple(found), hashlib.sha256(data).hexdigest())
 
 
-def parse_calls(name: str, data: dict[str, Any], tensors: Path) -> list[Call]:
-    """The forward call and, if gradients flowed through it, the same call with them."""
+def parse_calls(name: str, data: dict[str, Any], tensors: Path) -> list[RecordedCall]:
+    """Returns the forward call and, if the dump has its gradients, a second call for the backward pass."""
     forward = expect(data[f"{name}.forward"], dict, "the entry")
     backward = expect(data.get(f"{name}.backward", {}), dict, "its backward entry")
     op = name.rpartition(".")[0]
     args = parse(expect(forward.get("input_args", []), list, "input_args"), tensors)
-    # A positional dtype is dumped as {}. The output has it.
+    # msprobe dumps a positional dtype as {}, so take it from the output.
     match forward.get("output"):
         case [{"type": "torch.Tensor", "dtype": str(dtype)}]:
-            args = [Named("dtype", dtype.removeprefix("torch.")) if arg == UNKNOWN else arg for arg in args]
+            args = [
+                NamedValue("dtype", dtype.removeprefix("torch.")) if arg == UNKNOWN else arg for arg in args
+            ]
     kwargs = expect(forward.get("input_kwargs", {}), dict, "input_kwargs")
     upstream = parse(expect(backward.get("input", []), list, "backward input"), tensors)
-    call = Call(name, op, tuple(args), {key: parse(value, tensors) for key, value in kwargs.items()})
-    gradients = tuple(leaf for leaf in calls.leaves(upstream) if isinstance(leaf, Tensor))
+    call = RecordedCall(name, op, tuple(args), {key: parse(value, tensors) for key, value in kwargs.items()})
+    gradients = tuple(leaf for leaf in recorded_calls.leaves(upstream) if isinstance(leaf, RecordedTensor))
     return [call, replace(call, phase="backward", upstream=gradients)] if gradients else [call]
 
 
 def parse(value: Any, tensors: Path, depth: int = 0) -> Any:
-    calls.check_nesting(depth)
+    recorded_calls.check_nesting(depth)
     match value:
         case None:
             return None
@@ -75,24 +86,24 @@ def parse(value: Any, tensors: Path, depth: int = 0) -> Any:
         case {"type": "torch.Size", "value": shape}:
             return list(sizes(shape, "a size"))
         case {"type": "torch.dtype", "value": str(name)}:
-            return Named("dtype", name.removeprefix("torch."))
+            return NamedValue("dtype", name.removeprefix("torch."))
         case {"type": "torch.memory_format", "format": str(name)}:
-            return Named("memory_format", name.removeprefix("torch."))
+            return NamedValue("memory_format", name.removeprefix("torch."))
         case {"type": "torch.device", "value": str(name)}:
-            return Named("device", name.partition(":")[0])
+            return NamedValue("device", name.partition(":")[0])
         case {"type": str(), "value": int() | float() | str() as plain}:
             return plain
     return UNKNOWN
 
 
-def parse_tensor(entry: dict[str, Any], tensors: Path) -> Tensor:
-    tensor = Tensor(
+def parse_tensor(entry: dict[str, Any], tensors: Path) -> RecordedTensor:
+    tensor = RecordedTensor(
         dtype=expect(entry.get("dtype"), str, "dtype").removeprefix("torch."),
         shape=sizes(entry.get("shape"), "shape"),
         requires_grad=entry.get("requires_grad") is True,
     )
     if "data_name" in entry:
-        return replace(tensor, file=calls.file_in(tensors, entry["data_name"]))
+        return replace(tensor, file=recorded_calls.file_in(tensors, entry["data_name"]))
     low, high = (expect(entry.get(key), Number | None, key) for key in ("Min", "Max"))
     if low is None or high is None:  # Empty and complex tensors have no bounds.
         low, high = 0, 1
@@ -104,14 +115,20 @@ def parse_tensor(entry: dict[str, Any], tensors: Path) -> Tensor:
 
 
 def integer_quantiles(low: Number, high: Number) -> list[Number]:
-    """A negative minimum may be a marker such as `ignore_index`, with nothing valid between it and 0."""
+    """Returns quantiles between the bounds, but none between a negative minimum and 0.
+
+    A negative minimum may be a marker such as `ignore_index`.
+    """
     if low < 0 <= high:
         return [low, *(round(high * step / 7) for step in range(8))]
     return [low, high]
 
 
 def float_quantiles(entry: dict[str, Any], low: Number, high: Number, count: int) -> list[Number]:
-    """A normal distribution with the dumped mean and norm, cut off at the bounds; failing that, uniform."""
+    """Returns quantiles of a normal distribution with the dumped mean and norm, cut off at the bounds.
+
+    If the dump has no usable mean and norm, the distribution is uniform.
+    """
     if not (math.isfinite(low) and math.isfinite(high)):
         return masked_quantiles(entry, low, high)
     mean, norm = entry.get("Mean"), entry.get("Norm")
@@ -123,7 +140,10 @@ def float_quantiles(entry: dict[str, Any], low: Number, high: Number, count: int
 
 
 def masked_quantiles(entry: dict[str, Any], low: Number, high: Number) -> list[Number]:
-    """Where a bound is not finite, most dumps keep no finite one. Most of the values drawn are finite."""
+    """Returns mostly finite quantiles for a tensor with an infinite or NaN bound, such as a mask.
+
+    Most dumps have no finite bound for such a tensor, so one is made up.
+    """
     if low == high:
         return [low, high]
     bounds = (low, high, entry.get("Min_except_inf_nan"), entry.get("Max_except_inf_nan"))

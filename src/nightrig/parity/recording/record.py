@@ -6,21 +6,23 @@ import signal
 import subprocess
 from pathlib import Path
 
-from nightrig.parity.exits import ExitCode, InfrastructureError, UsageError, ending, say
-from nightrig.parity.recording import native
+from nightrig.parity.exits import CannotCheckError, ParityExitCode, UsageError, describe_exit, say
+from nightrig.parity.recording import formats
 
-STARTUP = Path(__file__).parent / "capture" / "startup"
+STARTUP = Path(__file__).parent / "startup"
 
 
-def record(command: list[str], folder: Path, budget: int) -> ExitCode:
-    """`budget` is the bytes of real tensors to keep; 0 keeps statistics only."""
+def record(command: list[str], folder: Path, budget: int) -> ParityExitCode:
+    """Runs `command` and records its calls in `folder`. `budget` is the bytes of real tensors to keep."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not an empty folder; remove it or choose another with --out")
     if shutil.which(command[0]) is None:
-        raise UsageError(f"cannot run {command[0]!r}; give a whole command, such as `-- python train.py`")
-    native.create(folder, tensors=budget > 0)
+        raise UsageError(
+            f"cannot run {command[0]!r}; give the complete command, such as `-- python train.py`"
+        )
+    formats.create_folder(folder, tensors=budget > 0)
     status = run(command, environment(folder, budget))
-    recording = native.read(folder)
+    recording = formats.read_folder(folder)
     if recording.calls:
         drawn = sum(any(tensor.quantiles for tensor in call.tensors()) for call in recording.calls)
         operators = len({call.op for call in recording.calls})
@@ -30,16 +32,16 @@ def record(command: list[str], folder: Path, budget: int) -> ExitCode:
         if recording.truncated:
             say("a process made more distinct calls than a recording holds; its later ones are missing")
     if status in (-signal.SIGINT, -signal.SIGTERM):
-        return ExitCode.CANCELLED
+        return ParityExitCode.CANCELLED
     if status != 0:
-        say(f"the program {ending(status)}")
-        return ExitCode.FAILED
+        say(f"the program {describe_exit(status)}")
+        return ParityExitCode.FAILED
     if not recording.calls:
-        raise InfrastructureError(
+        raise CannotCheckError(
             "no operator was recorded. The program must import torch in a Python that reads PYTHONPATH "
             "(no -I, -E or -S) and runs on this machine, outside any container that it starts."
         )
-    return ExitCode.PASS
+    return ParityExitCode.PASS
 
 
 def environment(folder: Path, budget: int) -> dict[str, str]:
@@ -53,7 +55,10 @@ def environment(folder: Path, budget: int) -> dict[str, str]:
 
 
 def run(command: list[str], env: dict[str, str]) -> int:
-    """Signals are the program's to handle: the terminal sends it Ctrl-C, and SIGTERM is passed on."""
+    """Runs the program and returns its status.
+
+    The terminal sends it Ctrl-C, and SIGTERM is passed on to it.
+    """
     program = subprocess.Popen(command, env=env)
     previous = {
         signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),

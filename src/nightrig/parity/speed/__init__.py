@@ -1,1 +1,1 @@
-"""Times models and operators beside a reference. See docs/speed.md."""
+"""Times models and operators, and compares them with a reference. See docs/speed.md."""

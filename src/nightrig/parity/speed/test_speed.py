@@ -1,11 +1,10 @@
-"""The `speed` suite: a test for each workload and direction."""
+"""The `speed` suite, which has one test for each workload and direction."""
 
 import pytest
 
-from nightrig.parity.speed.measure import DIRECTIONS, NoGradient, complaint, measure
-from nightrig.parity.speed.options import Options
+from nightrig.parity.speed.measure import DIRECTIONS, NoGradient, SpeedOptions, measure, slowdown_message
 
-OPTIONS = Options.from_environment()
+OPTIONS = SpeedOptions.from_environment()
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -15,5 +14,5 @@ def test_speed(workload: str, direction: str) -> None:
         row = measure(workload, direction, OPTIONS)
     except NoGradient as reason:
         pytest.skip(str(reason))
-    if problem := complaint(row, OPTIONS):
+    if problem := slowdown_message(row, OPTIONS):
         pytest.fail(problem, pytrace=False)

@@ -1,4 +1,4 @@
-"""What is timed by default. Each `time_NAME` returns a function or module, then its inputs, on the CPU."""
+"""The default workloads. Each `time_NAME` returns a function or module, then its inputs, on the CPU."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The allow-list: from a name in a recording to a function that only computes on its arguments."""
+"""Maps a name in a recording to a function, allowing only those that compute on their arguments."""
 
 import re
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from nightrig.parity.recording.calls import Unreplayable
+from nightrig.parity.recording.recorded_calls import Unreplayable
 
 DATA_TYPES = {"Tensor", "int", "SymInt", "float", "bool", "complex", "number", "Device", "Generator"}
 OPTIONS = {
     *("approximate", "driver", "equation", "indexing", "interpolation", "mode", "norm", "ord", "p"),
     *("pad_mode", "padding", "padding_side", "reduce", "rounding_mode", "side", "UPLO"),
 }
-"""The only text that an operator may take. None of these is a file's name or is printed."""
+"""The only string arguments that an operator may take. None of them names a file or is printed."""
 
 METHODS = {
     *("bfloat16", "bool", "byte", "char", "cpu", "double", "float", "half", "int", "long", "short"),
@@ -24,6 +24,7 @@ METHODS = {
 
 
 def resolve(name: str) -> Callable[..., Any]:
+    """Returns the function for a recorded name. Raises Unreplayable if it is not allowed."""
     prefix, _, rest = name.partition(".")
     found = _RESOLVERS[prefix](rest) if prefix in _RESOLVERS and re.fullmatch(r"[\w.]+", rest, re.A) else None
     if not callable(found):
@@ -32,7 +33,10 @@ def resolve(name: str) -> Callable[..., Any]:
 
 
 def _aten(name: str) -> Any:
-    """An overload that the dispatcher serves, which leaves out TorchScript's `save`, `warn` and the like."""
+    """Returns an overload that the dispatcher serves.
+
+    This excludes TorchScript's `save`, `warn` and so on.
+    """
     packet, _, overload = name.partition(".")
     if f"aten::{packet}.{overload}".removesuffix(".default") not in _DISPATCHED:
         return None
@@ -70,7 +74,7 @@ def _functional(name: str) -> Any:
 
 
 def _method(name: str) -> Any:
-    """`__radd__` and `__iadd__` are allowed because `add` is."""
+    """Returns an allowed tensor method. `__radd__` and `__iadd__` are allowed because `add` is."""
     stems = {name, name.strip("_"), re.sub(r"^__[ir](\w+)__$", r"\1", name), re.sub(r"^__[ir]", "__", name)}
     allowed = name in METHODS or any(map(_is_operator, stems))
     return getattr(torch.Tensor, name, None) if allowed and name != "backward" else None

@@ -1,4 +1,4 @@
-"""A recording as plain values, whichever tool wrote it, and the limits on one."""
+"""A recording as plain values, whichever tool wrote it, with its limits and the checks that readers share."""
 
 import math
 from collections.abc import Iterator
@@ -7,33 +7,33 @@ from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 1 << 30
-"""Of the JSON, without tensor files."""
+"""The largest size of a recording's JSON. Tensor files do not count."""
 
 MAX_CALLS = 1_000_000
 MAX_NESTING = 8
 MAX_DIMENSIONS = 64
 MAX_ELEMENTS = 1 << 31
-"""Of all the tensors of one call. A larger call is reported and not run."""
+"""The most elements in all the tensors of one call. A larger call is reported and not run."""
 
 Number = int | float
 
 
-class Malformed(Exception):
-    """Raised without a position; the reader that catches it knows the file and the line or key."""
+class MalformedRecording(Exception):
+    """Part of a recording is invalid. The reader that catches this adds the file and the line or key."""
 
 
 class Unreplayable(Exception):
-    """One call cannot be checked, which says nothing about the device or the other calls."""
+    """One call cannot be checked. This says nothing about the device or the other calls."""
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """The contents are `values`, `file` or `quantiles`, and leave out dimensions whose stride is 0."""
+class RecordedTensor:
+    """A tensor whose contents are in `values`, `file` or `quantiles`, without dimensions of stride 0."""
 
     dtype: str
     shape: tuple[int, ...]
     device: str = ""
-    """Its type, if known."""
+    """The device type, or empty if it is not known."""
     strides: tuple[int, ...] | None = None
     offset: int = 0
     requires_grad: bool = False
@@ -45,53 +45,55 @@ class Tensor:
 
     @property
     def span(self) -> int:
-        """The elements of storage from the first to the last."""
+        """The number of storage elements from the tensor's first element to its last."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape)
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 @dataclass(frozen=True)
-class Named:
-    """A dtype, layout, memory format or device; or, of kind `opaque`, something that was not kept."""
+class NamedValue:
+    """A dtype, layout, memory format or device. The kind `opaque` is a value that was not recorded."""
 
     kind: str
     name: str
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     name: str
     op: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     phase: str = "forward"
     where: str = ""
-    upstream: tuple[Tensor, ...] = ()
-    """With these gradients of its outputs, the call stands for its own backward pass."""
+    upstream: tuple[RecordedTensor, ...] = ()
+    """Gradients of the outputs. If there are any, the call's backward pass is what gets checked."""
 
     def leaves(self) -> Iterator[Any]:
         return leaves([self.args, list(self.kwargs.values()), self.upstream])
 
-    def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
+    def tensors(self) -> list[RecordedTensor]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, RecordedTensor)]
 
     def devices(self) -> set[str]:
-        """Their types, with "" for one that is not known."""
-        named = {leaf.name for leaf in self.leaves() if isinstance(leaf, Named) and leaf.kind == "device"}
-        unknown = {"" for leaf in self.leaves() if isinstance(leaf, Named) and leaf.kind == "opaque"}
+        """Returns the device types that the call used, with "" for one that is not known."""
+        named = {
+            leaf.name for leaf in self.leaves() if isinstance(leaf, NamedValue) and leaf.kind == "device"
+        }
+        unknown = {"" for leaf in self.leaves() if isinstance(leaf, NamedValue) and leaf.kind == "opaque"}
         return named | unknown | {tensor.device for tensor in self.tensors()}
 
 
 @dataclass(frozen=True)
 class Recording:
-    calls: tuple[Call, ...]
+    calls: tuple[RecordedCall, ...]
     digest: str
     truncated: bool = False
 
     @property
     def mixed(self) -> bool:
-        """Whether the program used an accelerator, so that what it kept on the CPU must stay there."""
+        """Whether the program used an accelerator. If so, what it kept on the CPU stays there in a replay."""
         return any(tensor.device not in ("", "cpu") for call in self.calls for tensor in call.tensors())
 
 
@@ -104,8 +106,9 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def expect(value: Any, kind: Any, what: str) -> Any:
+    """Returns `value`, or raises MalformedRecording if it is not an instance of `kind`."""
     if not isinstance(value, kind):
-        raise Malformed(f"{what} is missing or of the wrong type")
+        raise MalformedRecording(f"{what} is missing or of the wrong type")
     return value
 
 
@@ -116,22 +119,24 @@ def numbers(value: Any, what: str) -> tuple[Number, ...]:
 def sizes(value: Any, what: str) -> tuple[int, ...]:
     found = tuple(expect(value, list, what))
     if len(found) > MAX_DIMENSIONS or not all(type(size) is int and 0 <= size < 1 << 63 for size in found):
-        raise Malformed(f"{what} must be at most {MAX_DIMENSIONS} whole numbers, none negative")
+        raise MalformedRecording(f"{what} must be at most {MAX_DIMENSIONS} whole numbers, none negative")
     return found
 
 
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
-        raise Malformed(f"arguments are nested more than {MAX_NESTING} deep")
+        raise MalformedRecording(f"arguments are nested more than {MAX_NESTING} deep")
 
 
 def file_in(folder: Path, name: Any) -> Path:
-    """`folder` is a real path, so a link at any level that leads elsewhere is refused."""
+    """Returns the path of a tensor file, which must be directly in `folder` after links are resolved."""
     if not expect(name, str, "a tensor's file name").isprintable() or len(name.encode()) > 255:
-        raise Malformed(f"{name[:80]!r} is not a file name")
+        raise MalformedRecording(f"{name[:80]!r} is not a file name")
     path = Path(folder, name).resolve()
     if path.parent != folder:
-        raise Malformed(f"the tensor file {name!r} is outside {folder}")
+        raise MalformedRecording(f"the tensor file {name!r} is outside {folder}")
     if not path.is_file():
-        raise Malformed(f"the tensor file {name!r} is missing from {folder}; copy the whole recording")
+        raise MalformedRecording(
+            f"the tensor file {name!r} is missing from {folder}; copy the whole recording"
+        )
     return path

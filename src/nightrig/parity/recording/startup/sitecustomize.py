@@ -1,6 +1,5 @@
-"""First on PYTHONPATH in a recorded program and its children: starts the recorder once torch is imported."""
+"""Starts the recorder once torch is imported. `parity record` puts this folder first on PYTHONPATH."""
 
-import importlib
 import importlib.machinery
 import importlib.util
 import os
@@ -9,14 +8,16 @@ import types
 from typing import Any
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-PACKAGE = "_nightrig_capture"
 
 
 def start_recorder() -> None:
-    package = types.ModuleType(PACKAGE)
-    package.__path__ = [os.path.dirname(HERE)]
-    sys.modules[PACKAGE] = package
-    importlib.import_module(PACKAGE + ".recorder").start()
+    """Loads the recorder by its path, because nightrig may not be installed in this interpreter."""
+    path = os.path.join(os.path.dirname(HERE), "recorder.py")
+    recorder = types.ModuleType("_nightrig_recorder")
+    recorder.__file__ = path
+    sys.modules[recorder.__name__] = recorder
+    importlib.machinery.SourceFileLoader(recorder.__name__, path).exec_module(recorder)
+    recorder.start()
 
 
 class TorchFinder:

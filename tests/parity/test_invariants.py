@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import linalg
 
 from nightrig.parity.calls import Call
-from nightrig.parity.check import check_call
-from nightrig.parity.findings import Status
-from nightrig.parity.forms import operator_of
+from nightrig.parity.checking import check_call
+from nightrig.parity.findings import ParityStatus
+from nightrig.parity.invariants import operator_of
 
 MATRIX = torch.randn(5, 5, generator=torch.Generator().manual_seed(0))
 TIED = torch.tensor([[2.0, 7, 2, 7, 1, 1], [3, 3, 3, 3, 9, 9]])
@@ -80,25 +80,25 @@ def test_a_free_choice(name):
         outputs[which] = outputs[which] * 1.01 if outputs[which].dtype != torch.int64 else outputs[which] ^ 3
         return outputs
 
-    assert status("an operator with one right result", kernel) is Status.WRONG
-    assert status(name, kernel) is Status.PASSED
-    assert status(name, spoiled) is Status.WRONG
+    assert status("an operator with one right result", kernel) is ParityStatus.WRONG
+    assert status(name, kernel) is ParityStatus.PASSED
+    assert status(name, spoiled) is ParityStatus.WRONG
 
 
 def test_a_sort_may_not_repeat_an_index():
     call = Call("sort", lambda x: (x, torch.tensor([0, 0])), [torch.ones(2)], reference=torch.sort)
-    assert check_call(call, "cpu").status is Status.WRONG
+    assert check_call(call, "cpu").status is ParityStatus.WRONG
 
 
 def test_a_stable_sort_has_no_choice():
     kernel = from_the_end(torch.sort)
     call = Call("sort", lambda x, stable: kernel(x), [TIED], {"stable": True}, reference=torch.sort)
-    assert check_call(call, "cpu").status is Status.WRONG
+    assert check_call(call, "cpu").status is ParityStatus.WRONG
 
 
 def test_a_gradient_through_another_tie_is_not_comparable():
     call = Call("max", from_the_end(torch.max), [TIED.clone().requires_grad_(), 1], reference=torch.max)
-    assert check_call(call, "cpu", backward=True).status is Status.INCOMPARABLE
+    assert check_call(call, "cpu", backward=True).status is ParityStatus.INCOMPARABLE
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Operators with more than one right result, and what holds for every one of them."""
+"""Knows the operators that have no single right result.
+
+Some have several valid results, such as an SVD or a sort with ties. For these, an invariant is a value that
+is the same for every valid result. Others leave their values undefined, such as `empty`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,20 +13,21 @@ import torch
 from torch import Tensor
 
 from nightrig.parity.calls import Call
-from nightrig.parity.rule import widest
+from nightrig.parity.rule import is_inexact, widest
 
-Form = Callable[..., Sequence[Tensor]]
-"""From a call and its outputs, in float64 on the CPU, to tensors that no free choice affects."""
+Invariants = Callable[..., Sequence[Tensor]]
+"""Takes a call and its outputs, in float64 on the CPU, and returns the invariants."""
 
 
 def operator_of(name: str) -> str:
-    """`aten._linalg_svd.default`, `torch.linalg.svd` and `linalg.svd` are all `linalg_svd`."""
+    """Returns an operator's base name: `linalg_svd` for `aten._linalg_svd.default` and `linalg.svd`."""
     name = re.sub(r"^((torch|ops|aten|tensor|nn|functional)(\.|::))+", "", name, flags=re.IGNORECASE)
     return name.replace("linalg.", "linalg_").partition(".")[0].strip("_")
 
 
-def form_of(call: Call) -> Form | None:
-    return None if call.kwargs.get("stable") else _FORMS.get(operator_of(call.name))
+def invariants_of(call: Call) -> Invariants | None:
+    """Returns the function that computes the call's invariants, or None if its result is unique."""
+    return None if call.kwargs.get("stable") else _INVARIANTS.get(operator_of(call.name))
 
 
 def _argument(call: Call, position: int, name: str, default: Any) -> Any:
@@ -50,7 +55,7 @@ def _eigvals(call: Call, values: Tensor) -> Sequence[Tensor]:
 def _eig(call: Call, values: Tensor, vectors: Tensor) -> Sequence[Tensor]:
     matrix = _input(call).to(vectors.dtype)
     residual = matrix @ vectors - vectors * values.unsqueeze(-2)
-    # Added to the matrix, the residual is judged on the matrix's scale.
+    # Adding the largest element makes the rule judge the residual on the matrix's scale.
     return *_eigvals(call, values), matrix.abs().amax() + residual, vectors.abs().square().sum(-2)
 
 
@@ -80,7 +85,7 @@ def _lstsq(call: Call, solution: Tensor, *by_driver: Tensor) -> Sequence[Tensor]
 
 
 def _along(call: Call, position: int, *outputs: Tensor) -> tuple[Tensor, ...]:
-    """The input and the outputs, each with the operator's dimension last."""
+    """Returns the input and the outputs, each with the operator's dimension moved last."""
     source, dim = _input(call), _argument(call, position, "dim", -1)
     source = source.reshape(source.shape or (1,))
     kept = (each if each.ndim == source.ndim else each.unsqueeze(dim) for each in outputs)
@@ -124,7 +129,7 @@ def _pooling(dimensions: int, call: Call, *outputs: Tensor) -> Sequence[Tensor]:
     return values, _input(call).flatten(-dimensions).gather(-1, indices.flatten(-dimensions))
 
 
-_FORMS: dict[str, Form] = {
+_INVARIANTS: dict[str, Invariants] = {
     "linalg_svd": _svd,
     "svd": lambda call, u, s, v: _svd(call, u, s, v.mH),
     "linalg_eigh": _eigh,
@@ -148,3 +153,36 @@ _FORMS: dict[str, Form] = {
         for suffix in ("", "_with_indices")
     },
 }
+
+
+_UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")
+_CASTS = re.compile(r"byte|char|short|int|long|to|to_copy|type|type_as")
+_SHIFTS = re.compile(r"bitwise_(left|right)_shift|[ir]?[lr]shift")
+_UNPOOLING = re.compile(r"max_unpool(\d)d")
+
+
+def why_undefined(call: Call, output: Tensor | None) -> str:
+    """Says why torch leaves the call's values undefined, or returns "". `output` is the CPU's."""
+    operator = operator_of(call.name)
+    if _UNINITIALISED.fullmatch(operator):
+        return "the values are uninitialised"
+    if _CASTS.fullmatch(operator) and output is not None and _overflows(call.args[0], output.dtype):
+        return "a float is out of the integer's range"
+    if _SHIFTS.fullmatch(operator) and output is not None and len(call.args) > 1:
+        places = torch.as_tensor(call.args[1])
+        if ((places < 0) | (places >= 8 * output.element_size())).any():
+            return "a shift is negative or longer than the integer"
+    if (unpooling := _UNPOOLING.fullmatch(operator)) and len(call.args) > 1:
+        indices = call.args[1].flatten(-int(unpooling[1]))
+        if (indices.sort().values.diff() == 0).any():
+            return "an index is repeated"
+    return ""
+
+
+def _overflows(source: object, target: torch.dtype) -> bool:
+    if not (isinstance(source, Tensor) and is_inexact(source)):
+        return False
+    if target.is_floating_point or target.is_complex or target == torch.bool:
+        return False
+    whole, limits = source.real.double().trunc(), torch.iinfo(target)
+    return not ((whole >= limits.min) & (whole <= limits.max)).all()

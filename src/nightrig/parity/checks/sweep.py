@@ -1,0 +1,170 @@
+"""The operator sweep: selects its tests, runs the samples of each, and keeps the support tables."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from nightrig.parity import modes, settings
+from nightrig.parity.calls import Call
+from nightrig.parity.checking import check_call
+from nightrig.parity.checks.operators import SweepOperator, all_operators, samples
+from nightrig.parity.finite_differences import check_gradients
+from nightrig.parity.reproducer import CheckedCall
+from nightrig.parity.rule import dtype_name, is_inexact
+from nightrig.parity.settings import write_table
+
+CHECKS = ("forward", "backward", "noncontiguous", "differences")
+_USUAL_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "bool")
+_OTHER_DTYPES = ("float64", "complex64", "complex128", "int16", "int8", "uint8")
+_COMPILED_DTYPES = ("float32",)
+_DIFFERENCED_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+@dataclass(frozen=True)
+class SweepCell:
+    """One test of the sweep, which fills one cell of a support table."""
+
+    operator: SweepOperator
+    dtype: torch.dtype
+    check: str
+    mode: str
+
+    def __str__(self) -> str:
+        return f"{self.operator.name}-{dtype_name(self.dtype)}-{self.check}-{self.mode}"
+
+
+class SweepSelection:
+    """The operators, dtypes, checks and modes that the NIGHTRIG_PARITY_* variables select."""
+
+    def __init__(self) -> None:
+        self.patterns = settings.words("NIGHTRIG_PARITY_OPS")
+        self.checks = settings.words("NIGHTRIG_PARITY_CHECKS", CHECKS) or CHECKS
+        self.modes = modes.selected()
+        self._dtypes = settings.words("NIGHTRIG_PARITY_DTYPES", _USUAL_DTYPES + _OTHER_DTYPES)
+
+    def dtypes(self, mode: str) -> tuple[str, ...]:
+        return self._dtypes or (_USUAL_DTYPES if mode == modes.EAGER else _COMPILED_DTYPES)
+
+    def includes(self, name: str) -> bool:
+        return not self.patterns or any(fnmatchcase(name, pattern) for pattern in self.patterns)
+
+    def unmatched(self, names: Collection[str]) -> list[str]:
+        """Returns the patterns that match none of `names`."""
+        return [pattern for pattern in self.patterns if not any(fnmatchcase(name, pattern) for name in names)]
+
+    def cells(self) -> Iterator[SweepCell]:
+        """Yields the selected tests, grouped by operator and dtype, because a group shares its samples."""
+        names = dict.fromkeys(name for mode in self.modes for name in self.dtypes(mode))
+        for operator in all_operators().values():
+            if self.includes(operator.name):
+                for name in names:
+                    yield from self._cells_of(operator, getattr(torch, name))
+
+    def _cells_of(self, operator: SweepOperator, dtype: torch.dtype) -> Iterator[SweepCell]:
+        applies = {
+            "backward": dtype in operator.gradient_dtypes,
+            "differences": dtype in operator.gradient_dtypes and dtype in _DIFFERENCED_DTYPES,
+        }
+        for check in self.checks:
+            for mode in self.modes:
+                if applies.get(check, dtype in operator.dtypes) and dtype_name(dtype) in self.dtypes(mode):
+                    yield SweepCell(operator, dtype, check, mode)
+
+
+_SAMPLES = 20
+_ELEMENTS_PER_SAMPLE = 10_000
+"""An operator with larger samples on average gets fewer, or grid_sampler_3d would take minutes."""
+_COMPILED_SHARE = 10
+"""A compiled check takes one sample for this many eager ones, because each is compiled again."""
+
+
+def calls_of(cell: SweepCell) -> list[Call]:
+    """Returns the samples that a test checks."""
+    count = settings.number("NIGHTRIG_PARITY_SAMPLES", _SAMPLES)
+    if cell.mode != modes.EAGER:
+        count = max(1, count // _COMPILED_SHARE)
+    calls = samples(cell.operator, cell.dtype, settings.seed(f"{cell.operator.name} {cell.dtype}"))[:count]
+    totals = accumulate(sum(tensor.numel() for tensor in call.tensors().values()) for call in calls)
+    return calls[: max(1, sum(total <= count * _ELEMENTS_PER_SAMPLE for total in totals))]
+
+
+def run_cell(cell: SweepCell, device: str) -> Iterator[CheckedCall]:
+    """Checks the test's samples one at a time, and yields each result."""
+    calls = calls_of(cell)
+    torch.manual_seed(settings.seed(str(cell)))
+    for index, call in enumerate(calls):
+        if cell.check == "differences":
+            yield CheckedCall(
+                call, check_gradients(call, device, mode=cell.mode, formula=False), device, True, cell.mode
+            )
+            continue
+        directions = [cell.check == "backward"]
+        if cell.check == "noncontiguous":
+            call = _noncontiguous(call, reverse=index % 2 == 1)
+            if cell.dtype in cell.operator.gradient_dtypes:
+                directions.append(True)
+        for backward in directions:
+            finding = check_call(call, device, backward=backward, mode=cell.mode)
+            yield CheckedCall(call, finding, device, backward, cell.mode)
+
+
+def _noncontiguous(call: Call, reverse: bool) -> Call:
+    """Returns the call with the same values, stored with reversed dimensions or with an offset and gaps."""
+
+    def scatter(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided:
+            return tensor
+        if reverse and sum(size > 1 for size in tensor.shape) > 1:
+            order = list(reversed(range(tensor.ndim)))
+            spread = tensor.detach().permute(order).contiguous().permute(order)
+        else:
+            # A kernel that reads a gap should get a wrong result, but not an index out of range.
+            gap = torch.nan if is_inexact(tensor) else 0
+            spread = torch.full((*tensor.shape, 2), gap, dtype=tensor.dtype)[..., 1].copy_(tensor.detach())
+        return spread.detach().requires_grad_(tensor.requires_grad)
+
+    def inside(value: Any) -> Any:
+        return value if isinstance(value, torch.Size) else tree_map_only(Tensor, scatter, value)
+
+    return replace(
+        call, args=[*map(inside, call.args)], kwargs={key: inside(each) for key, each in call.kwargs.items()}
+    )
+
+
+class SupportTables:
+    """Writes which operators and dtypes the device supports, in one table for each check and mode.
+
+    Each process writes its own files. A cell belongs to one test, so the report can merge those of shards and
+    restarts.
+    """
+
+    def __init__(self, selection: SweepSelection) -> None:
+        self._selection = selection
+        self._process = uuid.uuid4().hex[:8]
+        self._rows: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+        self._fallbacks: dict[str, str] = {}
+
+    def set(self, cell: SweepCell, text: str) -> None:
+        name, dtypes = cell.operator.name, self._selection.dtypes(cell.mode)
+        rows = self._rows[cell.check, cell.mode]
+        row = rows.setdefault(name, [name] + [""] * len(dtypes))
+        row[1 + dtypes.index(dtype_name(cell.dtype))] = text
+        write_table(
+            f"parity-{cell.check}-{cell.mode.replace(':', '-')}-{self._process}",
+            f"Operator support: {cell.check}, {cell.mode}",
+            ["operator", *dtypes],
+            rows.values(),
+        )
+
+    def note_fallbacks(self, cell: SweepCell, warnings: Iterable[str]) -> None:
+        self._fallbacks.setdefault(cell.operator.name, "; ".join(warnings))
+        columns = ["operator", "what the backend said"]
+        write_table(f"parity-fallbacks-{self._process}", "CPU fallbacks", columns, self._fallbacks.items())

@@ -1,1 +1,0 @@
-"""Checks a recording's calls in worker processes. Only the workers import torch."""
