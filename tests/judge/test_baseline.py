@@ -139,12 +139,15 @@ def test_files_as_windows_saves_them(text, encoding):
         ("known:\n- test: a", "b:2: unknown key 'test'"),
         ("known:\n- tests: a\n  when: {device: []}", "b:3: an axis"),
         ("known:\n- tests: a\n  platforms: rocm", "b:3: `platforms`"),
+        ("known:\n- tests: a\n  fails_with: ['']", "b:3: `fails_with` has an empty value"),
+        ("known:\n- tests: a\n  skip: true\n  fails_with: any", "b:4: `fails_with` is for tests that run"),
+        ("known:\n- tests: a\n  skip: true\n  exact: true", "b:4: `exact` is for tests that run"),
         ("format: 2", "upgrade"),
         ('{\n"a (b.C)": ["", []],\n}', r"b:\d: this is not valid JSON"),
         ('{"a (b.C)": "why"}', "must look like"),
         ('{"a": ' + "[" * 100_000, "cannot be read"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_bad_files_name_the_place_and_the_cause(text, message):
     with pytest.raises(ConfigError, match=message):

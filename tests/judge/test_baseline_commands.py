@@ -14,11 +14,12 @@ from nightrig.judge.baselines.update import update
 from nightrig.values.attempt import Shard
 from nightrig.values.base import encode, write_atomically
 from nightrig.values.baseline import Entry
-from nightrig.values.events import Check, Infrastructure
+from nightrig.values.events import Check, Infrastructure, Problem, Result
 from nightrig.values.plan import Choice, Plan
-from support.judging import attempt, judged, lock_of
+from support.judging import TODAY, attempt, judged, lock_of
 
 FILE = Path("baselines/smoke.yaml")
+RECORDED = {"fails_with": ("ValueError: failed",), "exact": True}
 
 
 @pytest.fixture(autouse=True)
@@ -70,9 +71,9 @@ known:
 # Reviewed weekly.
 format: 1
 known:
-  - reason: "crashed: ValueError: crashed"
-    when: {device: npu}
+  - when: {device: npu}
     outcome: crashed
+    fails_with: "crashed: ValueError: crashed"
     exact: true
     tests:
       - b
@@ -86,6 +87,12 @@ known:
     tests:
       # the slow one
       - "m # not a comment"
+
+  - reason: "No kernel, # nor this\\n"
+    when: {device: npu}
+    fails_with: "ValueError: failed"
+    exact: true
+    tests:
       - z  # since May
 # The end.
 """
@@ -119,7 +126,7 @@ def test_a_partial_fix_narrows_the_entry_and_other_jobs_entries_stay():
     )
     main(["baseline", "update", "run"])
     assert entries() == (
-        Entry(reason="kept", when={"device": ("npu",), "torch": ("2.12.0",)}, tests=("t",)),
+        Entry(reason="kept", when={"device": ("npu",), "torch": ("2.12.0",)}, tests=("t",), **RECORDED),
         Entry(when={"device": ("npu", "cuda")}, tests=("u",)),
     )
 
@@ -138,11 +145,11 @@ def test_a_recorded_import_error_or_star_covers_no_other_test():
     assert [test.status for test in judged(later, npu(), FILE.read_text()).tests] == ["new", "known", "new"]
 
 
-def test_update_keeps_a_files_entry_while_a_test_in_it_fails():
+def test_update_replaces_a_files_entry_by_the_tests_that_fail():
     FILE.write_text("known: {tests: [f.py, g.py]}")
     record((npu(), attempt({"f.py::a": "failed", "f.py::b": "passed", "g.py::a": "passed"})))
     main(["baseline", "update", "run"])
-    assert entries() == (Entry(tests=("f.py",)),)
+    assert entries() == (Entry(tests=("f.py::a",), **RECORDED),)
 
 
 def test_update_after_a_rerun_enables_what_passes():
@@ -241,7 +248,7 @@ TEXT = (
 SOME = st.lists(TEXT, min_size=1, max_size=3, unique=True).map(lambda items: tuple(sorted(items)))
 ENTRIES = st.builds(
     Entry, reason=TEXT, when=st.dictionaries(TEXT, SOME, max_size=2), skip=st.booleans(), tests=SOME
-)
+) | st.builds(Entry, fails_with=SOME.filter(lambda texts: all(map(str.strip, texts))), tests=SOME)
 QUICK = settings(derandomize=True, max_examples=100, deadline=None)
 
 
@@ -254,7 +261,11 @@ def test_any_baseline_survives_being_written(known):
 
 
 NIGHT = st.lists(
-    st.fixed_dictionaries(dict.fromkeys(["a", "b[1]"], st.sampled_from(["passed", "failed", "crashed"]))),
+    st.fixed_dictionaries(
+        dict.fromkeys(
+            ["a", "b[1]"], st.sampled_from(["passed", "failed", "error", "crashed", ["error", "failed"]])
+        )
+    ),
     min_size=4,
     max_size=4,
 )
@@ -268,7 +279,72 @@ def test_after_an_update_the_run_has_nothing_new_and_nothing_fixed(first, second
     for night in (first, second):
         jobs = [(lock, attempt(tests)) for lock, tests in zip(locks, night, strict=True)]
         sheet = read_sheet(text, "b")
-        update(sheet, [Observed(judged(events, lock), lock.settings) for lock, events in jobs])
+        update(sheet, [Observed(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
         text = write_sheet(sheet)
         for lock, events in jobs:
             assert {test.status for test in judged(events, lock, text.decode()).tests} <= {"", "known"}
+        again = read_sheet(text, "b")
+        update(again, [Observed(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
+        assert write_sheet(again) == text
+
+
+def test_update_tightens_old_entries_and_leaves_any_alone(capsys):
+    FILE.write_text("""\
+known:
+  # Tracked upstream.
+  - reason: why  # short
+    tests:
+      - f.py::t  # all sizes
+  - tests: g.py::*
+  - {tests: h.py, fails_with: any}
+""")
+    tests = {"f.py::t[1]": "failed", "f.py::t[2]": "passed", "g.py::a": "error", "h.py::a": "failed"}
+    record((npu(), attempt(tests)))
+    main(["baseline", "update", "run"])
+    assert "0 added, 0 removed, 2 tightened" in capsys.readouterr().err
+    assert entries() == (
+        Entry(reason="why", tests=("f.py::t[1]",), **RECORDED),
+        Entry(fails_with=("ValueError: error",), tests=("g.py::*",)),
+        Entry(fails_with=("any",), tests=("h.py",)),
+    )
+    assert all(
+        comment in FILE.read_text() for comment in ("# Tracked upstream.", "# short", "[1]  # all sizes")
+    )
+
+
+def test_update_does_not_tighten_from_a_part_of_the_suite():
+    FILE.write_text("known: {tests: f.py}")
+    record((npu(), attempt({"f.py::a": "failed"})), whole=False)
+    main(["baseline", "update", "run"])
+    assert entries() == (Entry(tests=("f.py",)),)
+
+
+def test_update_replaces_a_failure_that_changed_and_keeps_each_jobs_failure_apart():
+    nightly, release = npu(torch="nightly"), npu(torch="2.12.0")
+    record((nightly, attempt({"t": "failed"})), (release, attempt({"t": "failed"})))
+    main(["baseline", "update", "run"])
+    record((nightly, attempt({"t": "error"})), (release, attempt({"t": "failed"})))
+    main(["baseline", "update", "run"])
+    assert {entry.when["torch"]: entry.fails_with for entry in entries()} == {
+        ("nightly",): ("ValueError: error",),
+        ("2.12.0",): ("ValueError: failed",),
+    }
+
+
+def test_a_function_that_gained_parameters_is_new_until_the_next_update():
+    record((npu(), attempt({"f.py::t": "failed"})))
+    main(["baseline", "update", "run"])
+    later = attempt({"f.py::t[1]": "failed"})
+    (test,) = judged(later, npu(), FILE.read_text()).tests
+    assert (test.status, test.was) == ("new", "failed: ValueError: failed")
+    record((npu(), later))
+    main(["baseline", "update", "run"])
+    assert [entry.tests for entry in entries()] == [("f.py::t[1]",)]
+
+
+def test_update_never_lists_a_teardown_or_a_problem(capsys):
+    tests = {"a": Result("a", "failed", teardown="OSError: leak"), "b": Result("b", "passed", teardown="x")}
+    record((npu(), attempt(tests, Problem("small.xml was not written"))))
+    main(["baseline", "update", "run"])
+    said = capsys.readouterr().err
+    assert (entries(), "2 not recorded" in said, "small.xml was not written" in said) == ((), True, True)

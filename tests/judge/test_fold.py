@@ -337,7 +337,7 @@ def with_use(**tests):
         ([("passed", None)], "fail", 0),
         ([("skipped", True)], "fail", 0),
         ([("xfailed", True)], "pass", 0),
-        ([("failed", True), ("passed", False)], "fail", 0),
+        ([("failed", False), ("passed", True)], "pass", 0),
     ],
 )
 def test_device_use_is_judged_from_tests_and_not_from_the_process(tries, verdict, on_device):
@@ -365,3 +365,15 @@ def test_min_device_tests():
     assert reasons(tests, 3) == "only 2 passed on the npu device, and min_device_tests is 3"
     assert "cannot observe" in reasons(GOOD, 1)
     assert "only 0 passed" in reasons({}, 1)
+
+
+def test_a_retry_that_falls_back_to_the_cpu_leaves_the_failure():
+    job = judged(attempt(with_use(t=[("failed", True), ("passed", False)])), lock_of("npu"))
+    assert (job.verdict, outcomes(job)) == ("fail", {"t": "failed"})
+
+
+def test_use_that_cannot_be_observed_is_a_note_but_never_meets_a_floor():
+    events = attempt(GOOD, end=End(device_used=None))
+    job = judged(events, lock_of("npu"))
+    assert (job.verdict, "cannot observe" in job.notes[0]) == ("pass", True)
+    assert judged(events, lock_of("npu", min_device_tests=1)).verdict == "fail"

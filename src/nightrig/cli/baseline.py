@@ -12,6 +12,7 @@ from nightrig.errors import ConfigError, ExitCode
 if TYPE_CHECKING:
     from nightrig.judge.baselines.review import Observed
     from nightrig.judge.baselines.rewrite import Sheet
+    from nightrig.values.result import JobResult
 
 EXAMPLES = """
 nightrig baseline update runs/20260615-020000-ab12
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (update, check):
         each.add_argument("--matrix", type=Path, metavar="F", help="the project's matrix.yaml")
         each.add_argument("--file", type=Path, metavar="F", help="the baseline (default: each suite's own)")
-    update.add_argument("--reason", default="", metavar="TEXT", help="for new entries (default: the error)")
+    update.add_argument("--reason", default="", metavar="TEXT", help="for new entries")
     update.add_argument("--link", default="", metavar="URL", help="for new entries")
 
     importing = action("import", _import, "turn a .pytorch-disabled-tests.json into a baseline")
@@ -63,16 +64,27 @@ def main(args: argparse.Namespace) -> int:
 def _update(args: argparse.Namespace) -> int:
     from nightrig.judge.baselines.update import update
 
-    sheets = []
+    updated = []
     for path, jobs in _jobs_by_file(args).items():
         sheet = _open_sheet(path)
-        sheets.append((path, sheet, *update(sheet, jobs, args.reason, args.link)))
-        if count := sum(each.job.counts.get("not_run", 0) for each in jobs):
-            _say(f"{path}: {count} not run, and so not recorded")
-    for path, sheet, added, removed in sheets:
+        updated.append((path, sheet, update(sheet, jobs, _today(), args.reason, args.link)))
+        for each in jobs:
+            _say_what_stays_red(each.job)
+    for path, sheet, counts in updated:
         _save(sheet, path)
-        _say(f"{path}: {added} added, {removed} removed")
+        _say(f"{path}: {counts.added} added, {counts.removed} removed, {counts.tightened} tightened")
     return ExitCode.PASS
+
+
+def _say_what_stays_red(job: "JobResult") -> None:
+    from nightrig.judge.baselines.reading import has_teardown_error
+
+    if not_run := job.counts.get("not_run", 0):
+        _say(f"{job.id}: {not_run} not run, and so not recorded")
+    if teardowns := sum(test.status == "new" and has_teardown_error(test) for test in job.tests):
+        _say(f"{job.id}: {teardowns} not recorded, because a baseline never excuses an error in a teardown")
+    for reason in job.reasons:
+        _say(f"{job.id}: a baseline cannot excuse this: {reason}")
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -135,33 +147,28 @@ def _export(args: argparse.Namespace) -> int:
 
 def _jobs_by_file(args: argparse.Namespace) -> "dict[Path, list[Observed]]":
     from nightrig.config.project import Project
-    from nightrig.flow.run_folder import read_plan
-    from nightrig.flow.stores import open_run
+    from nightrig.flow.stored_run import StoredRun
     from nightrig.judge.baselines.review import Observed
     from nightrig.templates import suite_for
-    from nightrig.values.base import decode
-    from nightrig.values.lock import Lock
-    from nightrig.values.result import CHECK_PREFIX, RunResult
+    from nightrig.values.result import CHECK_PREFIX
 
     project = Project.find(args.matrix)
-    store = open_run(args.run, project.host())
-    if (data := store.get("run.json")) is None:
+    stored = StoredRun.open(args.run, project.host())
+    if (run := stored.result()) is None:
         raise ConfigError(f"{args.run} has no run.json: finish it with `nightrig run --resume`")
-    run = decode(data, RunResult, f"{args.run}/run.json")
     if run.cancelled:
         raise ConfigError(f"{args.run} was cancelled, so its results are not whole: use a finished run")
     if broken := next((job for job in run.jobs if job.interrupted), None):
         raise ConfigError(f"{broken.id} had an infrastructure error ({broken.reasons[0]}): use a sound run")
-    if store.exists("plan.json"):
-        plan = read_plan(store)
+    if stored.store.exists("plan.json"):
+        plan = stored.plan()
         if plan.choice.repeats:
             raise ConfigError(f"{args.run} is a repro: use the run that it repeats, {plan.choice.repeats}")
         if plan.shard:
             raise ConfigError(f"{args.run} is one shard: merge them all with `nightrig report` first")
     files: dict[Path, list[Observed]] = {}
     for job in run.jobs:
-        key = f"jobs/{job.id}/lock.json"
-        lock = decode(data, Lock, key) if (data := store.get(key)) else None
+        lock = stored.lock(job.id)
         name = suite_for(lock.suite, lock.device.type, lock.settings).baseline if lock else ""
         if any(test.id.startswith(CHECK_PREFIX) for test in job.tests):
             _say(f"{job.id}: left out, as one of its set-up checks failed")

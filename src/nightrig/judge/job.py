@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from nightrig.judge import shards
 from nightrig.judge.attempts import AttemptLog, transcripts
-from nightrig.judge.baselines.reading import Known
+from nightrig.judge.baselines.reading import Known, has_teardown_error
 from nightrig.judge.control import with_control
 from nightrig.judge.evidence import merge_facts, merge_tables, wall_time
 from nightrig.judge.history import compare, sharp_drop, summarise
@@ -58,12 +58,15 @@ def judge_job(
     suite = suite_for(lock.suite, lock.device.type, lock.settings) if lock else Suite()
     known = Known(baseline or Baseline(), lock.settings if lock else axes, today, rerun_disabled)
     excused = {test for attempt in unfinished for test in attempt.collected()}
-    tests = (*failed_checks(checks), *with_status(fold_tests(attempts), known, history, excused))
+    crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
+    by_name = {crash.name: crash for crash in crashes}
+    tests = (*failed_checks(checks), *with_status(fold_tests(attempts), known, history, excused, by_name))
     counts = Counter(map(attrgetter("outcome"), tests))
     facts = merge_facts(attempts)
     ran = not (interrupted or checks) and any(attempt.all(Collected) for attempt in attempts)
     comparison = compare(history, lock, facts, tests if ran and not partial else None)
 
+    notes = [note for attempt in attempts for note in attempt.begin.notes]
     failures = _problems(attempts) + _flaky(tests, suite)
     if ran and part and not any(each.total for attempt in attempts for each in attempt.all(Collected)):
         failures += _too_few(0, min(suite.min_tests, 1))
@@ -75,14 +78,14 @@ def judge_job(
         if not partial and executed:
             failures += _unmatched_output(attempts, suite)
         if not partial and lock and lock.device.type != "cpu":
-            if suite.uses_device and lock.torch and executed:
+            if _is_unobservable(attempts):
+                notes.append(f"nightrig cannot observe whether tests use the {lock.device.type} device")
+            elif suite.uses_device and lock.torch and executed:
                 failures += _device_unused(attempts, tests, lock.device.type)
             failures += _too_few_on_device(tests, suite.min_device_tests, lock.device.type)
 
-    crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
     groups = group_failures(tests, crashes, rules)
     controls = [each for each in everything if each.begin.purpose == "control"]
-    notes = [note for attempt in attempts for note in attempt.begin.notes]
     verdict: Verdict = "error" if errors else "pass"
     return JobResult(
         id=job_id,
@@ -91,7 +94,11 @@ def judge_job(
         counts=dict(counts),
         passed_on_device=_passed_on_device(tests) if lock and lock.device.type != "cpu" else None,
         reasons=tuple(dict.fromkeys(errors + failures)),
-        notes=tuple(dict.fromkeys([*(lock.notes if lock else ()), *notes, *mended, *known.notes])),
+        notes=tuple(
+            dict.fromkeys(
+                [*(lock.notes if lock else ()), *notes, *mended, *known.notes, *_teardown_notes(tests, known)]
+            )
+        ),
         torch=lock.torch if lock else facts.get("torch", ""),
         simulated=bool(lock and lock.device.simulated),
         duration=wall_time(everything),
@@ -165,6 +172,15 @@ def _problems(attempts: list[AttemptLog]) -> list[str]:
     return problems
 
 
+def _teardown_notes(tests: Sequence[TestResult], known: Known) -> list[str]:
+    """Says why tests that the baseline lists are new failures, if the cause is their teardown."""
+    new = (test for test in tests if test.status == "new" and has_teardown_error(test))
+    listed = [test.id for test in new if known.listing(test.id)[0]]
+    if not listed:
+        return []
+    return [f"a baseline never excuses an error in a teardown ({len(listed)} listed, such as {listed[0]})"]
+
+
 def _flaky(tests: Sequence[TestResult], suite: Suite) -> list[str]:
     """A flaky test has a `reason` when the baseline knows its failures."""
     count = sum(test.outcome == "flaky" and not test.reason for test in tests) if suite.fail_on_flaky else 0
@@ -194,6 +210,14 @@ def _device_use_observed(tests: Iterable[TestResult | Result]) -> bool:
     return any(test.used_device is not None for test in tests)
 
 
+def _is_unobservable(attempts: list[AttemptLog]) -> bool:
+    """Says whether the agent found that the backend has no counters that show its use."""
+    ends = [attempt.end for attempt in attempts if attempt.end]
+    if any(_device_use_observed(attempt.results) for attempt in attempts):
+        return False
+    return bool(ends) and all(end.device_used is None for end in ends)
+
+
 def _passed_on_device(tests: Sequence[TestResult]) -> int | None:
     if not _device_use_observed(tests):
         return None
@@ -213,9 +237,8 @@ def _device_unused(attempts: list[AttemptLog], tests: Sequence[TestResult], devi
             return []
     if any(attempt.all(Crash) for attempt in attempts):
         return [f"no test was seen to use the {device} device, though one that crashed may have"]
-    doubt = "" if observed else ", or nightrig cannot observe its use"
     return [
-        f"the tests never touched the {device} device{doubt}. Use while a file is imported does not count. "
+        f"the tests never touched the {device} device. Use while a file is imported does not count. "
         "Check how the suite chooses its device, or set `uses_device: false`"
     ]
 

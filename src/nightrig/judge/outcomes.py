@@ -73,6 +73,9 @@ def _of_tries(tries: list[Result]) -> TestResult:
         reported = [each for each in tries if each.outcome != "not_run"] or tries
         executed = [each for each in reported if each.ran and each.outcome != "skipped"]
         return _of_one_try((executed or reported)[-1])
+    if any(each.used_device and each.outcome in FAILING for each in decisive):
+        # A retry that passed without the device has fallen back to the CPU, which proves nothing.
+        decisive = [each for each in decisive if each.outcome in FAILING or each.used_device is not False]
     *earlier, last = decisive
     failed = [each for each in earlier if each.outcome in FAILING]
     if last.outcome in FAILING or not failed:

@@ -61,7 +61,8 @@ def disagreement(attempts: Sequence[AttemptLog], whole: bool) -> str:
         totals = ", ".join(str(total) for total in sorted({event.total for event in lists}))
         return (
             f"the shards did not collect the same tests (totals: {totals}), so some may have run in none: "
-            "test ids must not depend on the process or the machine"
+            "test ids and parameters must not depend on the process or the machine. "
+            "If parameters come from a set, sort them"
         )
     if not whole or not lists:
         return ""

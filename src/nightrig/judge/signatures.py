@@ -4,6 +4,9 @@ import re
 
 from nightrig.values.result import TestResult
 
+POISONED_DEVICE = "poisoned device"
+"""The `Crash.cause` of a test that failed in the ordinary way, and left the device unusable."""
+
 _TEXT_LIMIT = 20_000
 _LINE_LIMIT = 500
 _SIGNATURE_LIMIT = 200
@@ -37,28 +40,42 @@ _NOISE = [
 
 def headline(test: TestResult) -> str:
     """The line that names the cause: the message's first, or else the last exception that was printed."""
-    first = _plain(test.message).strip().partition("\n")[0]
-    if _NAMES_CAUSE.match(first):
+    first = plain_text(test.message).strip().partition("\n")[0]
+    if names_error(first):
         return first
     for text in (test.message, test.detail, test.output):
-        if raised := _RAISED.findall(_plain(text)):
-            return str(raised[-1])
+        if raised := raised_errors(text):
+            return raised[-1]
     return first
+
+
+def names_error(line: str) -> bool:
+    """Says whether the line starts with the name of an exception, or with a failed assertion."""
+    return bool(_NAMES_CAUSE.match(line))
+
+
+def raised_errors(text: str) -> list[str]:
+    """Returns the first line of each exception in a traceback or a log."""
+    return _RAISED.findall(plain_text(text))
 
 
 def error_lines(text: str) -> str:
     """A traceback's or log's errors, without the source lines that would match rules by chance."""
-    return "\n".join(line[:_LINE_LIMIT] for line in _ERROR_LINE.findall(_plain(text)))
+    return "\n".join(line[:_LINE_LIMIT] for line in _ERROR_LINE.findall(plain_text(text)))
 
 
 def normalise(line: str) -> str:
-    line = line[:_LINE_LIMIT]
+    return without_variation(line[:_LINE_LIMIT])[:_SIGNATURE_LIMIT]
+
+
+def without_variation(line: str) -> str:
+    """Replaces the paths, numbers, addresses, sizes and times in a line."""
     for pattern, replacement in _NOISE:
         line = pattern.sub(replacement, line)
-    return line.strip()[:_SIGNATURE_LIMIT]
+    return line.strip()
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     """The head and tail of a long text, without colours."""
     if len(text) > _TEXT_LIMIT:
         text = f"{text[: _TEXT_LIMIT // 2]}\n{text[-_TEXT_LIMIT // 2 :]}"

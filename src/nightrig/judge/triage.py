@@ -8,13 +8,12 @@ from pathlib import Path
 import msgspec
 
 from nightrig.config.yamlfile import Document
-from nightrig.judge.signatures import error_lines, headline, normalise
+from nightrig.judge.signatures import POISONED_DEVICE, error_lines, headline, normalise
 from nightrig.values.events import Crash
 from nightrig.values.result import Group, TestResult
 from nightrig.values.rules import Rule, Rules
 
 _MESSAGE_LIMIT = 2000
-_POISONED = "poisoned device"
 _UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
 _NAN_DIFFERENCE = re.compile(r"difference: (?:nan|inf)\b")
 
@@ -53,7 +52,7 @@ def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
 def _death(test: TestResult, crashes: Mapping[str, Crash]) -> Crash | None:
     """A test that poisons the device has a crash folder too, but its own error says more."""
     crash = crashes.get(test.crash)
-    return crash if crash and crash.cause != _POISONED else None
+    return crash if crash and crash.cause != POISONED_DEVICE else None
 
 
 def _signature(test: TestResult, crashes: Mapping[str, Crash]) -> str:

@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 from nightrig.values.base import FORMAT, Value, doc
 
+ANY_FAILURE = "any"
+"""As a value of `fails_with`, this excuses whatever error a test has."""
+
 Failure = Literal["failed", "error", "crashed", "timeout", "not_run"]
 Conditions = dict[str, tuple[str, ...]]
 
@@ -16,6 +19,9 @@ class Entry(Value, frozen=True):
     link: Annotated[str, doc("The issue that tracks it.")] = ""
     when: Annotated[Conditions, doc("Axes, each with the values or globs to which this applies.")] = {}
     outcome: Annotated[tuple[Failure, ...], doc("What is known besides `failed` and `error`.")] = ()
+    fails_with: Annotated[
+        tuple[str, ...], doc("The known errors, in their own words, or `any`. Another error is new.")
+    ] = ()
     expires: Annotated[str, doc("The last day on which this applies, as YYYY-MM-DD.")] = ""
     skip: Annotated[bool, doc("Do not run these tests.")] = False
     exact: Annotated[bool, doc("Each of `tests` is one id: no glob, and a file is not its tests.")] = False

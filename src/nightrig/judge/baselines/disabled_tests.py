@@ -75,6 +75,10 @@ def export_disabled(entries: Iterable[Entry]) -> tuple[str, list[str]]:
                 keys.append(f"{method['name']} (__main__.{method['class']})")
             else:
                 left_out.append(test)
-        listed.update(dict.fromkeys(keys, (entry.link or entry.reason, entry.platforms)))
+        listed.update(
+            dict.fromkeys(
+                keys, (entry.link or entry.reason or "".join(entry.fails_with[:1]), entry.platforms)
+            )
+        )
     lines = [f"  {json.dumps(key)}: {json.dumps(listed[key])}" for key in sorted(listed)]
     return "{\n" + ",\n".join(lines) + "\n}\n", left_out

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import msgspec
@@ -10,10 +10,12 @@ import msgspec
 from nightrig.agent.matching import Disabled, Patterns
 from nightrig.config.yamlfile import Document
 from nightrig.judge.baselines.disabled_tests import on_platform, parse_disabled
+from nightrig.judge.baselines.failures import FailureText, covers, failures_of, summary
 from nightrig.values.attempt import Skips
 from nightrig.values.baseline import Baseline, Conditions, Entry
+from nightrig.values.events import Crash
 from nightrig.values.job import Axes
-from nightrig.values.result import FAILING, TestResult
+from nightrig.values.result import TestResult
 
 NO_REASON = "listed in the baseline"
 
@@ -45,6 +47,10 @@ def _fault(entry: Entry) -> tuple[str, str] | None:
         return "platforms", "`platforms` goes with `disabled`; for `tests`, use `when`"
     if entry.exact and (entry.skip or entry.disabled):
         return "exact", "`exact` is for tests that run: remove it from this entry"
+    if entry.fails_with and (entry.skip or entry.disabled):
+        return "fails_with", "`fails_with` is for tests that run: remove it from this entry"
+    if not all(words.strip() for words in entry.fails_with):
+        return "fails_with", "`fails_with` has an empty value: write the error, or `any`"
     if not all(entry.when.values()):
         return "when", "an axis under `when` has no value"
     try:
@@ -92,21 +98,31 @@ def _disabled(entries: Iterable[Entry]) -> dict[str, str]:
 
 
 class _Index:
-    def __init__(self, entries: list[Entry], skips: Skips) -> None:
-        patterns = skips.patterns | _patterns(entry for entry in entries if not entry.exact)
-        self._exact = _patterns(entry for entry in entries if entry.exact)
-        self._patterns = Patterns(patterns)
-        self._disabled = Disabled(skips.disabled)
-        self.reasons = skips.disabled | patterns | self._exact
+    """Finds the entries that list a test."""
 
-    def find(self, test_id: str) -> tuple[str, str]:
-        """The key that matches and its reason, or two empty strings."""
-        key = (
-            test_id
-            if test_id in self._exact
-            else self._patterns.match(test_id) or self._disabled.match(test_id)
-        )
-        return (key, self.reasons[key]) if key else ("", "")
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._by_id: dict[str, list[Entry]] = {}
+        # A matcher gives one key for a test, so entries that excuse different failures need one each.
+        by_failure: dict[object, dict[str, Entry]] = {}
+        for entry in entries:
+            for key in entry.tests:
+                if entry.exact:
+                    self._by_id.setdefault(key, []).append(entry)
+                else:
+                    by_failure.setdefault((entry.outcome, entry.fails_with), {})[key] = entry
+        self._matchers = [(Patterns(by_key), by_key) for by_key in by_failure.values()]
+        self._any_key = Patterns(key for by_key in by_failure.values() for key in by_key)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id or self._matchers)
+
+    def find(self, test_id: str) -> list[tuple[str, Entry]]:
+        """Returns each key that matches with its entry. The closest key comes first."""
+        found = [(test_id, entry) for entry in self._by_id.get(test_id, ())]
+        if self._any_key.match(test_id):
+            wider = [(key, by_key[key]) for keys, by_key in self._matchers if (key := keys.match(test_id))]
+            found += sorted(wider, key=lambda match: (match[0] != test_id, -len(match[0])))
+        return found
 
 
 class Known:
@@ -117,36 +133,64 @@ class Known:
     ) -> None:
         self.rerun_disabled = rerun_disabled
         fitting = [entry for entry in baseline.known if applies(entry, settings)]
-        current = [entry for entry in fitting if not entry.expired(today)]
-        running = [entry for entry in current if not entry.skip]
-        # A test is often disabled because it crashes or hangs, so no outcome of its rerun is news.
-        skips = skips_for(baseline, settings, today) if rerun_disabled else Skips()
-        self._listed = _Index(running, skips)
-        self._by_outcome = {
-            "failed": self._listed,
-            "error": self._listed,
-            "crashed": _Index([entry for entry in running if "crashed" in entry.outcome], skips),
-            "timeout": _Index([entry for entry in running if "timeout" in entry.outcome], skips),
-        }
+        running = [entry for entry in fitting if not entry.expired(today) and not entry.skip]
+        self._index = _Index(running)
         self._not_run = _patterns(entry for entry in running if "not_run" in entry.outcome)
+        skips = skips_for(baseline, settings, today) if rerun_disabled else Skips()
+        self._skip_reasons = skips.disabled | skips.patterns
+        self._skipped, self._disabled = Patterns(skips.patterns), Disabled(skips.disabled)
         self.notes = _notes(baseline, [entry for entry in fitting if entry.expired(today)])
 
     def __bool__(self) -> bool:
-        return bool(self._listed.reasons)
+        return bool(self._index or self._skip_reasons)
 
     def listing(self, test_id: str) -> tuple[str, str]:
-        """The id or glob under which the test is listed and its reason, or two empty strings."""
-        return self._listed.find(test_id)
+        """Returns the id or glob under which the test is listed and its reason, or two empty strings."""
+        for key, entry in self._index.find(test_id):
+            return key, entry.why or NO_REASON
+        key = self._skip_key(test_id)
+        return key, self._skip_reasons.get(key, "")
 
-    def excuse(self, test: TestResult) -> str:
-        """The baseline's reason if it knows every way in which the test's tries failed, else nothing."""
+    def excuse(self, test: TestResult, crashes: Mapping[str, Crash]) -> str:
+        """Returns the baseline's reason if it knows every way in which the test failed, or else nothing."""
         if test.outcome == "not_run":
             return self._not_run.get(test.id, "")
-        outcomes = [
-            each for each in (test.outcome, *(one.outcome for one in test.earlier)) if each in FAILING
-        ]
-        reasons = [self._by_outcome[outcome].find(test.id)[1] for outcome in outcomes]
-        return reasons[0] if reasons and all(reasons) else ""
+        # A test is often disabled because it crashes or hangs, so any failure of its rerun is expected.
+        if key := self._skip_key(test.id):
+            return self._skip_reasons[key]
+        entries = [entry for _, entry in self._index.find(test.id)]
+        if not entries or has_teardown_error(test):
+            return ""
+        excusing = [_first_covering(entries, failure) for failure in failures_of(test, crashes)]
+        if excusing and excusing[0] and all(excusing):
+            return excusing[0].why or NO_REASON
+        return ""
+
+    def unknown_failures(self, test: TestResult, crashes: Mapping[str, Crash]) -> list[FailureText]:
+        """Returns the test's failures that no entry covers."""
+        if self._skip_key(test.id):
+            return []
+        entries = [entry for _, entry in self._index.find(test.id)]
+        return [failure for failure in failures_of(test, crashes) if not _first_covering(entries, failure)]
+
+    def was(self, test: TestResult, crashes: Mapping[str, Crash]) -> str:
+        """Returns the recorded failure of a test that now fails in another way, or has gained parameters."""
+        found = self._index.find(test.id) or self._index.find(test.id.partition("[")[0])
+        if found and (unknown := self.unknown_failures(test, crashes)):
+            return summary(found[0][1], unknown[0])
+        return ""
+
+    def _skip_key(self, test_id: str) -> str:
+        return self._skipped.match(test_id) or self._disabled.match(test_id) or ""
+
+
+def has_teardown_error(test: TestResult) -> bool:
+    """Says whether the teardown of any try raised an error. No entry excuses that."""
+    return bool(test.teardown) or any(each.teardown for each in test.earlier)
+
+
+def _first_covering(entries: list[Entry], failure: FailureText) -> Entry | None:
+    return next((entry for entry in entries if covers(entry, failure)), None)
 
 
 def _notes(baseline: Baseline, expired: list[Entry]) -> list[str]:

@@ -8,10 +8,10 @@ from nightrig.agent.matching import Disabled, Patterns
 from nightrig.judge.baselines.reading import applies, holds, malformed_keys
 from nightrig.values.baseline import Baseline, Entry
 from nightrig.values.job import Axes
-from nightrig.values.result import PASSING, JobResult, Outcome
+from nightrig.values.result import PASSING, JobResult, TestResult
 
-Hits = dict[tuple[str, bool], set[Outcome]]
-"""For each id, glob or disabled key, with its entry's `exact`: the outcomes of the tests that it matches."""
+Hits = dict[tuple[str, bool], list[TestResult]]
+"""The tests that each id, glob or disabled key matches. A key is paired with its entry's `exact`."""
 
 
 @dataclass(frozen=True)
@@ -25,25 +25,26 @@ class Observed:
         own = [entry for entry in entries if applies(entry, self.settings)]
         wide = self._hits(Patterns, (key for entry in own if not entry.exact for key in entry.tests))
         wide |= self._hits(Disabled, (key for entry in own for key in entry.disabled))
-        found: Hits = {(key, False): outcomes for key, outcomes in wide.items()}
+        found: Hits = {(key, False): tests for key, tests in wide.items()}
         if exact := {key for entry in own if entry.exact for key in entry.tests}:
-            # A file that could not be collected has passed once its tests are there.
-            files = exact.intersection(test.id.partition("::")[0] for test in self.job.tests)
-            found |= {(file, True): {"passed"} for file in files}
-            found |= {(test.id, True): {test.outcome} for test in self.job.tests if test.id in exact}
+            found |= {(test.id, True): [test] for test in self.job.tests if test.id in exact}
+            # A file that now imports, and a function that has gained parameters, no longer fail as one test.
+            for test in self.job.tests:
+                for owner in exact.intersection((test.id.partition("::")[0], test.id.partition("[")[0])):
+                    found.setdefault((owner, True), [TestResult(owner, "passed", "")])
         return found
 
     def _hits(
         self, matcher: Callable[[dict[str, str]], Patterns | Disabled], keys: Iterable[str]
-    ) -> dict[str, set[Outcome]]:
+    ) -> dict[str, list[TestResult]]:
         """A matcher names one key for a test, so keys that another hides are found in a further round."""
         left, tests = dict.fromkeys(keys, ""), self.job.tests
-        found: dict[str, set[Outcome]] = {}
+        found: dict[str, list[TestResult]] = {}
         while left and tests:
             match = matcher(left).match
             matched = [(test, key) for test in tests if (key := match(test.id)) is not None]
             for test, key in matched:
-                found.setdefault(key, set()).add(test.outcome)
+                found.setdefault(key, []).append(test)
             left = {key: "" for key in left if key not in found}
             tests = tuple(test for test, _ in matched)
         return found
@@ -63,7 +64,7 @@ def findings(baseline: Baseline, jobs: Sequence[Observed], today: datetime.date)
             yield from ((key, f"depends on the axis `{axis}`, which no job of the run has") for key in keys)
         elif own:
             for key in keys:
-                outcomes = {outcome for found in own for outcome in found.get((key, entry.exact), ())}
+                outcomes = {test.outcome for found in own for test in found.get((key, entry.exact), ())}
                 if outcomes <= PASSING:
                     yield key, "matches only tests that pass" if outcomes else "matches nothing"
 

@@ -125,9 +125,12 @@ def _entry_lines(draft: Draft) -> Iterator[str]:
             yield from (f"  {comment}" for comment in (*remark.above, remark.beside) if comment)
     lead = "  - "
     for key, value in values.items():
-        shown = "" if key in _LISTS else f" {_inline(value, flow=False)}"
+        one_a_line = key == "fails_with" and len(value) > 1
+        shown = "" if key in _LISTS or one_a_line else f" {_inline(value, flow=False)}"
         yield from _remarked(f"{lead}{key}:{shown}", draft.remarks.get((key, "")))
         lead = "    "
+        if one_a_line:
+            yield from (f"      - {_inline(words, flow=False)}" for words in value)
         for test in sorted(set(value)) if key in _LISTS else ():
             yield from _remarked(f"      - {_inline(test, flow=False)}", draft.remarks.get((key, test)))
 

@@ -1,29 +1,50 @@
-"""Brings a baseline in line with a run: what passes again goes, and what fails comes in."""
+"""Brings a baseline in line with a run.
+
+An update has three steps. It removes the tests that no longer fail as recorded. It tightens the entries
+that do not say how their tests fail. Then it adds the failures that no entry covers.
+"""
 
 import datetime
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 from msgspec import json
 from msgspec.structs import replace
 
-from nightrig.judge.baselines.reading import Known, applies, fits, holds
+from nightrig.judge.baselines.failures import FailureText, covers, distinct, failures_of
+from nightrig.judge.baselines.reading import Known, applies, fits, has_teardown_error, holds
 from nightrig.judge.baselines.review import Observed
 from nightrig.judge.baselines.rewrite import Draft, Sheet
-from nightrig.values.baseline import Baseline, Conditions, Entry, Failure
-from nightrig.values.result import PASSING, TestResult
+from nightrig.values.baseline import ANY_FAILURE, Baseline, Conditions, Entry, Failure
+from nightrig.values.result import FAILING, PASSING, TestResult
 
 _SEVERE: tuple[Failure, ...] = ("crashed", "timeout")
+_FAILED = FAILING - {"not_run"}
 _MOST_AXES = 3
 
+_FailuresByJob = dict[int, list[FailureText]]
 
-def update(sheet: Sheet, jobs: Sequence[Observed], reason: str = "", link: str = "") -> tuple[int, int]:
-    """Changes the sheet, and says how many tests were added and removed."""
+
+class UpdateCounts(NamedTuple):
+    """How many ids and globs an update changed."""
+
+    added: int
+    removed: int
+    tightened: int
+
+
+def update(
+    sheet: Sheet, jobs: Sequence[Observed], today: datetime.date, reason: str = "", link: str = ""
+) -> UpdateCounts:
+    """Changes the baseline in place. `reason` and `link` are for the new entries."""
     run = _Run(jobs)
-    removed = _remove_fixed(sheet, run)
-    added = _new_entries(Baseline(known=tuple(draft.entry for draft in sheet.drafts)), run, reason, link)
-    return merge(sheet, map(Draft, added)), removed
+    removed = _remove_outdated(sheet, run)
+    tightened = _tighten(sheet, run, today)
+    baseline = Baseline(known=tuple(draft.entry for draft in sheet.drafts))
+    added = merge(sheet, map(Draft, _new_entries(baseline, run, Entry(reason=reason, link=link))))
+    return UpdateCounts(added, removed, tightened)
 
 
 def merge(sheet: Sheet, drafts: Iterable[Draft]) -> int:
@@ -43,6 +64,7 @@ def merge(sheet: Sheet, drafts: Iterable[Draft]) -> int:
             disabled=tuple(sorted({key for each in (target, *parts) for key in each.entry.disabled})),
         )
         count += len({*target.entry.tests, *target.entry.disabled})
+        target.above += [comment for part in parts for comment in part.above]
         target.remarks.update(remark for part in parts for remark in part.remarks.items())
     return count
 
@@ -57,10 +79,48 @@ class _Run:
     def __init__(self, jobs: Sequence[Observed]) -> None:
         self.jobs = jobs
         self.outcomes = [{test.id: test.outcome for test in each.job.tests} for each in jobs]
+        self.crashes = [{crash.name: crash for crash in each.job.crashes} for each in jobs]
         self.conditions = functools.cache(self._conditions)
 
-    def passing(self, test: str) -> tuple[int, ...]:
-        return tuple(place for place, outcomes in enumerate(self.outcomes) if outcomes.get(test) in PASSING)
+    def jobs_of(self, entry: Entry) -> list[int]:
+        """Returns the jobs to which the entry applies. Returns none if it names a value that no job has."""
+        numbers = [number for number, each in enumerate(self.jobs) if applies(entry, each.settings)]
+        for axis, values in entry.when.items():
+            for value in values:
+                if not any(fits(self.jobs[number].settings[axis], value) for number in numbers):
+                    return []
+        return numbers
+
+    def covered(self, entry: Entry, number: int, test: TestResult) -> list[FailureText]:
+        """Returns those of a test's failures in one job that the entry covers."""
+        return [failure for failure in failures_of(test, self.crashes[number]) if covers(entry, failure)]
+
+    def exact_entries(
+        self, model: Entry, test: str, failures: _FailuresByJob, is_new: bool
+    ) -> Iterator[Entry]:
+        """Yields an entry like `model` for each way in which the test fails, with the jobs where it does."""
+        groups: list[list[int]] = []
+        for number in failures:
+            group = next((each for each in groups if _alike(failures[each[0]], failures[number])), None)
+            if group is None:
+                groups.append([number])
+            else:
+                group.append(number)
+        decided = [
+            number
+            for number, outcomes in enumerate(self.outcomes)
+            if outcomes.get(test) in PASSING | _FAILED and applies(model, self.jobs[number].settings)
+        ]
+        for group in groups:
+            others = tuple(number for number in decided if number not in group)
+            entry = replace(_recording(model, failures[group[0]]), exact=True, tests=(test,))
+            if "not_run" in model.outcome and test in model.tests:
+                entry = replace(entry, outcome=(*entry.outcome, "not_run"))
+            if others or is_new:
+                for when in self.conditions(tuple(group), others):
+                    yield replace(entry, when=model.when | when)
+            else:
+                yield entry
 
     def _conditions(self, failing: tuple[int, ...], passing: tuple[int, ...]) -> list[Conditions]:
         """The fewest axes that tell the failing jobs from the passing ones.
@@ -82,70 +142,142 @@ class _Run:
         return [{axis: (value,) for axis, value in each.job.axes.items()} for each in bad]
 
 
-def _remove_fixed(sheet: Sheet, run: _Run) -> int:
-    """Globs stay as they are. A test that still fails in some of its entry's jobs gets narrower terms."""
+def _alike(some: list[FailureText], others: list[FailureText]) -> bool:
+    return len(some) == len(others) and all(map(FailureText.is_like, some, others))
+
+
+def _recording(entry: Entry, failures: list[FailureText]) -> Entry:
+    """Returns the entry, changed to excuse these failures and no others."""
+    outcomes = {failure.outcome for failure in failures}
+    return replace(
+        entry,
+        outcome=tuple(outcome for outcome in _SEVERE if outcome in outcomes),
+        fails_with=tuple(dict.fromkeys(failure.words for failure in failures)),
+    )
+
+
+def _is_glob(entry: Entry, key: str) -> bool:
+    return not entry.exact and ("*" in key or "?" in key)
+
+
+def _remove_outdated(sheet: Sheet, run: _Run) -> int:
+    """Removes the keys that excuse nothing any more. One that some jobs still need is limited to them."""
     hits = [each.hits(draft.entry for draft in sheet.drafts) for each in run.jobs]
     removed, narrowed = 0, []
     for draft in sheet.drafts:
-        entry, gone = draft.entry, set()
-        own = [place for place, each in enumerate(run.jobs) if applies(entry, each.settings)]
-        if not _all_observed(entry.when, [run.jobs[place] for place in own]):
-            continue
-        for key in (key for key in entry.tests + entry.disabled if entry.exact or not _is_glob(key)):
-            seen = {place: outcomes for place in own if (outcomes := hits[place].get((key, entry.exact)))}
-            passing = tuple(place for place in seen if seen[place] <= PASSING)
-            failing = tuple(place for place in seen if place not in passing)
-            if passing:
-                gone.add(key)
-                removed += not failing
-            if passing and failing:
-                narrowed += [_narrowed(draft, key, when) for when in run.conditions(failing, passing)]
-        draft.entry = _keeping(entry, {*entry.tests, *entry.disabled} - gone)
-    merge(sheet, narrowed)
-    sheet.drafts = [draft for draft in sheet.drafts if draft.entry.tests or draft.entry.disabled]
+        entry, numbers = draft.entry, run.jobs_of(draft.entry)
+        replacements: dict[str, list[Entry]] = {}
+        for key in entry.tests + entry.disabled:
+            seen = {number: tests for number in numbers if (tests := hits[number].get((key, entry.exact)))}
+            outdated = tuple(
+                number
+                for number, tests in seen.items()
+                if all(_is_outdated(entry, test, run, number) for test in tests)
+            )
+            if not outdated or _is_glob(entry, key):
+                continue
+            needed = tuple(number for number in seen if number not in outdated)
+            if needed:
+                alone = _keeping(entry, {key})
+                conditions = run.conditions(needed, outdated)
+                replacements[key] = [replace(alone, when=entry.when | when) for when in conditions]
+            else:
+                replacements[key] = []
+                removed += 1
+        narrowed += _replace_keys(draft, replacements)
+    _merge_and_prune(sheet, narrowed)
     return removed
 
 
-def _is_glob(key: str) -> bool:
-    return "*" in key or "?" in key
+def _is_outdated(entry: Entry, test: TestResult, run: _Run, number: int) -> bool:
+    """Says whether the test passes, or fails only in ways that the entry does not cover."""
+    if test.outcome in PASSING:
+        return True
+    if entry.skip or entry.disabled or ANY_FAILURE in entry.fails_with or has_teardown_error(test):
+        return False
+    return test.outcome in _FAILED and not run.covered(entry, number, test)
 
 
-def _all_observed(when: Conditions, jobs: list[Observed]) -> bool:
-    """Whether the run has a job for every value that the entry names."""
-    wanted = ((axis, value) for axis, values in when.items() for value in values)
-    return bool(jobs) and all(
-        any(fits(each.settings[axis], value) for each in jobs) for axis, value in wanted
-    )
+def _tighten(sheet: Sheet, run: _Run, today: datetime.date) -> int:
+    """Records how the tests fail in each entry that does not say so. Returns how many keys it changed."""
+    loose = [draft for draft in sheet.drafts if _is_loose(draft.entry) and not draft.entry.expired(today)]
+    hits = [each.hits(draft.entry for draft in loose) for each in run.jobs]
+    count, tightened = 0, []
+    for draft in loose:
+        entry, numbers = draft.entry, run.jobs_of(draft.entry)
+        # A job that ran only some tests does not show everything that a key covers.
+        if any(run.jobs[number].job.partial for number in numbers):
+            continue
+        replacements: dict[str, list[Entry]] = {}
+        for key in entry.tests:
+            failures: dict[str, _FailuresByJob] = {}
+            for number in numbers:
+                for test in hits[number].get((key, entry.exact), ()):
+                    if not has_teardown_error(test) and (covered := run.covered(entry, number, test)):
+                        failures.setdefault(test.id, {})[number] = covered
+            if failures:
+                replacements[key] = _tight_entries(_keeping(entry, {key}), failures, run)
+        count += len(replacements)
+        tightened += _replace_keys(draft, replacements)
+    _merge_and_prune(sheet, tightened)
+    return count
+
+
+def _is_loose(entry: Entry) -> bool:
+    return not (entry.fails_with or entry.skip or entry.disabled)
+
+
+def _tight_entries(entry: Entry, failures: dict[str, _FailuresByJob], run: _Run) -> list[Entry]:
+    """Returns what replaces an entry with one key. A glob stays, and any other key becomes exact ids."""
+    if _is_glob(entry, entry.tests[0]):
+        lists = (each for by_job in failures.values() for each in by_job.values())
+        return [_recording(entry, distinct(failure for each in lists for failure in each))]
+    return [
+        exact
+        for test, by_job in failures.items()
+        for exact in run.exact_entries(entry, test, by_job, is_new=False)
+    ]
 
 
 def _keeping(entry: Entry, keys: set[str]) -> Entry:
-    tests, disabled = (
-        tuple(key for key in listed if key in keys) for listed in (entry.tests, entry.disabled)
+    if len(keys) == 1 and not entry.disabled:
+        return replace(entry, tests=tuple(keys))
+    return replace(
+        entry,
+        tests=tuple(key for key in entry.tests if key in keys),
+        disabled=tuple(key for key in entry.disabled if key in keys),
     )
-    return replace(entry, tests=tests, disabled=disabled)
 
 
-def _narrowed(draft: Draft, key: str, when: Conditions) -> Draft:
-    tests, disabled = ((), (key,)) if key in draft.entry.disabled else ((key,), ())
-    entry = replace(draft.entry, when=draft.entry.when | when, tests=tests, disabled=disabled)
-    return Draft(entry, remarks={place: remark for place, remark in draft.remarks.items() if place[1] == key})
+def _replace_keys(draft: Draft, replacements: dict[str, list[Entry]]) -> list[Draft]:
+    """Takes these keys out of the entry. Returns the entries that replace them, with the keys' comments."""
+    draft.entry = _keeping(draft.entry, {*draft.entry.tests, *draft.entry.disabled} - replacements.keys())
+    successors: list[Draft] = []
+    for key, entries in replacements.items():
+        drafts = [Draft(entry) for entry in entries]
+        for name in ("tests", "disabled"):
+            if drafts and (remark := draft.remarks.pop((name, key), None)):
+                drafts[0].remarks[name, (*entries[0].tests, *entries[0].disabled)[0]] = remark
+        successors += drafts
+    if successors and not (draft.entry.tests or draft.entry.disabled):
+        successors[0].above = draft.above
+        successors[0].remarks |= {place: remark for place, remark in draft.remarks.items() if not place[1]}
+    return successors
 
 
-def _new_entries(baseline: Baseline, run: _Run, reason: str, link: str) -> Iterator[Entry]:
-    """An entry that has expired or skips still counts as listing its tests: an update does not renew it."""
-    failures: dict[tuple[str, str, tuple[Failure, ...]], list[int]] = {}
-    for place, each in enumerate(run.jobs):
+def _merge_and_prune(sheet: Sheet, drafts: list[Draft]) -> None:
+    sheet.drafts = [draft for draft in sheet.drafts if draft.entry.tests or draft.entry.disabled]
+    merge(sheet, drafts)
+
+
+def _new_entries(baseline: Baseline, run: _Run, model: Entry) -> Iterator[Entry]:
+    """Yields entries for unknown failures. Expired entries count here, so an update never renews one."""
+    failures: dict[str, _FailuresByJob] = {}
+    for number, each in enumerate(run.jobs):
         known = Known(baseline, each.settings, datetime.date.min, rerun_disabled=True)
-        signatures = {test: group.signature for group in each.job.groups for test in group.tests}
         for test in each.job.tests:
-            if test.id in signatures and test.outcome != "not_run" and not known.excuse(test):
-                failures.setdefault((test.id, reason or signatures[test.id], _severe(test)), []).append(place)
-    for (test_id, cause, outcome), places in failures.items():
-        exact = _is_glob(test_id) or "::" not in test_id
-        for when in run.conditions(tuple(places), run.passing(test_id)):
-            yield Entry(reason=cause, link=link, when=when, outcome=outcome, exact=exact, tests=(test_id,))
-
-
-def _severe(test: TestResult) -> tuple[Failure, ...]:
-    tries = {test.outcome, *(each.outcome for each in test.earlier)}
-    return tuple(outcome for outcome in _SEVERE if outcome in tries)
+            recordable = test.outcome in _FAILED and not has_teardown_error(test)
+            if recordable and (unknown := known.unknown_failures(test, run.crashes[number])):
+                failures.setdefault(test.id, {})[number] = unknown
+    for test_id, by_job in failures.items():
+        yield from run.exact_entries(model, test_id, by_job, is_new=True)

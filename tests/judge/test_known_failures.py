@@ -1,0 +1,138 @@
+"""A baseline excuses only the failure that it recorded."""
+
+import pytest
+
+from nightrig.judge.baselines.review import Observed
+from nightrig.judge.baselines.rewrite import Sheet, write_sheet
+from nightrig.judge.baselines.update import update
+from nightrig.values.events import Crash, Result
+from support.judging import TODAY, attempt, judged, lock_of
+
+CRASHES = (Crash("segv", "SIGSEGV", "a", "t"), Crash("abort", "SIGABRT", "b", "t"))
+CLOSE = (
+    "AssertionError: Tensor-likes are not close!\n\nMismatched elements: 3 / 8 (37.5%)\n"
+    "Greatest absolute difference: {} at index (1,)\nGreatest relative difference: {} at index (2,)"
+)
+CHAINED = (
+    "E   {}\n\nThe above exception was the direct cause of the following exception:\nE   RuntimeError: no"
+)
+
+
+def failed(message, outcome="failed", **fields):
+    return Result("t", outcome, message=message, **fields)
+
+
+def night(result):
+    return attempt({"t": failed(result) if isinstance(result, str) else result, "ok": "passed"}, *CRASHES)
+
+
+def after_recording(before, now):
+    """Records one failure as `baseline update` does, and returns the result of the test on the next night."""
+    sheet = Sheet()
+    update(sheet, [Observed(judged(night(before)), lock_of().settings)], TODAY)
+    baseline = write_sheet(sheet).decode()
+    assert judged(night(before), baseline=baseline).verdict == "pass"
+    return judged(night(now), baseline=baseline).tests[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        (
+            "TypeError: <Net object at 0x7f12ab34cd50> is bad",
+            "TypeError: <Net object at 0x55aa00112233> is bad",
+        ),
+        ("OSError: /tmp/pytest-of-a/pytest-1/w.pt is cut", "OSError: /var/tmp/tmpab_c12de/w.pt is cut"),
+        ("assert 0.002 < 0.001", "assert 3e-02 < 0.001"),
+        ("assert tensor([0.1, 0.2e-0...5, 7.]) is None", "assert tensor([-1.5, 2., 3...ice='npu:0') is None"),
+        ("assert [nan, 1.0] == [1.0, 1.0]", "assert [2.0, nan] == [1.0, 1.0]"),
+        (CLOSE.format(0.01, 0.5), CLOSE.format(0.3, "inf")),
+        (CLOSE.format("nan", "nan"), CLOSE.format("nan", 0.1)),
+        ("ValueError: /a/b is" + " very" * 99 + " long", f"ValueError: /{'a' * 90}/b is" + " very" * 99),
+        ("[i=1] assert 1 < 0\n[i=2] assert 2 < 0", "[i=2] assert 3 < 0"),
+        ("\x1b[31mKeyError: 'a'\x1b[0m", "KeyError: 'a'"),
+        ("", ""),
+        (failed("after 5s", "timeout"), failed("after 2 minutes", "timeout")),
+        (failed("it died", "crashed", crash="segv"), failed("other words", "crashed", crash="segv")),
+        (
+            failed("exit 1, with failed cases in its JUnit file", output="E   KeyError: 'a'"),
+            failed("exit 1, with failed cases in its JUnit file", output="E   OSError: b"),
+        ),
+    ],
+    ids=lambda _: "",
+)
+def test_harmless_variation_stays_known(before, now):
+    test = after_recording(before, now)
+    assert (test.status, test.was) == ("known", "")
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        ("NotImplementedError: Could not run 'aten::fft'", "NotImplementedError: Could not run 'aten::mm'"),
+        ("RuntimeError: no float16", "RuntimeError: no float32"),
+        ("RuntimeError: failed, error code is 507015", "RuntimeError: failed, error code is 507011"),
+        ("assert 0.002 < 0.001", "assert nan < 0.001"),
+        ("assert 0.002 < 0.001", "assert inf < 0.001"),
+        ("assert [1.0, 2.0] == [1.0, 1.0]", "assert [nan, 2.0] == [1.0, 1.0]"),
+        ("AssertionError: want no NaN, error 0.1", "AssertionError: want no NaN, error NaN"),
+        (CLOSE.format(0.01, 0.5), CLOSE.format("nan", "nan")),
+        (CLOSE.format(0.01, "inf"), CLOSE.format("inf", "inf")),
+        ("ValueError:" + " x" * 400 + " 0.1", "ValueError:" + " x" * 400 + " nan"),
+        ("AssertionError: \nNot equal to tolerance", "AssertionError: \nArrays are not less-ordered"),
+        ("[i=1] assert 1 < 0", "[i=1] assert 1 < 0\n[i=2] assert 2 < 0"),
+        ("[a] (i=1) KeyError: 'a'", "[a] (i=1) KeyError: 'a'\nOSError: after the subtests"),
+        ("exit 1: it failed", "exit 2: it failed"),
+        ("any", "KeyError: 'a'"),
+        (failed("exit 1", output="KeyError: 'a'\nbye"), failed("exit 1", output="OSError: b\nbye")),
+        (
+            failed("assert False", detail="    assert allclose(a, b)\nE   assert False"),
+            failed("assert False", detail="    assert a.is_contiguous()\nE   assert False"),
+        ),
+        (
+            failed("RuntimeError: no", detail=CHAINED.format("KeyError: 'a'")),
+            failed("RuntimeError: no", detail=CHAINED.format("OSError: b")),
+        ),
+        ("KeyError: 'a'", failed("KeyError: 'a'", "crashed")),
+        ("KeyError: 'a'", failed("KeyError: 'a'", crash="segv")),
+        ("KeyError: 'a'", [failed("OSError: b"), failed("KeyError: 'a'")]),
+        (failed("it died", "crashed", crash="segv"), failed("it died", "crashed", crash="abort")),
+        (failed("it died", "crashed", crash="segv"), "KeyError: 'a'"),
+        (failed("after 5s", "timeout"), "KeyError: 'a'"),
+    ],
+    ids=lambda _: "",
+)
+def test_another_failure_is_new_and_says_what_it_was(before, now):
+    test = after_recording(before, now)
+    assert (test.status, bool(test.was), "\n" in test.was) == ("new", True, False)
+
+
+def test_was_shows_the_difference_that_the_first_line_hides():
+    test = after_recording(CLOSE.format(0.01, 0.5), CLOSE.format("nan", "nan"))
+    assert test.was == "failed: AssertionError: Tensor-likes are not close! (without nan)"
+
+
+@pytest.mark.parametrize(
+    ("entry", "status"),
+    [
+        ("fails_with: any", "known"),
+        ("reason: as the first release wrote it", "known"),
+        ("fails_with: 'NotImplementedError [...]'", "known"),
+        ("fails_with: [KeyError, 'NotImplementedError: no kernel for size 7']", "known"),
+        ("fails_with: NotImplementedError", "new"),
+        ("fails_with: 'KeyError [...]'", "new"),
+    ],
+)
+def test_entries_written_by_hand(entry, status):
+    job = judged(
+        night("NotImplementedError: no kernel for size 3"), baseline=f"known: {{tests: '*', {entry}}}"
+    )
+    assert job.tests[0].status == status
+
+
+@pytest.mark.parametrize("entry", ["fails_with: any", "fails_with: 'KeyError: 1'", "reason: old"])
+def test_no_entry_excuses_a_teardown(entry):
+    broken = failed("KeyError: 1", teardown="OSError: leak")
+    for tries in ([broken], [broken, failed("KeyError: 1")]):
+        job = judged(night(tries), baseline=f"known: {{tests: t, {entry}}}")
+        assert (job.verdict, "teardown" in job.notes[0]) == ("fail", True)
