@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from nightrig.concurrency import in_background
 from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.runtime.kubernetes.api import Refused
 from nightrig.runtime.kubernetes.jobs import RIGHTS
 from nightrig.values.attempt import AttemptExit
 from nightrig.values.device import Access, Reading
@@ -70,7 +71,10 @@ def npu(lock, tmp_path, constraint):
     version = tmp_path / "version.info"
     version.write_text("Version=25.2.0\n")
     access = Access(
-        resource=CHIP, mounts=(str(version),), driver=Reading(str(version), pattern=r"^Version=(\S+)")
+        resource=CHIP,
+        status=("cat", str(version)),
+        mounts=(str(version),),
+        driver=Reading(str(version), pattern=r"^Version=(\S+)"),
     )
     return replace(lock, settings=lock.settings | {"device": "npu", "driver": constraint}), access
 
@@ -100,7 +104,7 @@ def test_what_a_pod_is_given(rig, lock, space, tmp_path, monkeypatch):
     for name, value in {"DB_PASSWORD": secret, "AWS_SECRET_ACCESS_KEY": "store-key"}.items():
         monkeypatch.setenv(name, value)
     code = f"""
-(OUT / "artifacts").mkdir()
+(OUT / "artifacts").mkdir(exist_ok=True)
 seen = dict(env=dict(os.environ), shm=sh("stat -f -c '%T %b %S' /dev/shm").split())
 (OUT / "artifacts/seen").write_text(json.dumps(seen)){WAITS}"""
     taint = {"key": "team", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": "30"}
@@ -123,6 +127,7 @@ seen = dict(env=dict(os.environ), shm=sh("stat -f -c '%T %b %S' /dev/shm").split
     assert spec["imagePullSecrets"] == [{"name": "login"}]
     facts = json.loads((job.out / "events.jsonl").read_text())["facts"]
     assert facts == {"node": "test-node", "driver": "25.2.0"}
+    assert (job.out / "artifacts/device-status-1.txt").read_text() == "Version=25.2.0\n"
     wait_for(lambda: not space.all("secrets"))
 
 
@@ -182,6 +187,36 @@ def test_a_job_that_someone_deletes_is_not_started_again(rig, lock, space):
     job = Running(rig(), lock, WAITS).until_waiting()
     space.clear()
     assert "was deleted from the cluster" in job.ending.error and not job.ending.resumable
+
+
+def test_a_server_that_denies_access_for_a_moment_ends_no_job(rig, lock, node, tmp_path, monkeypatch):
+    host = rig()
+    job = Running(host, lock, WAITS).until_waiting()
+    execute, refusals = host.runtime._api.execute, [Refused("restarting", 403)]
+
+    def refuse_once(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return execute(*arguments)
+
+    monkeypatch.setattr(host.runtime._api, "execute", refuse_once)
+    node.cut_streams()
+    wait_for(lambda: "reconnecting: restarting" in host.said or job.future.done())
+    (tmp_path / "go").touch()
+    assert job.ending == AttemptExit()
+
+
+def test_a_watch_that_stays_refused_is_reported_and_then_ends_the_job(rig, lock, space, monkeypatch):
+    def refuse(*_):
+        monkeypatch.setattr(host.runtime._api, "pods", refuse)
+        raise Refused("could not list pods: forbidden", 403)
+
+    host = rig({"node_selector": {"rack": "none"}})
+    monkeypatch.setattr(host.runtime._api, "watch_pods", refuse)
+    monkeypatch.setattr("nightrig.runtime.kubernetes.following._DENIED_SECONDS", 1)
+    assert "after 1 s: could not list pods: forbidden" in Running(host, lock, "").ending.error
+    assert host.said.count("retrying for up to 1 s: could not list pods: forbidden") == 1
+    assert space.all("jobs") == []
 
 
 def test_the_supervisors_own_failure_is_shown(rig, lock):

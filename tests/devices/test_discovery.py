@@ -23,7 +23,6 @@ def test_chips_come_from_nodes_in_numeric_order(tmp_path):
     found = survey(host.device.host)
     assert [chip.id for chip in found.chips] == ["0", "2", "10", "11"]
     assert (found.driver, found.missing, problems(found)) == ("24.1.rc2.2", (), {})
-    assert "910B3" in found.status
 
 
 def test_busy_and_unhealthy_chips(tmp_path):

@@ -2,6 +2,8 @@ import functools
 import http.server
 import json
 import os
+import re
+import resource
 import shutil
 import threading
 import types
@@ -139,10 +141,18 @@ def test_kernel_settings_and_disks(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("NIGHTRIG_CACHE", str(tmp_path / "file" / "cache"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1 << 30))
     found = "\n".join(doctor("--device", "cpu"))
-    assert "warning cores: the kernel hands cores to /usr/share/apport/apport," in found
+    assert re.search(r"warning cores: .* hands cores to .*/usr/share/apport/apport", found)
     assert "warning cores: kernel.yama.ptrace_scope is 2" in found
     assert "problem disk: cannot write the cache" in found
     assert "problem disk: 1.0 GiB free for run folders" in found
+
+
+@pytest.mark.parametrize(("hard_limit", "free", "cause"), [(4096, 50 << 30, "4096"), (-1, 1 << 20, "1 MiB")])
+def test_no_core_is_promised_where_the_agent_would_keep_none(project, monkeypatch, hard_limit, free, cause):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (0, hard_limit))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
+    (found,) = machine.crash_evidence(local=True)
+    assert found.state == "warning" and cause in found.detail and found.fix
 
 
 def test_no_engine(doctor, tmp_path, monkeypatch):

@@ -72,6 +72,28 @@ def test_simulated_chips_keep_their_ids(rig, plain):
     assert facts == {"chips": "3,10"}
 
 
+def test_the_devices_status_is_kept_as_an_artifact(rig, plain):
+    staged = rig.stage(plain, "", access=Access(simulated_chips=1, status=("echo", "910B3 OK")), chips=("0",))
+    assert rig.runtime.run(*staged, print, threading.Event()) == AttemptExit()
+    assert (staged[3] / "artifacts/device-status-1.txt").read_text() == "910B3 OK\n"
+
+
+def test_the_owner_can_read_and_remove_all_that_a_job_wrote(rig, plain, tmp_path):
+    outside = tmp_path / "outside"
+    outside.mkdir(0o500)
+    code = f"""
+        (OUT / "kept/deep").mkdir(parents=True)
+        (OUT / "kept/deep/file").touch(0)
+        (OUT / "kept/link").symlink_to({str(outside)!r})
+        (OUT / "kept/deep").chmod(0)
+        (OUT / "kept").chmod(0o555)
+    """
+    staged = rig.stage(plain, code)
+    assert rig.runtime.run(*staged, print, threading.Event()) == AttemptExit()
+    paths = [staged[3] / "kept", staged[3] / "kept/deep", staged[3] / "kept/deep/file", outside]
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o755, 0o700, 0o400, 0o500]
+
+
 def test_an_unchanged_job_builds_nothing(rig, plain):
     assert rig.prepare(plain.lock) == plain
     assert rig.said == []

@@ -100,6 +100,35 @@ def test_the_source_is_not_below_a_pytest_configuration(rig, job, tmp_path, monk
     assert not folder.exists()
 
 
+@pytest.mark.parametrize("same_disk", [True, False])
+def test_a_long_tmpdir_leaves_room_for_sockets_and_keeps_its_disk(rig, job, monkeypatch, same_disk):
+    code = """
+        import multiprocessing, tempfile
+        multiprocessing.Manager().shutdown()
+        tell(folder=tempfile.gettempdir(), disk=os.stat(tempfile.gettempdir()).st_dev)
+    """
+    with tempfile.TemporaryDirectory("t" * 80, dir="/tmp" if same_disk else "/dev/shm") as long:
+        monkeypatch.setattr(tempfile, "tempdir", long)
+        facts = rig.look(job, code)
+        assert len(facts["folder"]) <= 32 and facts["disk"] == os.stat(long).st_dev
+        assert not Path(facts["folder"]).parent.exists() and not os.listdir(long)
+
+
+def test_read_only_folders_are_removed_without_roots_rights(rig, job):
+    code = """
+        import alpha
+        for top in (os.getcwd(), os.environ["HOME"], os.environ["TMPDIR"], alpha.__path__[0]):
+            os.makedirs(f"{top}/locked/deep")
+            os.chmod(f"{top}/locked", 0)
+        tell(folder=os.getcwd())
+    """
+    plain_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", "--inh-caps=-all"]
+    for _ in range(2):  # The second time fails unless the environment was made again.
+        staged = rig.stage(job, code)
+        assert orchestrator(rig, "run", *staged, prefix=[] if os.getuid() else plain_user).wait() == 0
+        assert not Path(told(staged)["folder"]).parent.exists()
+
+
 def test_missing_system_packages_are_named_with_their_command(rig, monkeypatch):
     notes = rig.prepare(rig.lock(suite=Suite(system=("bash", "no-such-package")))).notes
     assert len(notes) == 1

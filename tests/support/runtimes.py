@@ -153,11 +153,11 @@ class Rig:
         shutil.rmtree(self.folder)
 
 
-def orchestrator(rig, method, *arguments, **options):
+def orchestrator(rig, method, *arguments, prefix=(), **options):
     """Another process, which calls `prepare` or `run` on the same host."""
     path = rig.new_folder() / "arguments"
     path.write_bytes(pickle.dumps((rig.runtime.name, rig.host, rig.cache.folder, method, arguments)))
-    return subprocess.Popen([sys.executable, "-c", ORCHESTRATOR, path], **options)
+    return subprocess.Popen([*prefix, sys.executable, "-c", ORCHESTRATOR, path], **options)
 
 
 def told(staged):

@@ -15,8 +15,6 @@ class Survey(Value, frozen=True):
     chips: tuple[Chip, ...] = ()
     """In numeric order."""
     driver: str = ""
-    status: str = ""
-    """The output of the profile's status command."""
     missing: tuple[str, ...] = ()
     """The device nodes and mounts that the profile needs and the host lacks."""
     failures: tuple[str, ...] = ()

@@ -59,10 +59,10 @@ def examine(access: Access, ids: Sequence[str], reader: Reader) -> tuple[Chip, .
 
 def survey(access: Access) -> Survey:
     reader = Reader()
+    reader.output(access.status)
     return Survey(
         chips=examine(access, chip_ids(access, reader), reader),
         driver=next(iter(reader.values(access.driver)), ""),
-        status=reader.output(access.status),
         missing=tuple(path for path in (*access.nodes, *access.mounts) if not os.path.exists(path)),
         failures=tuple(dict.fromkeys(reader.failures)),
     )

@@ -10,6 +10,14 @@ from nightrig.values.device import Reading
 _PATIENCE = 30
 
 
+def matches(reading: Reading, text: str, chip: str = "") -> list[str]:
+    try:
+        pattern = re.compile(reading.pattern.replace("{chip}", re.escape(chip)), re.MULTILINE)
+    except re.error as error:
+        raise ConfigError(f"a device profile's pattern {reading.pattern!r} is wrong: {error}") from None
+    return [(match[min(1, pattern.groups)] or "").strip() for match in pattern.finditer(text)]
+
+
 class Reader:
     """One look at the host: each command runs once, however many chips are asked about."""
 
@@ -26,15 +34,11 @@ class Reader:
         """The first group of every match, or the whole match if the pattern has no group."""
         if reading is None:
             return []
-        try:
-            pattern = re.compile(reading.pattern.replace("{chip}", re.escape(chip)), re.MULTILINE)
-        except re.error as error:
-            raise ConfigError(f"a device profile's pattern {reading.pattern!r} is wrong: {error}") from None
         if reading.file:
             text = self._read(reading.file.replace("{chip}", chip))
         else:
             text = self.output(tuple(word.replace("{chip}", chip) for word in reading.command))
-        return [(match[min(1, pattern.groups)] or "").strip() for match in pattern.finditer(text)]
+        return matches(reading, text, chip)
 
     def _read(self, file: str) -> str:
         try:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nightrig.agent.crashes import cores
 from nightrig.runtime.base import Diagnosis
 from nightrig.values.job import Job
 
@@ -48,20 +49,14 @@ def disks(cache: Path) -> Iterator[Diagnosis]:
 def crash_evidence(*, local: bool) -> Iterator[Diagnosis]:
     """Containers share the host's kernel settings, but get their own limits."""
     pattern = _setting("core_pattern")
-    change = "As root: sysctl -w kernel.core_pattern=core"
-    if pattern.startswith(("|", "@")):
-        detail = (
-            f"the kernel hands cores to {pattern[1:].partition(' ')[0]}, so crashes get stacks but no core"
-        )
-        yield Diagnosis("cores", "warning", detail, change)
-    elif not pattern:
-        yield Diagnosis("cores", "warning", "kernel.core_pattern is empty or unreadable", change)
-    elif "/" in pattern:
-        detail = f"cores go to {pattern}, which a job may be unable to write"
-        yield Diagnosis("cores", "warning", detail, change)
-    elif local and resource.getrlimit(resource.RLIMIT_CORE)[1] == 0:
-        fix = "Raise it in /etc/security/limits.conf, or with LimitCORE=infinity for a service."
-        yield Diagnosis("cores", "warning", "the hard limit on cores is 0, so crashes get no core", fix)
+    hard_limit = resource.getrlimit(resource.RLIMIT_CORE)[1] if local else resource.RLIM_INFINITY
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    if obstacle := cores.obstacle(pattern, hard_limit, free):
+        detail, _, fix = obstacle.rpartition(". ")
+        yield Diagnosis("cores", "warning", detail, fix)
+    elif "/" in pattern and not local:
+        detail = f"cores go to {pattern}, and a job's container may have no such folder"
+        yield Diagnosis("cores", "warning", detail, "As root: sysctl -w kernel.core_pattern=core")
     else:
         yield Diagnosis(
             "cores", "ok", f"a crash leaves its core with the job (kernel.core_pattern={pattern})"

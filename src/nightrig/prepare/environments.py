@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import threading
@@ -22,6 +21,7 @@ import msgspec
 from nightrig.cache import Cache
 from nightrig.concurrency import file_lock, try_lock
 from nightrig.errors import InfrastructureError, SetupError
+from nightrig.paths import remove_tree
 from nightrig.prepare import process, steps, system, variables
 from nightrig.prepare.wheels import Supply, Workshop, hashes, published, rebuilt_notes, with_backend
 from nightrig.values.attempt import Prepared
@@ -89,7 +89,7 @@ class Environments:
                 stamp = place / "used"
                 if time.time() - (stamp if stamp.exists() else place).stat().st_mtime >= older_than_seconds:
                     stamp.unlink(missing_ok=True)
-                    shutil.rmtree(place)
+                    remove_tree(place)
                     say(f"removed environment {place.name}")
 
     def _gate(self, place: Path) -> Path:
@@ -119,7 +119,7 @@ class Environments:
             return
         wheels, tools = self._wheels(supply)[0], published(supply.lock, "tools")
         supply.say(f"installing {len(wheels)} packages")
-        shutil.rmtree(copy.root, ignore_errors=True)
+        remove_tree(copy.root)
         if _edited(expected, found):
             self.cache.uv("cache", "clean", *(wheel.name for wheel in wheels + tools))
         self._install(copy.root, supply, wheels, tools, [copy.descriptor])
@@ -170,7 +170,11 @@ def _manifest(root: Path, but: bytes = b"") -> Manifest:
     manifest: Manifest = {}
     folders = [os.fsencode(root)] if root.is_dir() else []
     while folders:
-        with os.scandir(folders.pop()) as entries:
+        folder = folders.pop()
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            manifest[folder] = 0, 0, 0  # A suite changed its mode, so the copy is made again.
+            continue
+        with os.scandir(folder) as entries:
             for entry in entries:
                 if not entry.is_dir(follow_symlinks=False):
                     facts = entry.stat(follow_symlinks=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import threading
 import time
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 from nightrig.cache import Cache
 from nightrig.concurrency import cancellable, file_lock
 from nightrig.errors import InfrastructureError, SetupError
+from nightrig.paths import remove_tree
 from nightrig.prepare import dockerfile
 from nightrig.prepare.bases import Bases
 from nightrig.prepare.engine import Engine, Image, Refused, tag_of
@@ -82,7 +82,7 @@ class Images:
                 if image:
                     self._remove(image, name)
                     say(f"removed image {name}")
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
 
     def _remove(self, image: Image, name: str) -> None:
         """With its tag in the registry's name, and the digests that would keep it once it has no tag."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nightrig.cache import Cache
 from nightrig.errors import Cancelled, InfrastructureError
+from nightrig.paths import make_accessible
 from nightrig.prepare import owner
 from nightrig.prepare.engine import Engine
 from nightrig.prepare.images import Images
@@ -51,6 +52,7 @@ class DockerRuntime(Runtime):
             models = launch.model_cache(self.host, self.cache.folder)
             for folder in (models, outbox):
                 folder.mkdir(parents=True, exist_ok=True)
+            launch.save_device_status(attempt, outbox)
             container = settings.container(
                 attempt,
                 self.host,
@@ -68,6 +70,7 @@ class DockerRuntime(Runtime):
         except (InfrastructureError, OSError) as error:
             return AttemptExit(error=str(error))
         finally:
+            make_accessible(outbox)
             self.engine.settle(cancel)
 
     def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:

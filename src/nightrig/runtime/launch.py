@@ -5,9 +5,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightrig.devices.readings import Reader
 from nightrig.prepare import variables
 from nightrig.prepare.steps import UNFIT, StepResult, preamble
 from nightrig.values.attempt import Attempt, AttemptExit
+from nightrig.values.base import write_atomically
 from nightrig.values.host import Host
 
 _LIFELINE = """\
@@ -83,6 +85,19 @@ def chip_selection(attempt: Attempt, *, renumbered: bool) -> dict[str, str]:
         return {}
     chips = sorted(attempt.chips, key=lambda chip: (len(chip), chip))
     return {attempt.access.visible: ",".join(map(str, range(len(chips))) if renumbered else chips)}
+
+
+def status_file(attempt: Attempt) -> str:
+    """Returns where, in the output folder, the output of the profile's `status` command is kept."""
+    return f"artifacts/device-status-{attempt.order.attempt}.txt"
+
+
+def save_device_status(attempt: Attempt, outbox: Path) -> None:
+    """Runs the profile's `status` command on this host, and keeps its output as an artifact."""
+    if attempt.chips and attempt.access.status:
+        reader = Reader()
+        text = reader.output(attempt.access.status) or "\n".join(reader.failures)
+        write_atomically(outbox / status_file(attempt), text.encode())
 
 
 def model_cache(host: Host, cache: Path) -> Path:

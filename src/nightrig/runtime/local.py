@@ -12,6 +12,7 @@ from pathlib import Path
 from nightrig.cache import Cache
 from nightrig.concurrency import cancellable
 from nightrig.errors import Cancelled, InfrastructureError
+from nightrig.paths import make_accessible, remove_tree
 from nightrig.prepare import owner, process, variables
 from nightrig.prepare.environments import Environments
 from nightrig.runtime import launch
@@ -53,18 +54,16 @@ class LocalRuntime(Runtime):
         cancel: threading.Event,
     ) -> AttemptExit:
         try:
-            with tempfile.TemporaryDirectory("", "nightrig-", _neutral_folder(), True) as work:
-                (Path(work) / "owner").write_text(owner.me())
-                try:
-                    return self._run(
-                        attempt, prepared, inbox.absolute(), outbox.absolute(), Path(work), cancel
-                    )
-                finally:
-                    _kill_leftovers(Path(work))
+            with _work_folder(_neutral_folder()) as work, _temporary_folder(work) as temporary:
+                return self._run(
+                    attempt, prepared, inbox.absolute(), outbox.absolute(), work, temporary, cancel
+                )
         except Cancelled:
             return AttemptExit()
         except (InfrastructureError, OSError) as error:
             return AttemptExit(error=str(error))
+        finally:
+            make_accessible(outbox)
 
     def _run(
         self,
@@ -73,10 +72,11 @@ class LocalRuntime(Runtime):
         inbox: Path,
         outbox: Path,
         work: Path,
+        temporary: Path,
         cancel: threading.Event,
     ) -> AttemptExit:
         outbox.mkdir(parents=True, exist_ok=True)
-        (work / "tmp").mkdir()
+        launch.save_device_status(attempt, outbox)
         if source := prepared.lock.source:
             cancellable(lambda: self.cache.checkout(source, work / "source"), cancel)
         with self.environments.use(prepared, cancel) as (root, descriptor):
@@ -91,7 +91,7 @@ class LocalRuntime(Runtime):
             )
             settings = {
                 **variables.of_this_machine(),
-                "TMPDIR": str(work / "tmp"),
+                "TMPDIR": str(temporary),
                 **launch.environment(attempt, places, self.host, variables.inherited(self.host)),
                 **launch.chip_selection(attempt, renumbered=False),
             }
@@ -112,10 +112,38 @@ class LocalRuntime(Runtime):
                 with contextlib.suppress(OSError, ValueError):
                     if work.lstat().st_uid == os.getuid() and owner.is_dead(record.read_text()):
                         _kill_leftovers(work)
-                        shutil.rmtree(work)
+                        remove_tree(work)
 
     def prune(self, older_than_seconds: float, say: Say) -> None:
         self.environments.prune(older_than_seconds, say)
+
+
+@contextlib.contextmanager
+def _work_folder(parent: Path) -> Iterator[Path]:
+    work = Path(tempfile.mkdtemp(prefix="nightrig-", dir=parent))
+    try:
+        (work / "owner").write_text(owner.me())
+        yield work
+    finally:
+        _kill_leftovers(work)
+        remove_tree(work)
+
+
+@contextlib.contextmanager
+def _temporary_folder(work: Path) -> Iterator[Path]:
+    folder = work / "tmp"
+    folder.mkdir()
+    short = [path for path in _temporary_folders() if _is_short(path) and os.access(path, os.W_OK)]
+    if _is_short(work.parent) or not short:
+        yield folder
+        return
+    with _work_folder(short[0]) as other:
+        (other / "tmp").symlink_to(folder)
+        yield other / "tmp"
+
+
+def _is_short(folder: Path) -> bool:
+    return len(os.fsencode(folder)) <= 10
 
 
 def _temporary_folders() -> list[Path]:
@@ -124,13 +152,16 @@ def _temporary_folders() -> list[Path]:
 
 def _neutral_folder() -> Path:
     """A temporary folder with no pytest configuration in it or above it."""
-    strays = []
+    strays, usable = [], []
     for folder in _temporary_folders():
         paths = (above / name for above in (folder, *folder.parents) for name in PYTEST_FILES)
         found = [path for path in paths if path.exists()]
         if not found and os.access(folder, os.W_OK):
-            return folder
+            usable.append(folder)
         strays += found
+    if usable:
+        same_disk = [folder for folder in usable if folder.stat().st_dev == usable[0].stat().st_dev]
+        return next(filter(_is_short, same_disk), usable[0])
     raise InfrastructureError(
         f"no temporary folder is writable and free of pytest's files ({', '.join(map(str, strays))}): "
         "set TMPDIR to one that is"

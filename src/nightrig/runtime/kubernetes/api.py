@@ -34,6 +34,11 @@ class Refused(InfrastructureError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def denied(self) -> bool:
+        """Whether access was denied. A server that has just restarted does that for a moment too."""
+        return self.status in (401, 403)
+
 
 @contextlib.contextmanager
 def _asking(what: str) -> Iterator[None]:
@@ -56,10 +61,6 @@ def _refusal(what: str, status: int, body: str | bytes) -> Refused:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         text = json.loads(text)["message"]
     return Refused(f"could not {what}: {text}", status)
-
-
-def _transient(error: BaseException) -> bool:
-    return isinstance(error, Refused) and (error.status in (0, 429) or error.status >= 500)
 
 
 def _configuration(settings: Kubernetes) -> tuple[Any, str]:
@@ -113,7 +114,9 @@ class Api:
         right = {"namespace": self.namespace, "verb": verb, "group": group, "resource": kind}
         review = {"spec": {"resourceAttributes": {**right, "subresource": part}}}
         ask = self._authorization.create_self_subject_access_review
-        return bool(self._call(f"log in to {self.server}", ask, review)["status"]["allowed"])
+        return bool(
+            self._call(f"log in to {self.server}", ask, review, retry_denied=False)["status"]["allowed"]
+        )
 
     def create_job(self, job: Object, cancel: threading.Event) -> Object:
         """Its name is random, so a conflict means that an earlier try got through."""
@@ -195,6 +198,7 @@ class Api:
         method: Callable[..., Any],
         *arguments: object,
         unless: threading.Event | None = None,
+        retry_denied: bool = True,
         **options: object,
     ) -> Object:
         def once() -> Object:
@@ -204,7 +208,12 @@ class Api:
                 response = method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
                 return dict(json.loads(response.data))
 
-        return with_backoff(once, _transient)
+        def transient(error: BaseException) -> bool:
+            if not isinstance(error, Refused):
+                return False
+            return error.status in (0, 429) or error.status >= 500 or (error.denied and retry_denied)
+
+        return with_backoff(once, transient)
 
 
 @contextlib.contextmanager

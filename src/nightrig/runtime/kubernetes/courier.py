@@ -55,6 +55,7 @@ class Sender:
             if time.monotonic() - self._spoke > _IDLE_SECONDS:
                 self.say("idle")
         for name in FOLDERS:
+            _make_readable(self._outbox / name)
             self._folder(name)
         self._logs()
         self.say("done")
@@ -95,6 +96,17 @@ class Sender:
                 start = self._have[path] = start + len(data)
                 if not data or start == status.st_size:
                     return
+
+
+def _make_readable(top: Path) -> None:
+    """Gives back the permissions that a test took from its files. An image's user may not be root."""
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        with contextlib.suppress(OSError):
+            if not path.is_symlink():
+                path.chmod(path.stat().st_mode | stat.S_IRWXU)
+                pending += path.iterdir() if path.is_dir() else []
 
 
 def _signal(pipe: Path) -> None:

@@ -1,11 +1,11 @@
 """Reads the driver's version in the job's container: only there do we know which node's it is."""
 
 import contextlib
-import re
 import time
 
 from nightrig.devices.driver import satisfies
-from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.devices.readings import matches
+from nightrig.errors import InfrastructureError
 from nightrig.retry import with_backoff
 from nightrig.runtime.kubernetes.api import Api, Refused
 from nightrig.runtime.kubernetes.manifests import JOB
@@ -34,8 +34,11 @@ def required_driver(api: Api, pod: Pod, attempt: Attempt) -> str:
 
 
 def _version(api: Api, pod: Pod, reading: Reading) -> str:
-    command = ("cat", reading.file) if reading.file else reading.command
+    text = command_output(api, pod, ("cat", reading.file) if reading.file else reading.command)
+    return next(iter(matches(reading, text)), "")
 
+
+def command_output(api: Api, pod: Pod, command: tuple[str, ...]) -> str:
     def output() -> str:
         text, deadline = b"", time.monotonic() + _PATIENCE
         with contextlib.closing(api.execute(pod.name, JOB, command)) as channel:
@@ -43,9 +46,4 @@ def _version(api: Api, pod: Pod, reading: Reading) -> str:
                 text += data
         return text.decode("utf-8-sig", "replace")
 
-    text = with_backoff(output, lambda error: isinstance(error, Refused))
-    try:
-        match = re.search(reading.pattern, text, re.MULTILINE)
-    except re.error as error:
-        raise ConfigError(f"a device profile's pattern {reading.pattern!r} is wrong: {error}") from None
-    return (match[min(1, match.re.groups)] or "").strip() if match else ""
+    return with_backoff(output, lambda error: isinstance(error, Refused))

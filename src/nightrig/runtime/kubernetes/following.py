@@ -28,6 +28,7 @@ _PULL_SECONDS = 300
 """For the node to try a pull again that may yet work."""
 _REACH_SECONDS = 60
 """For the first connection to a new pod."""
+_DENIED_SECONDS = 60
 _REASON_SECONDS = 5
 """A node stops a pod's containers first, and says that it evicted the pod afterwards."""
 
@@ -112,6 +113,7 @@ class Follower:
         command = transfer.command(f"{inside.root}/env/bin/python", inside.inbox, inside.outbox)
         pulse = min(_PULSE_SECONDS, patience / 4)
         deadline = time.monotonic() + (_REACH_SECONDS if parcel else patience)
+        failing_since = None
         while not (pod := self._pod()).over:
             talk = transfer.Conversation(self.outbox, parcel, pulse)
             try:
@@ -120,7 +122,9 @@ class Follower:
                     return self._listen(talk)
             except Refused as error:
                 deadline = time.monotonic() + patience if talk.established else deadline
-                if error.status in (401, 403) or time.monotonic() > deadline:
+                if talk.established or not error.denied or failing_since is None:
+                    failing_since = time.monotonic()
+                if time.monotonic() > min(deadline, failing_since + _DENIED_SECONDS):
                     raise
                 self._pause(_RECONNECT_SECONDS)
                 if not self._pod().over:
@@ -182,9 +186,15 @@ class Follower:
     def _pause(self, seconds: float) -> None:
         if self.cancel.wait(seconds):
             raise Cancelled
+        if outage := self.pods.outage:
+            since, error = outage
+            limit = _DENIED_SECONDS if error.denied else self.host.kubernetes.orphan_timeout
+            if time.monotonic() - since > limit:
+                raise InfrastructureError(f"gave up following Job {self.name} after {limit:g} s: {error}")
+            self._tell(f"retrying for up to {limit:g} s: {error}", urgent=True)
 
-    def _tell(self, text: str) -> None:
-        if text != self._said:
+    def _tell(self, text: str, *, urgent: bool = False) -> None:
+        if text != self._said and (urgent or not self.pods.outage):
             self._said = text
             self.say(text)
 

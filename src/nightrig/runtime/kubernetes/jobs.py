@@ -14,12 +14,12 @@ from nightrig.errors import Cancelled, ConfigError, InfrastructureError, Nightri
 from nightrig.prepare import variables
 from nightrig.prepare.engine import Engine
 from nightrig.prepare.images import Images
-from nightrig.runtime import settings
+from nightrig.runtime import launch, settings
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.kubernetes import manifests, transfer
 from nightrig.runtime.kubernetes.api import Api, Refused
 from nightrig.runtime.kubernetes.batch import Batch
-from nightrig.runtime.kubernetes.driver import required_driver
+from nightrig.runtime.kubernetes.driver import command_output, required_driver
 from nightrig.runtime.kubernetes.following import Follower
 from nightrig.runtime.kubernetes.pods import Pod, Pods
 from nightrig.values.attempt import Attempt, AttemptExit, Prepared
@@ -161,6 +161,10 @@ class KubernetesRuntime(Runtime):
         """The pod's events start with what we know of its node."""
         facts = {"node": pod.node, "driver": required_driver(self._api, pod, attempt)}
         more = {"out/events.jsonl": event_line(Facts({name: fact for name, fact in facts.items() if fact}))}
+        if attempt.devices and attempt.access.status and not pod.state(manifests.JOB, "terminated"):
+            more[f"out/{launch.status_file(attempt)}"] = command_output(
+                self._api, pod, attempt.access.status
+            ).encode()
         if bundle := variables.ca_bundle(self.host):
             more[f"in/{manifests.CA_FILE}"] = Path(bundle).read_bytes()
         return transfer.pack(inbox, more)

@@ -72,6 +72,7 @@ class Pods:
         self._selector = f"{RUN_LABEL}={label(run)}"
         self._of_job: dict[str, Pod] = {}
         self._placed: defaultdict[str, set[str]] = defaultdict(set)
+        self.outage: tuple[float, Refused] | None = None
         self._asking = threading.Lock()
         self._refusals: tuple[float, dict[str, str]] = (-_EVENTS_SECONDS, {})
         threading.Thread(target=self._watch, args=[self._list()], daemon=True).start()
@@ -113,13 +114,25 @@ class Pods:
         while True:
             try:
                 version = version or self._list()
-                for kind, pod in self._api.watch_pods(self._selector, version):
-                    version = "" if kind == "ERROR" else pod["metadata"]["resourceVersion"]
-                    if version:
-                        self._note(pod, gone=kind == "DELETED")
-            except (Refused, ValueError):
-                version = ""
+            except ValueError:
+                pass
+            except Refused as error:
+                self.outage = (self.outage[0] if self.outage else time.monotonic(), error)
+            else:
+                self.outage = None
+                version = self._follow(version)
             time.sleep(_RETRY_SECONDS)
+
+    def _follow(self, version: str) -> str:
+        try:
+            for kind, pod in self._api.watch_pods(self._selector, version):
+                if kind == "ERROR":
+                    return ""
+                version = pod["metadata"]["resourceVersion"]
+                self._note(pod, gone=kind == "DELETED")
+        except (Refused, ValueError):
+            return ""
+        return version
 
     def _note(self, pod: Object, gone: bool = False) -> None:
         self._keep(pod["metadata"]["labels"].get("job-name", ""), read_pod(pod, gone))
