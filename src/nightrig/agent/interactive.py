@@ -13,6 +13,7 @@ from nightrig.agent.context import AttemptContext, CheckFailed
 
 
 def hand_over(context: AttemptContext) -> None:
+    """Runs the program that the order asks for on the user's terminal, and waits until it ends."""
     mode = context.order.interactive
     if mode in ("gdb", "core") and not shutil.which("gdb", path=context.env.get("PATH")):
         raise CheckFailed("gdb", "gdb is not installed here: install it, or add gdb to the suite's `system`")
@@ -31,6 +32,7 @@ def hand_over(context: AttemptContext) -> None:
 
 
 def _test_command(context: AttemptContext) -> list[str]:
+    """Returns the command that runs the selected tests without a supervisor."""
     order, only = context.order, context.order.selection["only"]
     if order.commands is not None:
         names = order.commands if only is None else dict.fromkeys(command_of(t, order.commands) for t in only)
@@ -40,7 +42,9 @@ def _test_command(context: AttemptContext) -> list[str]:
     task, arguments = ("pytest", order.pytest) if order.pytest is not None else ("unittest", order.unittest)
     files = None if only is None else [test.partition("::")[0] for test in only]
     runner = context.runner_command(task, files=files, excluded=[], selection=order.selection)
-    return [*runner, *(["--pdb"] if order.interactive == "pdb" else []), *(arguments or ())]
+    if order.interactive == "pdb":
+        runner.append("--pdb")
+    return [*runner, *(arguments or ())]
 
 
 def _shell(context: AttemptContext) -> list[str]:

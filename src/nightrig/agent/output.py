@@ -1,4 +1,4 @@
-"""All that the suite prints: one pipe, read into `output.log` in bounded memory and disk space."""
+"""Reads all that the suite prints from one pipe into `output.log`, with limits on memory and disk use."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from nightrig.agent.text import decoded, joined, valid
 _EXCERPT_HEAD = 8 << 10
 _EXCERPT_TAIL = 24 << 10
 _LOG_HEAD = 8 << 20
-"""Of one test or step. Past this, the log gets only its tail."""
+"""How much of one test's output is logged as it arrives. Of the rest, the log gets only the end."""
 _LOG_TAIL = 128 << 10
 _LARGE_LOG = 256 << 20
-"""From here on, the log gets no more of a test than its result does."""
+"""Once the log is this large, it gets only as much of each test's output as the test's result does."""
 _LONGEST_LINE = 64 << 10
 _CONTEXT = 4 << 10
 """How much earlier text a pattern that spans lines can see."""
 
 
 class Search:
-    """Looks for regular expressions in a stream."""
+    """Looks for regular expressions in a stream. Each pattern moves from `missing` to `found`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.missing = {pattern: re.compile(pattern, re.MULTILINE) for pattern in patterns}
@@ -53,7 +53,7 @@ class Search:
 
 
 class Output:
-    """The stream is cut into sections, one for each test or step."""
+    """Logs the suite's output, and cuts it into sections: one for each test or step."""
 
     def __init__(self, path: Path) -> None:
         self._log = path.open("ab")
@@ -69,7 +69,7 @@ class Output:
         self._unlogged = 0
 
     def read(self) -> None:
-        """Takes what the pipe holds now, and no more: a writer that never stops cannot hold us here."""
+        """Reads the pipe once, so that a process that never stops printing cannot block the agent."""
         if not self._poll.poll(0):
             return
         data = os.read(self.reader, 1 << 16)
@@ -85,11 +85,12 @@ class Output:
         del self._tail[:-_LOG_TAIL]
 
     def tail(self) -> str:
+        """Returns the end of the current section."""
         self.read()
         return decoded(self._tail)
 
     def cut(self) -> str:
-        """Ends the section, and gives its head and tail."""
+        """Ends the section and returns its text. The middle of a long one is left out."""
         self.read()
         if not self._size:
             return ""
@@ -111,8 +112,9 @@ class Output:
         return text
 
     def say(self, text: str) -> None:
-        """Our own words. They belong to no section, and no search sees them."""
-        self._write(b"\n" * self._line_open + valid(text).encode() + b"\n")
+        """Logs a line of the agent's own. It belongs to no section, and no search sees it."""
+        line = valid(text).encode() + b"\n"
+        self._write(b"\n" + line if self._line_open else line)
 
     def _write(self, data: bytes | bytearray) -> None:
         if data:

@@ -1,4 +1,4 @@
-"""The processes below the agent. As a subreaper it stays the ancestor even of daemons that detach."""
+"""Finds, reaps and kills the processes below the agent, and counts those killed for lack of memory."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
-_KILL_PATIENCE = 1.5
-"""A process that is stuck in a driver may never go."""
+_KILL_TIMEOUT = 1.5
+"""How long to keep killing. A process that is stuck in a driver may never end."""
 
 _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
 def adopt_orphans() -> None:
+    """Makes the agent a subreaper, so that it stays the ancestor even of daemons that detach."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def tie_to_agent() -> None:
-    """Runs in a new child: it dies with the agent, and before it if memory runs out."""
+    """Makes a new child die when the agent does, and be killed before the agent if memory runs out."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     # Where Yama restricts ptrace, this lets the agent's stack tools attach.
     _prctl(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
@@ -36,7 +37,7 @@ def tie_to_agent() -> None:
 
 
 def reap() -> dict[int, int]:
-    """The wait status of each child that has ended."""
+    """Returns the wait status of each child that has ended."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -45,7 +46,7 @@ def reap() -> dict[int, int]:
 
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
-    """Parents first. A spared process is left out with all below it."""
+    """Returns the processes below the agent, parents first, without the spared ones and their children."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -61,7 +62,8 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
 
 
 def kill(spared: Collection[int] = ()) -> None:
-    deadline = time.monotonic() + _KILL_PATIENCE
+    """Kills the agent's `descendants`."""
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while (alive := descendants(spared)) and time.monotonic() < deadline:
         for pid in alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -74,6 +76,8 @@ _KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)
 
 
 class OomCounter:
+    """Counts the out-of-memory kills in our cgroup. An exit status of 137 alone does not prove one."""
+
     def __init__(self) -> None:
         self._file: int | None = None
         with contextlib.suppress(OSError):
@@ -88,7 +92,7 @@ class OomCounter:
 
 
 def _counter_files() -> list[Path]:
-    """A container sees its own cgroup at the root of the mount; a host sees it at its full path."""
+    """Returns where the counter may be: at the cgroup's path on a host, or at the root in a container."""
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     groups = dict(line.split(":", 2)[1:] for line in lines)
     if "memory" in groups:

@@ -1,4 +1,4 @@
-"""Makes a suite's text fit for an event: valid Unicode, and of bounded length."""
+"""Prepares a suite's text for an event, which needs valid Unicode and a limited length."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ DETAIL_LIMIT = 32_000
 
 
 def valid(text: str) -> str:
-    """Lone surrogates become visible escapes."""
+    """Returns the text with lone surrogates replaced by visible escapes."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
@@ -18,13 +18,14 @@ def decoded(data: bytes | bytearray) -> str:
 
 
 def joined(head: str, omitted: str, tail: str) -> str:
-    """Words that the cut split are dropped, since half of a secret would not be masked."""
+    """Joins the two ends of a long text. It drops words that were cut, as they may be part of a secret."""
     end, start = re.search(r"\s\S*\Z", head[-256:]), re.search(r"\s", tail[:256])
     head = head[: len(head) - len(end[0])] if end else head
     return f"{head}\n[... {omitted} left out ...]\n{tail[start.end() if start else 0 :]}"
 
 
 def clipped(text: str, limit: int) -> str:
+    """Returns the text, without its middle if it is longer than `limit`."""
     if len(text) <= limit:
         return text
     return joined(text[: limit // 2], f"{len(text) - limit:,} characters", text[-limit // 2 :])

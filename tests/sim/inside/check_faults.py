@@ -128,7 +128,7 @@ def test_when_compiled():
         ("nan:add:when=never", "'never' is not one of backward,"),
         ("nan:add:chip=-1", "whole number"),
         ("nan:add:dtype=add", "not a dtype"),
-        ("slow:add:seconds=-1", "from 0"),
+        ("slow:add:seconds=-1", "0 or more"),
     ],
 )
 def test_a_bad_entry_is_named_and_plants_nothing(entry, message):

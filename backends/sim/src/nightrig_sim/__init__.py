@@ -3,22 +3,17 @@
 `import torch` loads it through the `torch.backends` entry point, as it loads torch_npu.
 """
 
-import atexit
-
-from nightrig_sim.leaving import let_autograd_rest
-
 __all__ = ["planted"]
 
 
 def _autoload() -> None:
-    """Importing this package registers the device, so the entry point has nothing left to do."""
+    """Does nothing: torch imports this package to find the entry point, and that registers the device."""
 
 
-# When this package is imported first, torch looks `_autoload` up during the next line.
+# If this package is imported before torch, torch looks for `_autoload` during the next line.
 import torch  # noqa: E402, F401
 
 from nightrig_sim.faults import planted  # noqa: E402
 from nightrig_sim.registration import register  # noqa: E402
 
 register()
-atexit.register(let_autograd_rest)

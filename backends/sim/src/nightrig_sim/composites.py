@@ -1,10 +1,12 @@
-"""What a device must bring that the CPU has no kernel for: recurrent cells and autocast."""
+"""Kernels that a device must supply and the CPU does not have: recurrent cells and autocast."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from nightrig_sim import operators
 
 _C: Any = torch._C
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
@@ -21,13 +23,12 @@ FULL_PRECISION = (
 
 
 def autocast(name: str) -> Callable[..., Any]:
-    packet, _, overload = name.partition(".")
+    """Returns a kernel that casts the operator's arguments as autocast would, and then runs it."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype("sim") if name in LOW_PRECISION else torch.float32
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         with _C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            return operator(*(_cast(value, dtype) for value in args), **kwargs)
+            return operators.overload(name)(*(_cast(value, dtype) for value in args), **kwargs)
 
     return kernel
 
@@ -49,9 +50,9 @@ def lstm_cell(
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(inputs, bias) + _biased(hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, gates
 
 
 def gru_cell(

@@ -1,4 +1,4 @@
-"""`torch.sim`: what `torch.cuda` is to a GPU."""
+"""The module `torch.sim`, which offers the same functions as `torch.cuda`."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _SEED_MASK = 0x51D51D51
 
 _current = 0
 _generator = torch.Generator().manual_seed(_SEED_MASK)
-_drawing = threading.RLock()
+_generator_lock = threading.RLock()
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _visible() -> tuple[int, ...]:
 
 
 def _chip() -> int:
-    """The host's number for the current device."""
+    """Returns the host's number for the current device."""
     return _visible()[_current]
 
 
@@ -49,9 +49,9 @@ def _index(device: _Device) -> int:
 
 @contextlib.contextmanager
 def _own_random_numbers() -> Iterator[None]:
-    """Not every CPU kernel takes a generator, so the device's state is lent to the default one."""
+    """Gives the default generator the device's state for a block, since some CPU kernels take no other."""
     default = torch.default_generator
-    with _drawing:
+    with _generator_lock:
         saved = default.get_state()
         default.set_state(_generator.get_state())
         try:
@@ -101,7 +101,7 @@ def get_device_name(device: _Device = None) -> str:
 
 
 def synchronize(device: _Device = None) -> None:
-    """Operators finish before they return."""
+    """Does nothing, because operators finish before they return."""
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -152,4 +152,4 @@ def memory_stats(device: _Device = None) -> dict[str, Any]:
 
 
 def empty_cache() -> None:
-    """Memory is freed with its last tensor."""
+    """Does nothing, because memory is freed as soon as its last tensor is."""

@@ -1,4 +1,4 @@
-"""Faults, planted on operators by NIGHTRIG_SIM_FAULTS or by `planted`."""
+"""Parses and applies the faults that NIGHTRIG_SIM_FAULTS or `planted` puts on operators."""
 
 import contextlib
 import ctypes
@@ -24,6 +24,8 @@ _WHEN = ("backward", "noncontiguous", "compiled")
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
+    """One entry of the list of faults, such as `scale:gelu:by=1.1`."""
+
     kind: str
     operators: frozenset[str]
     by: float = 1.01
@@ -45,6 +47,7 @@ class Fault:
         return self.when != "compiled" or _in_traced_graph()
 
     def before(self, name: str, arguments: dict[Any, Any]) -> None:
+        """Raises, warns, crashes or waits, before the operator runs."""
         if self.kind == "missing":
             raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'sim' backend.")
         if self.kind == "poison":
@@ -66,6 +69,7 @@ class Fault:
             time.sleep(3600)
 
     def after(self, outputs: list[Tensor]) -> None:
+        """Changes the operator's outputs in place."""
         floating = [output for output in outputs if output.is_floating_point() or output.is_complex()]
         if self.kind == "scale":
             for output in floating:
@@ -79,15 +83,15 @@ class Fault:
             _middle(outputs[0]).bitwise_xor_(True)
 
 
-class State:
-    """Shared by all threads, since torch runs a device's backward pass in a thread of its own."""
+class FaultState:
+    """The planted faults. All threads share them, since torch runs the backward pass in its own thread."""
 
     def __init__(self) -> None:
         self.by_operator: dict[str, tuple[Fault, ...]] = {}
         self.poisoned = False
 
 
-state = State()
+state = FaultState()
 
 
 def active(name: str, arguments: dict[Any, Any]) -> tuple[Fault, ...]:
@@ -108,7 +112,7 @@ def plant(text: str) -> None:
 
 @contextlib.contextmanager
 def planted(faults: str) -> Iterator[None]:
-    """Add faults, written as in NIGHTRIG_SIM_FAULTS, for a block. Poisoning ends with the block too."""
+    """Adds faults, written as in NIGHTRIG_SIM_FAULTS, for a block. Poisoning ends with the block too."""
     before = state.by_operator, state.poisoned
     plant(faults)
     try:
@@ -134,7 +138,7 @@ def _middle(tensor: Tensor) -> Tensor:
 
 
 def _in_traced_graph() -> bool:
-    """torch.compile and make_fx both run their graphs as code that torch.fx generated."""
+    """Returns whether code from torch.fx is running, which is how torch.compile and make_fx run graphs."""
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.startswith("<eval_with_key>"):
         frame = frame.f_back
@@ -158,13 +162,13 @@ def _parse(entry: str) -> Fault:
 
 
 def _operators(name: str) -> frozenset[str]:
-    """`add` is every overload, also in place; `add.Tensor` is that one."""
+    """Returns the overloads that a name stands for: `add` means all of them, and those of `add_` too."""
     known = operators.computing()
     if "." in name:
         found = known & {name.removesuffix(".default")}
     else:
         found = frozenset(other for other in known if other.partition(".")[0] in (name, f"{name}_"))
-        # Of `linear`, only `linear.out` is a kernel, and a fault that never strikes would mislead.
+        # Of `linear`, only `linear.out` is a kernel. A fault there would never take effect, so refuse it.
         if all(map(operators.has_out_argument, found)):
             found = frozenset()
     if found:
@@ -184,13 +188,13 @@ def _choose(what: str, value: str, choices: tuple[str, ...]) -> str:
 
 def _seconds(text: str) -> float:
     if not 0 <= float(text) < math.inf:
-        raise ValueError("seconds must be a number from 0")
+        raise ValueError("seconds must be a number, 0 or more")
     return float(text)
 
 
 def _chip(text: str) -> int:
     if not text.isdecimal():
-        raise ValueError("chip must be a whole number from 0")
+        raise ValueError("chip must be a whole number, 0 or more")
     return int(text)
 
 

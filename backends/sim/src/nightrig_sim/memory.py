@@ -1,4 +1,4 @@
-"""Device memory. A `sim` storage is a label on a CPU storage, so one tensor can be seen from both sides."""
+"""Device memory. A `sim` storage points into a CPU storage, so both devices can see the same tensor."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ CPU = torch.device("cpu")
 CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _C: Any = torch._C
-_blank = _C._acc.create_empty_tensor
-_label = _C._construct_storage_from_data_pointer
-# The CPU's kernel only edits the tensor's description, which is the same on any device.
+_empty_tensor = _C._acc.create_empty_tensor
+_storage_at = _C._construct_storage_from_data_pointer
+# The CPU's kernel only edits the tensor's metadata, which is the same on any device.
 _set = _C._dispatch_find_schema_or_throw("aten::set_", "source_Storage_storage_offset").redispatch_boxed
 
 
@@ -26,7 +26,7 @@ usage = Usage()
 
 
 class Block:
-    """Keeps a CPU storage alive, and counted, for as long as the device storage that points into it."""
+    """Keeps a CPU storage alive, and counts its size, while a device storage points into it."""
 
     __slots__ = ("host", "size")
 
@@ -44,19 +44,19 @@ class Block:
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
     size = host.nbytes()
-    storage = _label(host.data_ptr(), DEVICE, size)
+    storage = _storage_at(host.data_ptr(), DEVICE, size)
     storage.block = Block(host, size)
     return storage  # type: ignore[no-any-return]
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A CPU tensor over the memory of a device tensor."""
+    """Returns a CPU tensor that shares the memory of a device tensor."""
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
     storage: Any = tensor.untyped_storage()
     try:
         block = storage.block
     except AttributeError:  # C++ made this storage over memory that another owns, as pickling does.
-        block = storage.block = Block(_label(storage.data_ptr(), CPU, storage.nbytes()), 0)
+        block = storage.block = Block(_storage_at(storage.data_ptr(), CPU, storage.nbytes()), 0)
     host.set_(block.host, tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj():
         _C._set_conj(host, True)
@@ -66,10 +66,10 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def on_device(host: Tensor) -> Tensor:
-    """A device tensor over the memory of a CPU tensor."""
+    """Returns a device tensor that shares the memory of a CPU tensor."""
     if host.layout is not torch.strided or host.is_quantized or host.is_nested:
         raise NotImplementedError("Sparse, quantized and nested tensors are not supported on the sim backend")
-    tensor: Tensor = _blank((0,), host.dtype)
+    tensor: Tensor = _empty_tensor((0,), host.dtype)
     storage = device_storage(host.untyped_storage())
     _set(CPU_KEY, tensor, storage, host.storage_offset(), host.shape, host.stride())
     if host.is_conj():
@@ -79,31 +79,34 @@ def on_device(host: Tensor) -> Tensor:
     return tensor
 
 
-def follow(tensor: Tensor, host: Tensor) -> None:
-    """Give a device tensor the shape and memory that an operator left its CPU side with."""
+def update_from_host(tensor: Tensor, host: Tensor) -> None:
+    """Gives a device tensor the shape and memory that its CPU tensor has after an operator ran."""
     storage: Any = tensor.untyped_storage()
     memory = host.untyped_storage()
     if storage.block.host is not memory:
         storage = device_storage(memory)
     elif storage.data_ptr() != memory.data_ptr() or storage.nbytes() != memory.nbytes():
-        relabel(storage)
+        _repoint(storage)
     elif tensor.shape == host.shape and tensor.stride() == host.stride():
         return
     _set(CPU_KEY, tensor, storage, host.storage_offset(), host.shape, host.stride())
 
 
-def relabel(storage: Any) -> None:
-    """Point a device storage, and so all its views, at its CPU storage again after that was resized."""
+def _repoint(storage: Any) -> None:
+    """Points a device storage, and so all its views, at the new memory of its resized CPU storage."""
     host = storage.block.host
     del storage.block
     fresh: Any = device_storage(host)
-    storage._swap_data_ptr_(_label(0, DEVICE, 0))  # torch swaps unequal sizes only if one is empty.
+    storage._swap_data_ptr_(_storage_at(0, DEVICE, 0))  # torch swaps unequal sizes only if one is empty.
     storage._swap_data_ptr_(fresh)
     storage.block = fresh.block
 
 
-def serve_storages() -> None:
-    """Python cannot register an allocator, and without one `deepcopy` and `torch.load` would crash."""
+def patch_storage_class() -> None:
+    """Lets `UntypedStorage` allocate on the device, as `deepcopy` and `torch.load` need.
+
+    A backend that is written in Python cannot register an allocator.
+    """
     create, resize = UntypedStorage.__new__, UntypedStorage.resize_
 
     def new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
@@ -116,7 +119,7 @@ def serve_storages() -> None:
         if self.device != DEVICE:
             return resize(self, size)
         resize(self.block.host, size)
-        relabel(self)
+        _repoint(self)
         return self
 
     UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Which aten operators the device implements, and how."""
+"""Lists the aten operators that the device implements, and looks them up by name."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ import torch
 
 _C: Any = torch._C
 
-DESCRIPTIONS = (
+METADATA_ONLY = (
     "_reshape_alias",
     "as_strided",
     "is_set_to",
@@ -20,9 +20,9 @@ DESCRIPTIONS = (
     "view_as_complex",
     "view_as_real",
 )
-"""Their CPU kernels never touch a tensor's memory, so they serve any device."""
+"""The CPU kernels of these operators never touch a tensor's memory, so they work for any device."""
 
-# torch's own generic kernels are right for these: they edit descriptions, or return CPU tensors.
+# torch's own generic kernels are right for these: they edit metadata, or return CPU tensors.
 _GENERIC = re.compile(
     r"(as_strided|detach|squeeze|t|transpose|unsqueeze)_$|_unsafe_view|unsafe_split|sym_|_nested_|_sparse_"
     r"|.*_overrideable|_pack_padded_sequence|_has_same_storage_numel|is_same_size|is_pinned|_pin_memory"
@@ -33,9 +33,16 @@ def _registered(key: str) -> set[str]:
     return {name[6:] for name in _C._dispatch_get_registrations_for_dispatch_key(key) if name[:6] == "aten::"}
 
 
+def overload(name: str) -> Any:
+    """Returns the member of `torch.ops.aten` for a name such as `add.Tensor`."""
+    packet, _, overload_name = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload_name or "default")
+
+
 def handle(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return _C._dispatch_find_schema_or_throw(f"aten::{packet}", overload)
+    """Returns the dispatcher's handle for an operator, which is quicker to get than its `overload`."""
+    packet, _, overload_name = name.partition(".")
+    return _C._dispatch_find_schema_or_throw(f"aten::{packet}", overload_name)
 
 
 def has_out_argument(name: str) -> bool:
@@ -44,10 +51,10 @@ def has_out_argument(name: str) -> bool:
 
 @functools.cache
 def computing() -> frozenset[str]:
-    """The operators, such as `add.Tensor`, that run as one kernel, and so can be given a fault."""
+    """Returns the operators, such as `add.Tensor`, that run as one kernel, and so can be given a fault."""
     names = _registered("CPU") | _registered("CompositeExplicitAutograd")
     names |= _registered("CompositeExplicitAutogradNonFunctional")
-    names -= _registered("CompositeImplicitAutograd") | set(DESCRIPTIONS)
+    names -= _registered("CompositeImplicitAutograd") | set(METADATA_ONLY)
     return frozenset(
         name
         for name in names

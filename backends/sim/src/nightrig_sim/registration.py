@@ -1,8 +1,12 @@
 """Makes `sim` torch's PrivateUse1 device."""
 
+import atexit
+import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +17,11 @@ from nightrig_sim.kernel import Kernel
 
 _C: Any = torch._C
 
-# A library's kernels last as long as it does. `torch.library.Library` would slow both start and exit.
+# Kernels stay registered while these objects live. `torch.library.Library` would slow start-up and exit.
 _aten = _C._dispatch_library("IMPL", "aten", "")
-_everything = _C._dispatch_library("IMPL", "_", "")
+_all_namespaces = _C._dispatch_library("IMPL", "_", "")
 
-# torch.accelerator's names for what `torch.sim` does. Its own versions need a backend in C++.
+# These replace the functions of torch.accelerator, which need a backend that is written in C++.
 _ACCELERATOR = {
     "current_device_index": device.current_device,
     "set_device_index": device.set_device,
@@ -38,17 +42,17 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _zeros(size: list[int], **options: Any) -> torch.Tensor:
-    """Stands in for torch's zero tensors, which have no memory to compute on."""
+    """Returns real zeros in place of torch's special zero tensor, which has no memory to compute on."""
     return torch.zeros(size, **options)
 
 
 def _pinned(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
-    """All host memory is as near to this device, and `DataLoader(pin_memory=True)` must work."""
+    """Returns a plain copy. The device pins nothing, but `DataLoader(pin_memory=True)` must work."""
     return tensor.clone()
 
 
 def _can_take_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-    """Without `tensor.data = source` across devices, `Module.to` makes new parameters, untying weights."""
+    """Allows `tensor.data = source` across devices. Otherwise `Module.to` would separate tied weights."""
     if all(_is_plain(each) for each in (tensor, source)):
         return True
     return bool(torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, source))
@@ -64,14 +68,30 @@ def _implement(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1") 
     _aten.impl(name, key, kernel, False)
 
 
+def _wait_for_autograd_threads() -> None:
+    """Waits until autograd's threads are idle, so that a program that ends with `backward()` can exit.
+
+    They free their last tensors just after `backward` returns, and `sim` tensors need the GIL for that.
+    If the interpreter has begun to exit by then, the process aborts.
+    """
+    with contextlib.suppress(OSError):
+        threads = [f for f in Path("/proc/self/task").glob("*/stat") if "(pt_autograd" in f.read_text()]
+        for _ in range(500 if threads else 0):
+            time.sleep(0.01)
+            if not any(") R " in thread.read_text() for thread in threads):
+                return
+
+
 def register() -> None:
+    """Registers the device and all its kernels with torch."""
+    atexit.register(_wait_for_autograd_threads)
     faults.plant(os.environ.get("NIGHTRIG_SIM_FAULTS", ""))
     _setup_privateuseone_for_python_backend("sim", device)
     vars(torch.accelerator).update(_ACCELERATOR)
-    memory.serve_storages()
+    memory.patch_storage_class()
     for name in operators.computing() - {"_efficientzerotensor"}:
         _implement(name, functools.partial(_compute, name))
-    for name in operators.DESCRIPTIONS:
+    for name in operators.METADATA_ONLY:
         _implement(name, functools.partial(operators.handle(name).redispatch_boxed, memory.CPU_KEY))
     _implement("_efficientzerotensor", _zeros)
     # This answer keeps nn.TransformerEncoder from turning padded batches into nested tensors.
@@ -81,11 +101,11 @@ def register() -> None:
         _implement("_has_compatible_shallow_copy_type", _can_take_data, key)
         _implement("_thnn_fused_lstm_cell", composites.lstm_cell, key)
         _implement("_thnn_fused_gru_cell", composites.gru_cell, key)
-    _everything.fallback("AutocastPrivateUse1", torch.library.fallthrough_kernel, False)
+    _all_namespaces.fallback("AutocastPrivateUse1", torch.library.fallthrough_kernel, False)
     for name in composites.LOW_PRECISION + composites.FULL_PRECISION:
         _implement(name, composites.autocast(name), "AutocastPrivateUse1")
 
-    # To torch.compile a kernel is opaque, as one in C++ is.
+    # torch.compile must not trace into a kernel, just as it cannot trace into one that is written in C++.
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(_compute.__code__, frames._FrameExecStrategy(skip, skip))

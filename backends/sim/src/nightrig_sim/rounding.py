@@ -1,4 +1,4 @@
-"""NIGHTRIG_SIM_ULPS: results that differ from the CPU's in the last bits, as a healthy device's do."""
+"""Applies NIGHTRIG_SIM_ULPS: results differ from the CPU's in the last bits, as on a healthy device."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from torch import Tensor
 
 MOST_ULPS = 1000
 
-# They move, select or round values, or IEEE 754 fixes their result, so all hardware agrees on them.
+# All hardware agrees on these operators: they move, select or round values, or IEEE 754 fixes the result.
 _EXACT = re.compile(
     r"""_*(foreach_|unsafe_)?(
         add|sub|rsub|mul|neg|abs|sign|sgn|copysign|conj_physical|complex|nextafter|frexp|ldexp|heaviside
@@ -26,7 +26,7 @@ _EXACT = re.compile(
     re.VERBOSE,
 )
 
-# For each type: the integer of its size, and the bits of its mantissa.
+# For each dtype, this gives the integer type of the same size and the number of mantissa bits.
 _LAYOUTS = {
     torch.float64: (torch.int64, 52),
     torch.float32: (torch.int32, 23),
@@ -49,13 +49,13 @@ def is_inexact(operator: str) -> bool:
     return not _EXACT.fullmatch(operator)
 
 
-def takes_extreme(arguments: Iterable[object]) -> bool:
-    """A norm of infinite order selects a value, and its backward finds that value again by equality."""
+def is_infinity_norm(arguments: Iterable[object]) -> bool:
+    """Returns whether this is a norm of infinite order. Its backward pass needs the exact largest value."""
     return any(isinstance(each, float) and math.isinf(each) for each in arguments)
 
 
 def perturb(result: Tensor) -> None:
-    """Move each value by a step that depends on the value alone, so that reruns and ties still agree."""
+    """Moves each value by a step that depends only on the value, so that reruns and ties still agree."""
     if result.is_conj() or result.is_neg():
         return
     values = torch.view_as_real(result) if result.is_complex() else result
@@ -68,6 +68,6 @@ def perturb(result: Tensor) -> None:
     moved = bits + ((bits ^ (bits >> 5)) % (2 * most + 1) - most)
     # Round numbers, such as a sum of ones, come out exactly everywhere. Infinity and NaN fail this test too.
     inexact = (values * 16).frac().abs() > 0
-    # Within one power of two, a sine stays at most 1 and nothing overflows.
+    # The exponent must not change, so that a sine stays at most 1 and nothing overflows.
     same_exponent = (moved >> mantissa) == (bits >> mantissa)
     bits.copy_(torch.where(inexact & same_exponent, moved, bits))

@@ -1,4 +1,4 @@
-"""Runs pystack, py-spy and zstandard from NIGHTRIG_TOOLS. Only these subprocesses ever see that folder."""
+"""Runs pystack, py-spy and zstandard from NIGHTRIG_TOOLS. That folder is never on the suite's own path."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from pathlib import Path
 
 from nightrig.agent.text import decoded
 
-_READ_LIMIT = 120
-_ATTACH_LIMIT = 30
-_COMPRESS_LIMIT = 1800
+_READ_TIMEOUT = 120
+_ATTACH_TIMEOUT = 30
+_COMPRESS_TIMEOUT = 1800
 _PYSTACK = "from pystack.__main__ import main; main()"
 _COMPRESS = """
 import os, resource, sys, zstandard
@@ -24,6 +24,8 @@ with open(sys.argv[1], "rb") as core, open(sys.argv[2], "wb") as packed:
 
 
 class DebugTools:
+    """A tool that is missing or that fails gives an empty result, and never an error."""
+
     def __init__(self, folder: str | None) -> None:
         self._folder = Path(folder) if folder else None
 
@@ -31,35 +33,40 @@ class DebugTools:
         return self._folder is not None and (self._folder / name).exists()
 
     def core_stacks(self, core: Path) -> str:
-        return self._pystack(_READ_LIMIT, "core", str(core))
+        return self._pystack(_READ_TIMEOUT, "core", str(core))
 
     def live_stacks(self, pid: int) -> str:
-        """pystack names more frames, but older seccomp profiles refuse the call that it reads memory with."""
-        stacks = self._pystack(_ATTACH_LIMIT, "remote", str(pid))
+        """Returns the stacks of a running process.
+
+        pystack names more frames than py-spy, but older seccomp profiles do not let it read memory.
+        """
+        stacks = self._pystack(_ATTACH_TIMEOUT, "remote", str(pid))
         if not stacks and self.has("bin/py-spy"):
             command = [f"{self._folder}/bin/py-spy", "dump", "--native", "--full-filenames", f"--pid={pid}"]
-            return self._run(command, _ATTACH_LIMIT) or ""
+            return self._run(command, _ATTACH_TIMEOUT) or ""
         return stacks
 
     def compress(self, core: Path, target: Path, limit: int) -> bool:
-        """Stops as soon as the result passes the limit, and then leaves nothing."""
+        """Compresses the core. Returns False, and leaves no file, if the result exceeds `limit` bytes."""
         partial = target.with_name(".partial")
         command = [sys.executable, "-c", _COMPRESS, str(core), str(partial), str(max(limit, 0))]
         try:
-            if self._run(command, _COMPRESS_LIMIT) is None:
+            if self._run(command, _COMPRESS_TIMEOUT) is None:
                 return False
             partial.rename(target)
             return True
         finally:
             partial.unlink(missing_ok=True)
 
-    def _pystack(self, limit: float, *arguments: str) -> str:
+    def _pystack(self, timeout: float, *arguments: str) -> str:
         if not self.has("pystack"):
             return ""
-        stacks = self._run([sys.executable, "-c", _PYSTACK, "--no-color", *arguments, "--native-all"], limit)
+        stacks = self._run(
+            [sys.executable, "-c", _PYSTACK, "--no-color", *arguments, "--native-all"], timeout
+        )
         return stacks if stacks and "Traceback for thread" in stacks else ""
 
-    def _run(self, command: list[str], limit: float) -> str | None:
+    def _run(self, command: list[str], timeout: float) -> str | None:
         try:
             done = subprocess.run(
                 command,
@@ -67,7 +74,7 @@ class DebugTools:
                 env={**os.environ, "PYTHONPATH": str(self._folder), "DEBUGINFOD_URLS": ""},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=limit,
+                timeout=timeout,
                 preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)),
             )
         except (OSError, subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
-"""A native stack without a core: a thread that gets a fatal signal waits in its handler to be looked at.
+"""Gets a native stack where there are no cores: a crashed thread waits until its stack has been read.
 
-The handler is libc's `pause`, so no code of ours runs in the broken process. Its signal mask is the message
-to the supervisor: every signal is blocked, except the fatal ones that did not arrive.
+The signal handler is libc's `pause`, so none of our code runs in the broken process. The supervisor finds
+the thread by its signal mask: every signal is blocked, except the fatal ones that did not arrive.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _SA_ONSTACK = 0x08000000
 _LAST_SIGNAL = 64
 
 
-class _Action(ctypes.Structure):
+class _SigAction(ctypes.Structure):
     _fields_ = (
         ("handler", ctypes.c_void_p),
         ("mask", ctypes.c_uint64 * 16),
@@ -32,21 +32,22 @@ def _bit(number: int) -> int:
     return 1 << (number - 1)
 
 
-def _handle(action: _Action) -> None:
+def _set_action(action: _SigAction) -> None:
     for number in FATAL_SIGNALS:
         ctypes.CDLL(None).sigaction(number, ctypes.byref(action), None)
 
 
 def install() -> None:
-    action = _Action(handler=ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p), flags=_SA_ONSTACK)
+    """Installs the handler in this process."""
+    action = _SigAction(handler=ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p), flags=_SA_ONSTACK)
     action.mask[0] = (1 << _LAST_SIGNAL) - 1 - sum(map(_bit, FATAL_SIGNALS))
-    _handle(action)
-    # Nobody watches a forked child, and its parent waits for it to die.
-    os.register_at_fork(after_in_child=lambda: _handle(_Action()))
+    _set_action(action)
+    # A forked child must really die, because its parent waits for that and the supervisor does not watch it.
+    os.register_at_fork(after_in_child=lambda: _set_action(_SigAction()))
 
 
 def parked(pid: int) -> tuple[int, int] | None:
-    """The waiting thread and its signal."""
+    """Returns the thread that waits in the handler and its signal, or None if no thread does."""
     for status in Path(f"/proc/{pid}/task").glob("*/status"):
         with contextlib.suppress(OSError):
             found = re.search(rb"^SigBlk:\s*(\w+)", status.read_bytes(), re.MULTILINE)

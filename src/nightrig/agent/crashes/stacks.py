@@ -43,11 +43,11 @@ class Frame(NamedTuple):
 class Thread(NamedTuple):
     id: str
     frames: list[Frame]
-    """Innermost first."""
+    """The innermost frame comes first."""
 
 
 def python_threads(text: str) -> list[Thread]:
-    """From the last faulthandler dump in the text, with the thread that got the signal first."""
+    """Parses the last faulthandler dump in the text. The thread that received the signal comes first."""
     threads: list[Thread] = []
     for line in text[max(0, text.rfind("Fatal Python error: ")) :].splitlines():
         if (header := _THREAD.match(line)) and line.endswith("(most recent call first):"):
@@ -59,16 +59,18 @@ def python_threads(text: str) -> list[Thread]:
 
 
 def native_threads(text: str, first: int) -> list[Thread]:
-    """From pystack or py-spy, with Python frames among the native ones."""
+    """Parses the native and Python frames of pystack or py-spy. The thread with the id `first` is first."""
     threads: list[Thread] = []
     from_pystack = "Traceback for thread" in text
+    parse_frame = _pystack_frame if from_pystack else _py_spy_frame
     for line in text.splitlines():
         if header := _THREAD.match(line):
             threads.append(Thread(header[2], []))
-        elif threads and (frame := _pystack_frame(line) if from_pystack else _py_spy_frame(line)):
+        elif threads and (frame := parse_frame(line)):
             threads[-1].frames.append(frame)
     threads = [
-        Thread(id, _below_handlers(frames[::-1] if from_pystack else frames)) for id, frames in threads
+        Thread(id, _without_signal_handlers(frames[::-1] if from_pystack else frames))
+        for id, frames in threads
     ]
     return sorted(threads, key=lambda thread: thread.id != str(first))
 
@@ -93,8 +95,8 @@ def _py_spy_frame(line: str) -> Frame | None:
     return Frame(function, os.path.basename(found["file"]), native=True)
 
 
-def _below_handlers(frames: list[Frame]) -> list[Frame]:
-    """Signal handlers ran after the fault, and would hide it."""
+def _without_signal_handlers(frames: list[Frame]) -> list[Frame]:
+    """Drops the frames of signal handlers. They ran after the fault, and would hide it."""
     returns = [
         index for index, frame in enumerate(frames[:20]) if re.search("restore_rt|sigreturn", frame[0])
     ]
@@ -107,32 +109,36 @@ def python_only(threads: list[Thread]) -> list[Thread]:
 
 
 def shown(threads: list[Thread]) -> str:
-    """The first thread in full; the others briefly, with idle and identical ones folded."""
+    """Formats the first thread in full and the others briefly. Idle or identical threads are counted."""
     if not threads:
         return ""
     first = threads[0].frames
     lines = ["Most recent call first:", *map(str, first[:_LONGEST_STACK])]
     if len(first) > _LONGEST_STACK:
         lines.append(f"  ... and {len(first) - _LONGEST_STACK} more")
-    busy = [thread for thread in threads[1:] if not _idle(thread)]
+    busy = [thread for thread in threads[1:] if not _is_idle(thread)]
     alike = Counter(tuple(thread.frames[:_OTHER_FRAMES]) for thread in busy).most_common(_OTHER_THREADS)
     for frames, count in alike:
-        lines += ["", f"{count} other thread{'s' * (count > 1)}:", *map(str, frames)]
+        lines += ["", f"{count} other {_threads(count)}:", *map(str, frames)]
     folded = len(threads) - 1 - sum(count for _, count in alike)
     if folded:
-        lines += ["", f"{folded} idle or further thread{'s' * (folded > 1)} not shown"]
+        lines += ["", f"{folded} idle or further {_threads(folded)} not shown"]
     return "\n".join(lines) + "\n"
 
 
-def _idle(thread: Thread) -> bool:
-    """Waiting, and not on behalf of a test: a test that waits for a crashed thread is part of the story."""
+def _threads(count: int) -> str:
+    return "thread" if count == 1 else "threads"
+
+
+def _is_idle(thread: Thread) -> bool:
+    """Returns whether the thread only waits. A test's own thread is always shown, even if it waits."""
     if any("nightrig/agent/runners" in frame.place for frame in thread.frames):
         return False
     return all(_IDLE.search(top.function if top.native else top.place) for top in thread.frames[:1])
 
 
 def signature(cause: str, python: list[Thread], native: list[Thread]) -> str:
-    """Equal for one fault reached from different tests; free of addresses, lines and folders."""
+    """Returns a text that is equal for one fault in different tests. It has no address, line or folder."""
     inner = itertools.takewhile(lambda frame: frame.native, native[0].frames if native else [])
     own = [
         frame for frame in inner if not _C_RUNTIME.match(frame.place) and not _INTERPRETER.match(frame.place)
