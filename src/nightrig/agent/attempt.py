@@ -50,64 +50,62 @@ def main(inbox: Path, outbox: Path) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _attempt(job: AttemptContext) -> None:
+def _attempt(context: AttemptContext) -> None:
     try:
-        _prepare(job)
-        if job.order.interactive:
+        _prepare(context)
+        if context.order.interactive:
             from nightrig.agent.interactive import hand_over
 
-            hand_over(job)
+            hand_over(context)
         else:
-            job.output.searches.append(job.expected)
-            _run_tests(job)
-            packages.require_torch(job, "after the tests")
+            context.output.searches.append(context.expected)
+            _run_tests(context)
+            packages.require_torch(context, "after the tests")
     except CheckFailed as failure:
-        job.record_check(failure)
+        context.record_check(failure)
     except DeviceLost as failure:
-        job.events.write("infrastructure", message=str(failure))
-        job.tell(failure)
+        context.events.write("infrastructure", message=str(failure))
+        context.tell(failure)
     process_tree.kill()
-    job.output.cut()
-    write_tables(job)
-    job.events.write("end", faults=job.events.faults, **job.met())
+    context.output.cut()
+    write_tables(context)
+    context.events.write("end", faults=context.events.faults, **context.met())
 
 
-def _prepare(job: AttemptContext) -> None:
-    order = job.order
+def _prepare(context: AttemptContext) -> None:
+    order = context.order
     if order.interactive == "core":
         return
     facts = {"python": sys.version.split()[0]}
     try:
-        if not job.cwd.is_dir():
+        if not context.cwd.is_dir():
             raise CheckFailed("cwd", f"the source has no folder {order.cwd}: correct the suite's `cwd`")
-        packages.require_torch(job, "before the tests")
+        packages.require_torch(context, "before the tests")
         if order.setup:
-            preflight.run_setup(job)
-            packages.require_torch(job, "after set-up")
-            job.process_log.forget_device()
-        facts["toolkit"] = preflight.toolkit_version(job)
-        if not order.interactive:
-            facts["device_name"] = preflight.require_device(job, children=True)
+            preflight.run_setup(context)
+            packages.require_torch(context, "after set-up")
+        facts["toolkit"] = preflight.toolkit_version(context)
     except CheckFailed as failure:
-        if order.interactive != "shell" or not job.cwd.is_dir():
+        if order.interactive != "shell" or not context.cwd.is_dir():
             raise
-        job.tell(failure)  # the shell is the place to find out why
+        context.tell(failure)  # the shell is the place to find out why
     finally:
-        installed = packages.installed(job)
+        installed = packages.installed(context)
         facts["torch"] = installed.get("torch", "")
-        job.events.write(
+        context.events.write(
             "facts", facts={name: fact for name, fact in facts.items() if fact}, packages=installed
         )
 
 
-def _run_tests(job: AttemptContext) -> None:
-    order = job.order
+def _run_tests(context: AttemptContext) -> None:
+    order = context.order
     if order.commands is not None:
-        run_commands(job, order.commands)
+        preflight.require_device(context)
+        run_commands(context, order.commands)
     elif order.unittest is not None:
-        run_suite(job, "unittest", order.unittest)
+        run_suite(context, "unittest", order.unittest)
     else:
-        run_suite(job, "pytest", order.pytest or [])
+        run_suite(context, "pytest", order.pytest or [])
 
 
 def _stop_when_asked() -> None:
@@ -135,14 +133,14 @@ def _ignore_stop_signals() -> None:
 _LARGEST = 16 << 20
 
 
-def write_tables(job: AttemptContext) -> None:
-    for path in sorted(job.artifacts.glob("*.table.json")):
+def write_tables(context: AttemptContext) -> None:
+    for path in sorted(context.artifacts.glob("*.table.json")):
         try:
             table = _read(path)
         except (OSError, ValueError, RecursionError) as error:
-            job.output.say(f"--- {path.name} is left out of the summary: {error}")
+            context.output.say(f"--- {path.name} is left out of the summary: {error}")
         else:
-            job.events.write("table", **table)
+            context.events.write("table", **table)
 
 
 def _read(path: Path) -> dict[str, object]:

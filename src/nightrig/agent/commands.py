@@ -58,13 +58,14 @@ def _run(context: AttemptContext, tests: PendingTests, name: str, command: Comma
         ending = process.wait(context.limit(context.order.timeout["test"]))
         duration = time.monotonic() - started
         result = _result(context, process, ending, name, expected)._replace(duration=duration)
+        result = result._replace(used_device=context.device.used_since(started))
     context.output.searches.remove(expected)
     tests.count(crashed=result.outcome in ("crashed", "timeout"))
     failed_case = False
     if command["junit"]:
         result, failed_case = _with_cases(tests, result, report, command["junit"])
     tests.finish(result if result.outcome in FAILING else result._replace(output=""), retry=failed_case)
-    if tests.crashed_out() or any(text in result.output for text in context.order.fatal):
+    if not context.device.proved or any(text in result.output for text in context.order.fatal):
         preflight.require_device(context)
 
 

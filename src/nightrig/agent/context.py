@@ -13,11 +13,11 @@ from pathlib import Path
 from nightrig.agent import process_tree, runners
 from nightrig.agent.crashes.investigator import CrashInvestigator
 from nightrig.agent.environment import suite_environment
-from nightrig.agent.events import Events
+from nightrig.agent.events import Events, Result
 from nightrig.agent.order import Order
 from nightrig.agent.output import Output, Search
 from nightrig.agent.process import Process, child_alarm
-from nightrig.agent.process_log import ProcessLog
+from nightrig.agent.process_log import DeviceLog, ProcessLog
 
 
 class CheckFailed(Exception):
@@ -32,6 +32,32 @@ class DeviceLost(Exception):
     """Nothing more can be said about the tests on this chip."""
 
 
+class DeviceState:
+    """What the attempt knows about its device: whether it works, and whether tests have used it."""
+
+    def __init__(self, order: Order, log: Path) -> None:
+        self.expected = order.device != "cpu" and bool(order.torch)
+        """True if the job has an accelerator to check."""
+        self.proved = not self.expected
+        """No test may start while this is False."""
+        self.observable: bool | None = None
+        """Whether the backend shows its use. None until the first check."""
+        self.used = False
+        self.used_since = DeviceLog(log).used_since
+
+    def doubt(self) -> None:
+        """Requires a new check before the next test, as after a crash or a hang."""
+        self.proved = not self.expected
+
+    def observed(self, result: Result) -> Result:
+        """Notes the result's use of the device. Returns it, with None for use that cannot be observed."""
+        if not self.observable:
+            return result._replace(used_device=None)
+        if result.used_device and result.ran and result.outcome != "skipped":
+            self.used = True
+        return result
+
+
 class AttemptContext:
     def __init__(self, inbox: Path, outbox: Path, scratch: Path, events: Events) -> None:
         self.inbox, self.scratch, self.events = inbox, scratch, events
@@ -42,7 +68,8 @@ class AttemptContext:
         self.artifacts.mkdir(exist_ok=True)
         self.env = suite_environment(order, self.cwd, inbox, self.artifacts, scratch)
         self.output = Output(outbox / "output.log")
-        self.process_log = ProcessLog(Path(self.env["NIGHTRIG_TRAIL"]))
+        self.process_log = ProcessLog(Path(self.env["NIGHTRIG_PROCESS_LOG"]))
+        self.device = DeviceState(order, Path(self.env["NIGHTRIG_DEVICE_LOG"]))
         self.expected = Search(order.expect)
         self._met: dict[str, object] = self.met()
         self.deadline = time.monotonic() + order.timeout["job"]
@@ -65,7 +92,21 @@ class AttemptContext:
 
     def met(self) -> dict[str, object]:
         """Which of the suite's requirements its tests have met so far."""
-        return {"device_used": self.process_log.device_used(), "matched": list(self.expected.found)}
+        used = None if self.device.observable is False else self.device.used
+        return {"device_used": used, "matched": list(self.expected.found)}
+
+    def device_works(self, name: str, observable: bool) -> None:
+        """Records that the device has passed a check."""
+        self.device.proved = True
+        if self.device.observable is not None:
+            return
+        self.device.observable = observable
+        if name:
+            self.events.write("facts", facts={"device_name": name})
+        if not observable:
+            self.output.say(
+                f"--- use of {self.order.device} cannot be observed: it has no allocator counters"
+            )
 
     def record_met(self) -> None:
         if (met := self.met()) != self._met:
@@ -98,7 +139,8 @@ class AttemptContext:
         common = {
             "source": str(self.source),
             "dumps": str(self.crashes.dump_file),
-            "probes": bool(self.order.torch),
+            "probes": self.device.expected,
+            "parameters": self.order.selection["parameters"],
         }
         path.write_text(json.dumps({"task": task, **common, **settings}))
         return [sys.executable, str(Path(runners.__file__).with_name("__main__.py")), str(path)]

@@ -42,7 +42,8 @@ def suite_environment(order: Order, cwd: Path, inbox: Path, artifacts: Path, scr
         NIGHTRIG_ARTIFACTS=str(artifacts),
         NIGHTRIG_PREVIOUS=str(inbox / "previous"),
         NIGHTRIG_BACKEND=order.backend,
-        NIGHTRIG_TRAIL=str(scratch / "trail"),
+        NIGHTRIG_PROCESS_LOG=str(scratch / "process-log"),
+        NIGHTRIG_DEVICE_LOG=str(scratch / "device-use-log"),
     )
     return env
 

@@ -1,4 +1,4 @@
-"""Appends to `events.jsonl`. `nightrig.values.events` defines the lines."""
+"""Appends to `events.jsonl`. `nightrig.values.events` defines its lines."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), "\N{REPLACEMENT CHARACTER}")
 
 
 class Result(NamedTuple):
+    """One try of one test, with the fields of `nightrig.values.events.Result`."""
+
     id: str
     outcome: str
     duration: float = 0
@@ -23,42 +25,42 @@ class Result(NamedTuple):
     detail: str = ""
     output: str = ""
     crash: str = ""
+    used_device: bool | None = None
+    ran: bool = True
+    teardown: str = ""
 
 
 class Events:
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab", buffering=0)
-        # Held for as long as the agent lives: a resumed run waits on it for an orphan to finish dying.
+        # The agent holds this lock until it ends. A resumed run waits for it, in case the old agent lives.
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._torn = False
+        self._line_is_unfinished = False
         self.faults = 0
+        """The number of `check` and `problem` events so far."""
 
     def write(self, event: str, **fields: object) -> None:
-        self._append(_encode({"event": event, **fields}) + "\n")
-        self.faults += event in ("check", "problem")
-
-    def _append(self, text: str) -> None:
-        """The line is with the kernel when this returns, so killing the agent cannot lose it."""
-        line = (text if text.isascii() else text.translate(_SURROGATES)).encode()
-        if self._torn:
+        """Appends one event. The kernel has it when this returns, so killing the agent cannot lose it."""
+        if self._line_is_unfinished:
             raise OSError("events.jsonl ends in a line that could not be finished")
+        text = _encode({"event": event, **fields}) + "\n"
+        line = (text if text.isascii() else text.translate(_SURROGATES)).encode()
         while line:
             line = line[self._file.write(line) :]
-            self._torn = bool(line)
-
-    def start(self, test: str) -> None:
-        self._append(f'{{"event":"start","id":{_encode(test)}}}\n')
+            self._line_is_unfinished = bool(line)
+        if event in ("check", "problem"):
+            self.faults += 1
 
     def result(self, result: Result) -> None:
-        """Put together by hand, as `start` is: the encoder is several times slower on a mapping."""
-        line = f'{{"event":"result","id":{_encode(result.id)},"outcome":{_encode(result.outcome)}'
-        line += f',"duration":{result.duration:.6f}'
-        if result.message or result.detail or result.output or result.crash:
-            texts = {
-                "output": result.output,
-                "crash": result.crash,
-                "message": valid(clipped(result.message, MESSAGE_LIMIT)),
-                "detail": valid(clipped(result.detail, DETAIL_LIMIT)),
-            }
-            line += "".join(f',"{name}":{_encode(text)}' for name, text in texts.items() if text)
-        self._append(line + "}\n")
+        """Appends a result, with its texts cut to their limits. Fields with default values are left out."""
+        defaults = Result._field_defaults
+        fields = {name: value for name, value in result._asdict().items() if value != defaults.get(name)}
+        fields["duration"] = round(result.duration, 6)
+        for name, limit in (
+            ("message", MESSAGE_LIMIT),
+            ("detail", DETAIL_LIMIT),
+            ("teardown", MESSAGE_LIMIT),
+        ):
+            if name in fields:
+                fields[name] = valid(clipped(fields[name], limit))
+        self.write("result", **fields)

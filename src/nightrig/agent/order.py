@@ -37,6 +37,7 @@ class Selection(TypedDict):
     shards: list[Shard]
     durations: dict[str, float]
     skips: Skips
+    parameters: dict[str, str]
 
 
 class CorePolicy(TypedDict):

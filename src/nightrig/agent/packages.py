@@ -12,11 +12,11 @@ from pathlib import Path
 from nightrig.agent.context import AttemptContext, CheckFailed
 
 
-def installed(job: AttemptContext) -> dict[str, str]:
+def installed(context: AttemptContext) -> dict[str, str]:
     """Only the first lines of each file are read: importlib.metadata would add 0.2 s to every job."""
     found: dict[str, str] = {}
-    for entry in (*job.env["PYTHONPATH"].split(os.pathsep), *sys.path):
-        folder = job.cwd / entry
+    for entry in (*context.env["PYTHONPATH"].split(os.pathsep), *sys.path):
+        folder = context.cwd / entry
         for path in (*folder.glob("*.dist-info/METADATA"), *folder.glob("*.egg-info/PKG-INFO")):
             with contextlib.suppress(OSError, KeyError):
                 headers = _headers(path)
@@ -35,24 +35,24 @@ def _headers(path: Path) -> dict[str, str]:
     return headers
 
 
-def require_torch(job: AttemptContext, when: str) -> None:
-    wanted = job.order.torch
+def require_torch(context: AttemptContext, when: str) -> None:
+    wanted = context.order.torch
     if not wanted:
         return
-    version = installed(job).get("torch")
+    version = installed(context).get("torch")
     if version != wanted:
         found = f"torch {version}" if version else "no torch"
         raise CheckFailed("torch-version", f"{when}, {found} is installed; the lock has {wanted}")
-    job.process_log.read()
-    require_imported_torch(job, when)
+    context.process_log.read()
+    require_imported_torch(context, when)
 
 
-def require_imported_torch(job: AttemptContext, when: str) -> None:
+def require_imported_torch(context: AttemptContext, when: str) -> None:
     """Raises once for each other version that the trail has shown."""
-    wanted = job.order.torch
-    for version, origin in job.process_log.torches.items():
-        if wanted and version not in job.wrong_torches and not _same_build(version, wanted):
-            job.wrong_torches.add(version)
+    wanted = context.order.torch
+    for version, origin in context.process_log.torches.items():
+        if wanted and version not in context.wrong_torches and not _same_build(version, wanted):
+            context.wrong_torches.add(version)
             message = f"{when}, torch {version} had been imported; the lock has {wanted}"
             raise CheckFailed("torch-version", message, f"It came from {origin}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from nightrig.agent.context import AttemptContext, CheckFailed
 from nightrig.agent.events import FAILING, Result
@@ -14,18 +14,26 @@ _HEADLINE = 200
 
 
 class PendingTests:
-    def __init__(self, job: AttemptContext) -> None:
-        self._job = job
+    def __init__(self, context: AttemptContext) -> None:
+        self._context = context
         self.opened = False
         self.waiting: dict[str, None] = {}
         """In the order in which they run."""
         self.reported: set[str] = set()
         self._retry: dict[str, None] = {}
         self._crashes = 0
+        self.parameters = context.order.selection["parameters"]
+        """What the ids mean that do not show their parameters. Every runner is held to this."""
+        self._round = 0
 
-    def open(self, collected: Sequence[str], selection: Selection) -> None:
-        share = choose(collected, selection)
-        self._job.events.write("collected", tests=share.tests, total=share.total, digest=share.digest)
+    def open(
+        self, collected: Sequence[str], selection: Selection, parameters: Mapping[str, str] = {}
+    ) -> None:
+        share = choose(collected, selection, parameters)
+        self.parameters = {**self.parameters, **parameters}
+        self._context.events.write(
+            "collected", tests=share.tests, total=share.total, digest=share.digest, parameters=parameters
+        )
         done = set(selection["done"])
         self.opened = True
         self.waiting = dict.fromkeys(test for test in share.tests if test not in done)
@@ -33,27 +41,30 @@ class PendingTests:
         self.reported.update(self._retry)
         for test, reason in share.skipped.items():
             if test in self.waiting:
-                self.report(Result(test, "skipped", message=reason))
+                self.report(Result(test, "skipped", message=reason, ran=False))
 
     def start(self, test: str) -> None:
-        self._job.events.start(test)
-        self._job.output.say(f"--- {test}")
+        self._context.events.write("start", id=test)
+        self._context.output.say(f"--- {test}")
 
     def report(self, result: Result) -> None:
         """A result that no retry can change."""
         try:  # Before the result: an attempt that is cut short keeps its results, and gets no later check.
-            require_imported_torch(self._job, "during the tests")
+            require_imported_torch(self._context, "during the tests")
         except CheckFailed as failure:
-            self._job.record_check(failure)
-        self._job.record_met()
-        self._job.events.result(result)
+            self._context.record_check(failure)
+        result = self._context.device.observed(result)
+        self._context.record_met()
+        self._context.events.result(result)
         self.reported.add(result.id)
         self.waiting.pop(result.id, None)
         if result.outcome != "passed":
             message = result.message.partition("\n")[0]
             if len(message) > _HEADLINE:  # Between words, since half of a secret would not be masked.
                 message = message[:_HEADLINE].rpartition(" ")[0] + " ..."
-            self._job.output.say(f"--- {result.outcome.upper()} {result.id}{': ' * bool(message)}{message}")
+            self._context.output.say(
+                f"--- {result.outcome.upper()} {result.id}{': ' * bool(message)}{message}"
+            )
 
     def finish(self, result: Result, *, retry: bool = False) -> None:
         """One try of a test has ended."""
@@ -65,13 +76,19 @@ class PendingTests:
 
     def count(self, *, crashed: bool) -> None:
         self._crashes = self._crashes + 1 if crashed else 0
+        if crashed:
+            self._context.device.doubt()
+
+    def more_to_run(self) -> bool:
+        """Returns whether any test waits for its first try, or may get another."""
+        return bool(self.waiting or (self._retry and self._round < self._context.order.retries))
 
     def crashed_out(self) -> bool:
-        return self._crashes >= self._job.order.max_crashes
+        return self._crashes >= self._context.order.max_crashes
 
     def reason_to_stop(self) -> str:
-        if self._job.out_of_time():
-            return f"the job was {self._job.overrun('job')}"
+        if self._context.out_of_time():
+            return f"the job was {self._context.overrun('job')}"
         if self.crashed_out():
             return f"the job gave up after {self._crashes} crashes in a row (max_crashes)"
         return ""
@@ -80,18 +97,19 @@ class PendingTests:
         """A test that was only waiting for a retry keeps the result that it has."""
         for test in tests:
             if test not in self.reported:
-                self._job.events.result(Result(test, "not_run", message=reason))
+                self._context.events.result(Result(test, "not_run", message=reason))
                 self.reported.add(test)
             del self.waiting[test]
 
     def rounds(self) -> Iterator[None]:
         """The first try of every test, then each round of retries."""
         yield
-        retries, left = self._job.order.retries, self._job.order.selection["retries_left"]
+        retries, left = self._context.order.retries, self._context.order.selection["retries_left"]
         for used in range(retries):
             self._retry = {test: None for test in self._retry if left.get(test, retries) > used}
-            if not self._retry or self._job.out_of_time() or self.crashed_out():
+            if not self._retry or self._context.out_of_time() or self.crashed_out():
                 return
+            self._round += 1
             self.waiting, self._retry, self._crashes = self._retry, {}, 0
-            self._job.output.say(f"--- trying {len(self.waiting)} failed test(s) again")
+            self._context.output.say(f"--- trying {len(self.waiting)} failed test(s) again")
             yield

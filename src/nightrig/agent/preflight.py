@@ -4,59 +4,63 @@ from __future__ import annotations
 
 from nightrig.agent import process_tree
 from nightrig.agent.context import AttemptContext, CheckFailed, DeviceLost
-from nightrig.agent.process import ProcessExit
+from nightrig.agent.process import Message, ProcessExit
 from nightrig.agent.text import last_line
 
 _TOOLKIT_LIMIT = 60
 _DEVICE_LIMIT = 300
 
 
-def run_setup(job: AttemptContext) -> None:
-    for script in job.order.setup:
-        job.output.say(f"--- setup: {script}")
-        with job.shell(script) as process:
-            ending = process.wait(job.deadline)
+def run_setup(context: AttemptContext) -> None:
+    for script in context.order.setup:
+        context.output.say(f"--- setup: {script}")
+        with context.shell(script) as process:
+            ending = process.wait(context.deadline)
             if ending.timed_out or ending.signal:
-                death = job.crashes.examine(process, ending, "")
+                death = context.crashes.examine(process, ending, "")
                 raise CheckFailed("setup", f"`{script}` ended with {death.cause}", death.output, death.crash)
-            output = job.output.cut()
+            output = context.output.cut()
             if ending.code:
                 raise CheckFailed(
                     "setup", f"`{script}` exited with {ending.code}: {last_line(output)}", output
                 )
-            job.services = process_tree.descendants()
+            context.services = process_tree.descendants()
 
 
-def toolkit_version(job: AttemptContext) -> str:
-    if not job.order.toolkit:
+def toolkit_version(context: AttemptContext) -> str:
+    if not context.order.toolkit:
         return ""
-    with job.shell(job.order.toolkit) as process:
-        ending = process.wait(job.limit(_TOOLKIT_LIMIT))
-        version = last_line(job.output.cut())
+    with context.shell(context.order.toolkit) as process:
+        ending = process.wait(context.limit(_TOOLKIT_LIMIT))
+        version = last_line(context.output.cut())
     return version if ending.clean else ""
 
 
-def require_device(job: AttemptContext, *, children: bool = False) -> str:
-    """A fresh process must load the backend and compute a right value. Gives the device's name."""
-    order = job.order
-    if order.device == "cpu" or not order.torch:
-        return ""
-    job.output.say(f"--- checking {order.device} in a fresh process")
-    stage, problem, name = "import", "", ""
-    with job.runner("preflight", children=children) as process:
-        deadline = job.limit(order.timeout["startup"])
+def require_device(context: AttemptContext) -> None:
+    """Proves that a fresh process can load the backend and compute a right value on the device.
+
+    Raises `CheckFailed` if the backend does not load, and `DeviceLost` if the device does not work.
+    """
+    order = context.order
+    if not context.device.expected or context.out_of_time():
+        return
+    context.output.say(f"--- checking {order.device} in a fresh process")
+    last: Message = {"kind": "started", "problem": ""}
+    with context.runner("check") as process:
+        deadline = context.limit(order.timeout["startup"])
         while not isinstance(step := process.next(deadline), ProcessExit):
-            stage, problem, name = step["stage"], step["problem"], step["name"]
-            deadline = job.limit(min(order.timeout["startup"], _DEVICE_LIMIT))
-        if problem or (stage == "done" and step.clean):
-            output, crash = job.output.cut(), ""
+            last = step
+            deadline = context.limit(min(order.timeout["startup"], _DEVICE_LIMIT))
+        problem = last["problem"]
+        if problem or (last["kind"] == "checked" and step.clean):
+            output, crash = context.output.cut(), ""
         else:
-            death = job.crashes.examine(process, step, "")
-            problem, output, crash = f"the check ended with {death.cause}", death.output, death.crash
-    if problem and stage == "device":
+            found = context.crashes.examine(process, step, "")
+            problem, output, crash = f"the check ended with {found.cause}", found.output, found.crash
+    if not problem:
+        context.device_works(last["name"], last["observable"])
+    elif last["kind"] == ("checked" if last["problem"] else "loaded"):
         raise DeviceLost(f"{order.device} does not work in a fresh process: {problem}")
-    if problem:
-        raise CheckFailed(
-            "backend-import", f"{order.backend or 'torch'} does not load: {problem}", output, crash
-        )
-    return name
+    else:
+        message = f"{order.backend or 'torch'} does not load: {problem}"
+        raise CheckFailed("backend-import", message, output, crash)

@@ -17,21 +17,12 @@ from typing import Any, NamedTuple
 from nightrig.agent import process_tree
 from nightrig.agent.crashes import fatal_handler
 from nightrig.agent.output import Output
-from nightrig.agent.runners import CHANNEL_VARIABLE, PASSED, START
+from nightrig.agent.runners import CHANNEL_VARIABLE
 
 Message = dict[str, Any]
 
 _PARKING_POLL = 0.1
 _LONGEST_POLL = 3600
-_PASSED = {
-    "kind": "result",
-    "outcome": "passed",
-    "message": "",
-    "detail": "",
-    "probing": False,
-    "aborts": False,
-}
-_decode = json.JSONDecoder().raw_decode
 
 
 class ProcessExit(NamedTuple):
@@ -186,11 +177,7 @@ class Process:
 
 def _parsed(line: bytearray) -> Message | None:
     """A test may write to any descriptor. Whatever that garbles ends as a test without a result."""
-    if line == PASSED:
-        return _PASSED
     try:
-        if line.startswith(START + b'"'):
-            return {"kind": "start", "id": _decode(line.decode(), len(START))[0]}
         message = json.loads(line.decode())
     except ValueError:
         return None

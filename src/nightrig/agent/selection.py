@@ -22,12 +22,13 @@ class Share(NamedTuple):
     """Those of `tests` that must not run, with the reason."""
 
 
-def choose(collected: Sequence[str], selection: Selection) -> Share:
+def choose(collected: Sequence[str], selection: Selection, parameters: Mapping[str, str]) -> Share:
     tests = list(collected if selection["only"] is None else dict.fromkeys(selection["only"]))
     skipped = _skipped(tests, selection["skips"])
     if selection["skips"]["inverted"]:
         tests, skipped = list(skipped), {}
-    total, digest = len(tests), hashlib.sha256("\0".join(sorted(tests)).encode()).hexdigest()
+    identities = sorted(test + parameters.get(test, "") for test in tests)
+    total, digest = len(tests), hashlib.sha256("\0".join(identities).encode()).hexdigest()
     for shard in selection["shards"]:
         tests = split(tests, selection["durations"], shard)
     return Share(tests, total, digest, {test: skipped[test] for test in tests if test in skipped})

@@ -1,7 +1,7 @@
 """Runs a pytest or unittest suite to its end, in as many runner processes as that takes.
 
-The runner asks before each test, so every result is on disk, and all output is pinned on its test, before
-the next test starts. `runners/channel.py` lists the messages.
+The runner asks before each test. So every result is on disk, and all output belongs to its test, before the
+next test starts. `runners/channel.py` sends the messages, and each `_on_KIND` method here handles one kind.
 """
 
 from __future__ import annotations
@@ -20,176 +20,225 @@ from nightrig.agent.pending_tests import PendingTests
 from nightrig.agent.process import Message, ProcessExit
 from nightrig.agent.text import clipped, last_line
 
-_PROBE_LIMIT = 60
-_EXIT_LIMIT = 300
-_OWN_TIMEOUT = re.compile(r"^\++ Timeout \++$|^Timeout \(\d+:\d\d:\d\d[.\d]*\)!$", re.MULTILINE)
+_PROBE_SECONDS = 60
+_EXIT_SECONDS = 300
+_NO_TESTS_STATUS = 5
+_SUITES_OWN_TIMEOUT = re.compile(r"^\++ Timeout \++$|^Timeout \(\d+:\d\d:\d\d[.\d]*\)!$", re.MULTILINE)
 """What pytest-timeout and faulthandler print before they end the process with status 1."""
 
 
-def run_suite(job: AttemptContext, task: str, arguments: list[str]) -> None:
-    ledger = PendingTests(job)
+def run_suite(context: AttemptContext, task: str, arguments: list[str]) -> None:
+    """Starts runners until every test has its last result, or until another runner would not help."""
+    tests = PendingTests(context)
     unloadable: dict[str, Result] = {}
-    for _ in ledger.rounds():
+    for _ in tests.rounds():
         reason = ""
-        while (ledger.waiting or not ledger.opened) and not (reason := reason or ledger.reason_to_stop()):
-            reason = _Runner(job, ledger, unloadable).run(task, arguments)
-        if not ledger.opened:
+        while not reason and (tests.waiting or not tests.opened):
+            reason = tests.reason_to_stop() or _Runner(context, tests, unloadable).run(task, arguments)
+        if not tests.opened:
             for result in unloadable.values():
-                ledger.report(result)
-            job.events.write("problem", message=f"no test was collected: {reason}")
-        if ledger.waiting and ledger.crashed_out():
-            preflight.require_device(job)
-        ledger.abandon(list(ledger.waiting), reason)
+                tests.report(result)
+            context.events.write("problem", message=f"no test was collected: {reason}")
+        tests.abandon(list(tests.waiting), reason)
 
 
 def _file(test: str) -> str:
     return test.partition("::")[0]
 
 
-class _Runner:
-    """The life of one runner process."""
+def _with_note(result: Result, note: str) -> Result:
+    return result._replace(detail=f"{result.detail}\n\n{note}".strip())
 
-    def __init__(self, job: AttemptContext, ledger: PendingTests, unloadable: dict[str, Result]) -> None:
-        self._job, self._ledger = job, ledger
+
+class _Runner:
+    """Supervises one runner process, from its start to its end."""
+
+    def __init__(self, context: AttemptContext, tests: PendingTests, unloadable: dict[str, Result]) -> None:
+        self._context, self._tests = context, tests
         self._unloadable = unloadable
-        """Files and classes that gave no tests, in this process or an earlier one."""
+        """The files and classes that gave no tests, in this process or an earlier one."""
         self._phase = "starting"
-        self._deadline = job.limit(job.order.timeout["startup"])
+        """`starting`, `checking` the device, `testing`, `probing` after a failure, or `idle`."""
+        self._deadline = context.limit(context.order.timeout["startup"])
         self._subject = ""
         """The file that is being collected, or the test that is running."""
         self._since = 0.0
         self._failures: list[Message] = []
-        self._unprobed: Result | None = None
+        """The exceptions that the running test has raised so far."""
+        self._held_result: Result | None = None
+        """A result that is written once it is known whether the device survived the test."""
+        self._problem: dict[str, str] = {}
+        """A fault that belongs to no test. It is written unless a broken backend explains it."""
         self._status: int | None = None
-        self._progress = self._failed = self._aborted = self._poisoned = False
-        self._fatal_texts = {re.escape(text): text for text in job.order.fatal}
+        self._made_progress = self._aborted = self._must_end = self._poisoned = False
+        self._fatal_texts = {re.escape(text): text for text in context.order.fatal}
         self._fatal = Search(self._fatal_texts)
 
     def run(self, task: str, arguments: list[str]) -> str:
-        """Gives the reason if another runner would get no further."""
-        job = self._job
-        job.events.write("process")
-        with job.runner(task, arguments, files=self._files(), excluded=self._excluded()) as self._process:
-            job.output.searches.append(self._fatal)
-            while not self._poisoned:
+        """Runs the process. Returns the reason if another runner would get no further."""
+        context, tests = self._context, self._tests
+        context.events.write("process")
+        wanted = tests.waiting if tests.opened else context.order.selection["only"]
+        with context.runner(
+            task,
+            arguments,
+            files=None if wanted is None else sorted(set(map(_file, wanted))),
+            excluded=self._excluded(),
+            parameters=tests.parameters,
+            continues=tests.opened,
+        ) as self._process:
+            context.output.searches.append(self._fatal)
+            while not self._must_end:
                 step = self._process.next(self._deadline)
                 if isinstance(step, ProcessExit):
                     self._ended(step)
                     break
                 getattr(self, f"_on_{step['kind']}")(step)
-            job.output.searches.remove(self._fatal)
-        if self._poisoned:
-            preflight.require_device(job)
-        return "" if self._progress else self._ledger.reason_to_stop() or "the runner ended before any test"
+            context.output.searches.remove(self._fatal)
+        self._write_problem_and_check_device()
+        return "" if self._made_progress else tests.reason_to_stop() or "the runner ended before any test"
 
-    def _files(self) -> list[str] | None:
-        tests = self._ledger.waiting if self._ledger.opened else self._job.order.selection["only"]
-        return None if tests is None else sorted(set(map(_file, tests)))
+    def _write_problem_and_check_device(self) -> None:
+        """Checks the device before the next runner starts, since a suite may choose the CPU as it loads."""
+        context, tests = self._context, self._tests
+        if not tests.opened:
+            preflight.require_device(context)
+        if self._problem:
+            context.events.write("problem", **self._problem)
+        if not context.device.proved and (self._poisoned or tests.more_to_run()):
+            preflight.require_device(context)
 
     def _excluded(self) -> list[str]:
-        """A file that stands as a test in `done` failed to load in an earlier attempt."""
-        return [test for test in (*self._unloadable, *self._job.order.selection["done"]) if "::" not in test]
+        """Returns the files that failed to load. Those of an earlier attempt stand as tests in `done`."""
+        done = self._context.order.selection["done"]
+        return [test for test in (*self._unloadable, *done) if "::" not in test]
 
-    def _enter(self, phase: str, limit: float, subject: str = "") -> None:
+    def _enter(self, phase: str, seconds: float, subject: str = "") -> None:
         self._phase, self._subject, self._since = phase, subject, time.monotonic()
-        self._deadline = self._job.limit(limit)
+        self._deadline = self._context.limit(seconds)
 
-    def _rest(self) -> None:
-        self._enter("resting", min(self._job.order.timeout["test"], _EXIT_LIMIT))
+    def _become_idle(self) -> None:
+        self._enter("idle", min(self._context.order.timeout["test"], _EXIT_SECONDS))
+
+    def _answer(self, value: object) -> None:
+        self._process.answer(json.dumps(value).encode())
+
+    def _ask_for_check(self) -> bool:
+        """Makes the runner check the device if that is due, and returns True then. It will ask again."""
+        if self._context.device.proved:
+            return False
+        self._context.output.say(f"--- checking {self._context.order.device}")
+        self._enter("checking", self._context.order.timeout["startup"])
+        self._answer("check")
+        return True
+
+    def _on_checked(self, message: Message) -> None:
+        if message["problem"]:
+            self._check_failed(message["problem"])
+        else:
+            self._context.device_works(message["name"], message["observable"])
+            self._become_idle()
+
+    def _check_failed(self, problem: str) -> None:
+        """Ends this runner. A fresh process then decides whether the device or the backend is at fault."""
+        self._context.output.say(f"--- the check failed in the runner: {problem}")
+        self._must_end = self._made_progress = True
 
     def _on_collecting(self, message: Message) -> None:
         self._subject, self._since = message["id"], time.monotonic()
 
     def _on_unloadable(self, message: Message) -> None:
-        self._progress |= message["id"] not in self._unloadable
-        self._failed |= message["outcome"] in FAILING
-        self._unloadable[message["id"]] = Result(
-            message["id"], message["outcome"], message=message["message"], detail=message["detail"]
+        name = message["id"]
+        self._made_progress |= name not in self._unloadable
+        self._unloadable[name] = Result(
+            name, message["outcome"], message=message["message"], detail=message["detail"], ran=False
         )
 
     def _on_collected(self, message: Message) -> None:
-        ledger, selection = self._ledger, self._job.order.selection
-        tests, files = set(message["tests"]), set(message["files"])
-        if not ledger.opened:
-            ledger.open(
-                list(dict.fromkeys([*self._excluded(), *self._unloadable, *message["tests"]])), selection
-            )
-        missing = [test for test in ledger.waiting if test not in tests]
-        for test in missing:
+        if self._ask_for_check():
+            return
+        tests = self._tests
+        if not tests.opened:
+            names = dict.fromkeys([*self._excluded(), *self._unloadable, *message["tests"]])
+            tests.open(list(names), self._context.order.selection, message["parameters"])
+        collected, files = set(message["tests"]), set(message["files"])
+        for test in [test for test in tests.waiting if test not in collected]:
             if test in self._unloadable:
-                ledger.report(self._unloadable[test])
+                tests.report(self._unloadable[test])
             elif test in files:
-                ledger.report(Result(test, "passed", message="the file was collected without an error"))
+                tests.report(Result(test, "passed", message="the file was collected without an error"))
             else:
-                self._give_up(test)
-        self._progress = not ledger.waiting
-        self._rest()
-        self._process.answer(json.dumps(list(ledger.waiting)).encode())
+                self._report_missing(test)
+        self._made_progress = not tests.waiting
+        self._become_idle()
+        self._answer(list(tests.waiting))
 
-    def _give_up(self, test: str) -> None:
-        ledger, cause = self._ledger, self._unloadable.get(_file(test))
-        if cause and cause.outcome == "skipped" and test not in ledger.reported:
-            ledger.report(cause._replace(id=test))
+    def _report_missing(self, test: str) -> None:
+        tests, cause = self._tests, self._unloadable.get(_file(test))
+        if cause and cause.outcome == "skipped" and test not in tests.reported:
+            tests.report(cause._replace(id=test))
         elif cause:
-            if cause.id not in ledger.reported:
-                ledger.report(cause)
-            ledger.abandon([test], f"its file could not be collected: {cause.message}")
+            if cause.id not in tests.reported:
+                tests.report(cause)
+            tests.abandon([test], f"its file could not be collected: {cause.message}")
         else:
-            ledger.abandon(
-                [test], "this process did not collect it: it is gone, or its id varies between runs"
-            )
+            reason = "it is gone, or its id or its parameters differ from one process to the next"
+            tests.abandon([test], f"this process did not collect it: {reason}")
 
     def _on_start(self, message: Message) -> None:
-        self._job.mark()
-        self._enter("testing", self._job.order.timeout["test"], message["id"])
-        self._process.answer()  # The runner need not wait for the rest: its output is read only after this.
-        self._ledger.start(message["id"])
+        if self._ask_for_check():
+            return
+        self._context.mark()
+        self._enter("testing", self._context.order.timeout["test"], message["id"])
+        self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
+        self._tests.start(message["id"])
         self._failures = []
 
     def _on_failing(self, message: Message) -> None:
         self._failures.append(message)
 
     def _on_result(self, message: Message) -> None:
-        job, test, outcome = self._job, self._subject, message["outcome"]
-        duration, output = time.monotonic() - self._since, job.output.cut()
-        result = Result(test, outcome, duration, message["message"], message["detail"])
-        crash = job.crashes.child_crashes(self._process, test, output)
+        context, test, outcome = self._context, self._subject, message["outcome"]
+        duration, output = time.monotonic() - self._since, context.output.cut()
+        reported = {name: message[name] for name in ("message", "detail", "used_device", "ran", "teardown")}
+        result = Result(test, outcome, duration, **reported)
+        crash = context.crashes.child_crashes(self._process, test, output)
         if outcome in FAILING:
-            self._failed = True
             result = result._replace(output=output + clipped(message["log"], 8000), crash=crash)
-            if job.crashes.ran_out_of_memory():
-                result = _remark(result, "A process was killed during this test: out of memory.")
+            if context.crashes.ran_out_of_memory():
+                result = _with_note(result, "A process was killed during this test: out of memory.")
+        if crash or outcome in ("crashed", "timeout"):
+            context.device.doubt()
         self._aborted = message["aborts"]
         if outcome != "skipped":
-            self._ledger.count(crashed=self._aborted)
+            self._tests.count(crashed=self._aborted)
         if result.message:
             self._fatal.feed(f"{result.message}\n{result.detail}\n".encode(errors="replace"))
-        self._progress = True
-        self._unprobed = result
+        self._made_progress = True
+        self._held_result = result
         if self._fatal.found:
-            self._settle(f"it reported `{self._fatal_texts[self._fatal.found[0]]}`")
+            self._write_result(f"it reported `{self._fatal_texts[self._fatal.found[0]]}`")
         elif message["probing"]:
-            self._enter("probing", min(job.order.timeout["test"], _PROBE_LIMIT))
+            self._enter("probing", min(context.order.timeout["test"], _PROBE_SECONDS))
         else:
-            self._settle("")
+            self._write_result("")
 
     def _on_probed(self, message: Message) -> None:
-        self._settle(message["problem"])
+        self._write_result(message["problem"])
 
-    def _settle(self, poison: str) -> None:
-        """Writes the result, now that it is known whether the device survived the test."""
-        result, self._unprobed = self._unprobed, None
+    def _write_result(self, device_problem: str) -> None:
+        result, self._held_result = self._held_result, None
         assert result is not None
-        if poison:
-            self._poisoned = True
-            note = (
-                f"This test left the device unusable in its process ({poison}). The rest ran in a fresh one."
-            )
-            self._job.output.say(f"--- {note}")
-            scene = CrashInfo("poisoned device", result.id, result.output, self._process.started, note=note)
-            result = _remark(result, note)._replace(crash=self._job.crashes.record(scene))
-        self._ledger.finish(result)
-        self._rest()
+        if device_problem:
+            self._must_end = self._poisoned = True
+            self._context.device.doubt()
+            note = f"This test left the device unusable in its process ({device_problem}). "
+            note += "The rest ran in a fresh one."
+            self._context.output.say(f"--- {note}")
+            crash = CrashInfo("poisoned device", result.id, result.output, self._process.started, note=note)
+            result = _with_note(result, note)._replace(crash=self._context.crashes.record(crash))
+        self._tests.finish(result)
+        self._become_idle()
 
     def _on_finished(self, message: Message) -> None:
         self._status = message["status"]
@@ -197,63 +246,65 @@ class _Runner:
             self._subject = ""
 
     def _ended(self, ending: ProcessExit) -> None:
-        if self._phase == "probing":
-            self._settle(f"the probe ended with {ending.cause}")
+        if self._phase == "checking":
+            self._check_failed(f"it ended with {ending.cause}")
+        elif self._phase == "probing":
+            self._write_result(f"the probe ended with {ending.cause}")
         elif self._phase == "testing":
-            self._ledger.finish(self._death_of_subject(ending, "test"))
-        elif self._subject and self._to_blame(ending):
-            self._unloadable[self._subject] = self._death_of_subject(ending, "startup")
+            self._tests.finish(self._crash_of_subject(ending, "test"))
+        elif self._subject and self._file_is_to_blame(ending):
+            self._unloadable[self._subject] = self._crash_of_subject(ending, "startup")._replace(ran=False)
         elif self._status is not None and ending == ProcessExit(code=self._status):
             self._exited(self._status)
         else:
-            self._death_of_nobody(ending)
+            self._crash_outside_tests(ending)
 
-    def _to_blame(self, ending: ProcessExit) -> bool:
-        """When collecting is merely slow, the file that the limit happens to fall on is not at fault."""
-        slow = time.monotonic() - self._since > self._job.order.timeout["startup"] / 2
+    def _file_is_to_blame(self, ending: ProcessExit) -> bool:
+        """Returns False for a file that happened to be loading when a slow collection ran out of time."""
+        slow = time.monotonic() - self._since > self._context.order.timeout["startup"] / 2
         return self._subject not in self._unloadable and (slow or not ending.timed_out)
 
     def _exited(self, status: int) -> None:
-        """pytest's 1 is explained by a failure, and its 5, no tests, is for the judge."""
-        if self._phase == "starting" and self._progress:
-            return  # a node id among the arguments is in an unloadable file; the next runner leaves it out
-        if self._phase == "starting" or not (
-            status in (0, 5) or (status == 1 and self._failed) or self._aborted
-        ):
-            output = clipped(self._job.output.cut().strip(), 2000)
-            self._job.events.write("problem", message=f"the runner exited with status {status}:\n{output}")
+        """Judges an ordinary exit. Runners keep failed tests out of their status, so it has another cause."""
+        starting = self._phase == "starting"
+        if starting and self._made_progress:
+            return  # A node id among the arguments is in an unloadable file. The next runner leaves it out.
+        if starting or not (status in (0, _NO_TESTS_STATUS) or self._aborted):
+            output = clipped(self._context.output.cut().strip(), 2000)
+            self._problem = {"message": f"the runner exited with status {status}:\n{output}"}
 
-    def _death_of_subject(self, ending: ProcessExit, limit: str) -> Result:
+    def _crash_of_subject(self, ending: ProcessExit, limit: str) -> Result:
         duration = time.monotonic() - self._since
-        overrun = self._job.overrun(limit)
-        death = self._examine(ending, self._subject)
-        self._progress = True
-        if death.cause == "timeout":
-            outcome, message = (
-                "timeout",
-                overrun if ending.timed_out else "stopped at the suite's own time limit",
-            )
+        overrun = self._context.overrun(limit)
+        crash = self._examine(ending, self._subject)
+        self._made_progress = True
+        if crash.cause != "timeout":
+            outcome, message = "crashed", f"the process ended with {crash.cause}"
+        elif ending.timed_out:
+            outcome, message = "timeout", overrun
         else:
-            outcome, message = "crashed", f"the process ended with {death.cause}"
+            outcome, message = "timeout", "stopped at the suite's own time limit"
         if self._failures:
             message += f", after: {'; '.join(failure['message'] for failure in self._failures)}"
-        detail = "\n".join([*(failure["detail"] for failure in self._failures), death.python_stack]).strip()
-        return Result(self._subject, outcome, duration, message, detail, death.output, death.crash)
+        detail = "\n".join([*(failure["detail"] for failure in self._failures), crash.python_stack]).strip()
+        return Result(self._subject, outcome, duration, message, detail, crash.output, crash.crash)
 
-    def _death_of_nobody(self, ending: ProcessExit) -> None:
-        starting = self._phase == "starting"
-        when = "as it started" if starting else "between tests" if self._ledger.waiting else "at exit"
-        overrun = self._job.overrun("startup") if starting or self._job.out_of_time() else "it hung"
-        death = self._examine(ending, "")
-        what = f"was killed {when}: {overrun}" if ending.timed_out else f"ended with {death.cause} {when}"
-        words = f"; its last output: {last_line(death.output)}" if starting and death.output.strip() else ""
-        self._job.events.write("problem", message=f"the runner {what}{words}", crash=death.crash)
+    def _crash_outside_tests(self, ending: ProcessExit) -> None:
+        context, starting = self._context, self._phase == "starting"
+        when = "between tests" if self._tests.waiting else "at exit"
+        if starting:
+            when = "as it started"
+        overrun = context.overrun("startup") if starting or context.out_of_time() else "it hung"
+        crash = self._examine(ending, "")
+        if ending.timed_out:
+            message = f"the runner was killed {when}: {overrun}"
+        else:
+            message = f"the runner ended with {crash.cause} {when}"
+        if starting and crash.output.strip():
+            message += f"; its last output: {last_line(crash.output)}"
+        self._problem = {"message": message, "crash": crash.crash}
 
     def _examine(self, ending: ProcessExit, test: str) -> CrashSummary:
-        self._ledger.count(crashed=True)
-        own_timeout = ending.code == 1 and _OWN_TIMEOUT.search(self._job.output.tail())
-        return self._job.crashes.examine(self._process, ending, test, "timeout" if own_timeout else "")
-
-
-def _remark(result: Result, note: str) -> Result:
-    return result._replace(detail=f"{result.detail}\n\n{note}".strip())
+        self._tests.count(crashed=True)
+        own_timeout = ending.code == 1 and _SUITES_OWN_TIMEOUT.search(self._context.output.tail())
+        return self._context.crashes.examine(self._process, ending, test, "timeout" if own_timeout else "")

@@ -10,14 +10,11 @@ from nightrig.agent.order import Selection
 CHANNEL_VARIABLE = "NIGHTRIG_CHANNEL"
 DUMP_SIGNAL = signal.SIGRTMAX - 3
 """Makes a runner write its Python stacks. Suites use SIGUSR1 and SIGUSR2 themselves."""
-PASSED = b"nightrig:passed"
-START = b"nightrig:start "
-"""A plain pass, and what comes before a starting id. They are most of all messages, so they skip JSON."""
 
 
 class Settings(TypedDict):
     task: str
-    """`pytest`, `unittest` or `preflight`."""
+    """`pytest`, `unittest` or `check`."""
     source: str
     dumps: str
     """The file for faulthandler."""
@@ -26,7 +23,9 @@ class Settings(TypedDict):
     files: list[str] | None
     """Collect only these."""
     excluded: list[str]
-    children: bool
-    """The preflight also loads the backend in a child process."""
+    parameters: dict[str, str]
+    """What the ids of an earlier process meant. See `identity.py`."""
+    continues: bool
+    """True if an earlier runner of this attempt has run a part of the suite."""
     selection: Selection
     """For a runner that a user starts, with no supervisor."""

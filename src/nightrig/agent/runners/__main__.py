@@ -13,12 +13,14 @@ def main() -> int:
         settings = json.load(file)
     sys.argv[:2] = [settings["task"]]
     channel = connect(settings)
+    if settings["task"] == "check":
+        from nightrig.agent.runners.device import report_check
+
+        return report_check(channel.send)
     if settings["task"] == "pytest":
         from nightrig.agent.runners.pytest_runner import run
-    elif settings["task"] == "unittest":
-        from nightrig.agent.runners.unittest_runner import run
     else:
-        from nightrig.agent.runners.preflight import run
+        from nightrig.agent.runners.unittest_runner import run
     return run(settings, channel)
 
 

@@ -1,52 +1,37 @@
-"""A runner's line to the supervisor: one message for each method."""
+"""A runner's connection to the supervisor. Each message is one line of JSON, and `kind` says what it is."""
 
 from __future__ import annotations
 
 import faulthandler
 import io
+import json
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from json import dumps, loads
-from os import getpid, write  # tests may patch the modules' own
 from threading import Lock
-from typing import NamedTuple
+from typing import Any
 
-from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, PASSED, START, Settings, device
-from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
+from nightrig_startup import Unpatched  # type: ignore[import-not-found]
 
-_PROBED = ("failed", "error", "crashed", "timeout", "xfailed")
-_EARLY_FAILURES = 20
+from nightrig.agent.device_probe import probe_device
+from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, Settings, device
+from nightrig.agent.runners.identity import CollectedTests
+from nightrig.agent.runners.outcomes import Outcome, error_summary
+
+_PROBED_OUTCOMES = ("failed", "error", "crashed", "timeout", "xfailed")
+_MOST_EARLY_FAILURES = 20
 _EARLY_FRAMES = 10
 
-
-class Outcome(NamedTuple):
-    outcome: str
-    message: str = ""
-    detail: str = ""
-    log: str = ""
-
-    def fields(self) -> dict[str, str]:
-        return {
-            "outcome": self.outcome,
-            "message": clipped(self.message, MESSAGE_LIMIT),
-            "detail": clipped(self.detail, DETAIL_LIMIT),
-            "log": clipped(self.log, DETAIL_LIMIT),
-        }
-
-
-_PLAIN_PASS = Outcome("passed")
-
-
-def summary(error: BaseException) -> str:
-    return traceback.format_exception_only(type(error), error)[
-        -1 if isinstance(error, SyntaxError) else 0
-    ].strip()
+# Tests may patch the functions of `json`.
+_encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 
 class Channel:
-    """With no supervisor, as under `repro --shell`: it selects the tests itself and sends nothing."""
+    """The channel of a runner with no supervisor, as under `repro --shell`.
+
+    It sends nothing, and selects the tests itself.
+    """
 
     supervised = False
 
@@ -55,69 +40,72 @@ class Channel:
         files = settings.get("files")
         self._files = None if files is None else set(files)
         self._excluded = set(settings.get("excluded", ()))
-        self._pid = getpid()
+        self._pid = os.getpid()
         self._failures = 0
+        self.meter = device.UseMeter()
 
     def send(self, kind: str, **fields: object) -> None:
-        self._send_line(dumps({"kind": kind, **fields}).encode())
-
-    def _send_line(self, line: bytes) -> None:
         pass
 
     def wanted(self, file: str) -> bool:
+        """Returns whether the runner should collect this file."""
         return (self._files is None or file in self._files) and not self.excluded(file)
+
+    def wanted_below(self, folder: str) -> bool:
+        """Returns whether the runner should collect any file whose name starts with `folder`."""
+        return self._files is None or any(file.startswith(folder) for file in self._files)
 
     def excluded(self, path: str) -> bool:
         return path in self._excluded
 
     def collecting(self, file: str) -> None:
-        """Empty once the file is done."""
+        """Says which file is being imported. An empty name says that it is done."""
         self.send("collecting", id=file)
 
     def unloadable(self, name: str, outcome: Outcome) -> None:
+        """Reports a file or class that gave no tests, because it raised an error or skipped itself."""
         self.send("unloadable", id=name, **outcome.fields())
 
-    def collected(self, tests: Sequence[str], files: Sequence[str]) -> list[str]:
-        """Gives the tests to run, in order."""
+    def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
+        """Reports what was collected. Returns the ids of the tests to run, in order."""
         from nightrig.agent.selection import choose
 
-        share, known = choose(tests, self._settings["selection"]), set(tests)
-        return [test for test in share.tests if test in known and test not in share.skipped]
+        share = choose(list(found.tests), self._settings["selection"], found.parameters)
+        return [test for test in share.tests if test in found.tests and test not in share.skipped]
 
     def start(self, test: str) -> None:
+        """Waits until the test may start."""
         self._failures = 0
 
     def failing(self, error: BaseException) -> None:
-        """Sent before anything formats the failure, since printing a broken tensor can crash."""
+        """Reports an exception before anything formats it, because printing a broken tensor can crash."""
         self._failures += 1
-        if self._failures <= _EARLY_FAILURES:
+        if self._failures <= _MOST_EARLY_FAILURES:
             frames = "".join(traceback.format_tb(error.__traceback__, -_EARLY_FRAMES))
-            self.send("failing", **Outcome("failed", summary(error), frames + summary(error)).fields())
+            message = error_summary(error)
+            self.send("failing", **Outcome("failed", message, frames + message).fields())
 
     def result(self, outcome: Outcome, *, aborts: bool = False) -> None:
-        """`aborts` says that the runner cannot go on after this test."""
-        self.leave_if_forked(outcome.outcome != "passed")
-        probing = device.in_use() and self._settings["probes"] and outcome.outcome in _PROBED
-        if outcome == _PLAIN_PASS and not aborts:
-            self._send_line(PASSED)
-            return
+        """Reports one try, and probes the device after a failure. `aborts` says that the runner must end."""
+        self._exit_if_forked(outcome.outcome != "passed")
+        probing = outcome.outcome in _PROBED_OUTCOMES and self._settings["probes"] and device.may_be_open()
         self.send("result", probing=probing, aborts=aborts, **outcome.fields())
         if probing:
-            self.send("probed", problem=device.probe())
+            self.send("probed", problem=probe_device(device.DEVICE))
 
     def finished(self, status: int) -> None:
         self.send("finished", status=status)
 
-    def leave_if_forked(self, status: int = 0) -> None:
-        """A test forked, and the child came back here as if it were the runner."""
-        if getpid() != self._pid:
+    def enable_faulthandler(self) -> None:
+        """Directs faulthandler to the supervisor's file. pytest and suites direct it elsewhere."""
+
+    def _exit_if_forked(self, status: int = 0) -> None:
+        """Ends a child that a test forked, and that came back here as if it were the runner."""
+        if Unpatched.getpid() != self._pid:
             os._exit(status)
 
-    def claim_faults(self) -> None:
-        pass
 
-
-class _Supervised(Channel):
+class _SupervisedChannel(Channel):
     supervised = True
 
     def __init__(self, settings: Settings, descriptor: int) -> None:
@@ -130,37 +118,44 @@ class _Supervised(Channel):
         if settings["fatal_handler"]:
             from nightrig.agent.crashes import fatal_handler
 
-            faulthandler.disable()  # so that it is enabled on top of our handler, and calls that
+            faulthandler.disable()  # It must be enabled after our handler, so that it calls ours.
             fatal_handler.install()
-        self.claim_faults()
+        self.enable_faulthandler()
         faulthandler.register(DUMP_SIGNAL, self._dumps)
 
-    def claim_faults(self) -> None:
+    def enable_faulthandler(self) -> None:
         faulthandler.enable(self._dumps)
 
-    def _send_line(self, line: bytes) -> None:
-        if getpid() == self._pid:
-            line = b"\n%s\n" % line
+    def send(self, kind: str, **fields: object) -> None:
+        if Unpatched.getpid() == self._pid:
+            line = f"\n{_encode({'kind': kind, **fields})}\n".encode()
             with self._lock:
                 while line:
-                    line = line[write(self._descriptor, line) :]
+                    line = line[Unpatched.write(self._descriptor, line) :]
 
-    def collected(self, tests: Sequence[str], files: Sequence[str]) -> list[str]:
-        self.leave_if_forked()
-        self.send("collected", tests=tests, files=files)
-        return list(loads(self._answers.readline()))
+    def _ask(self, kind: str, **fields: object) -> Any:
+        """Sends a message and returns the answer. The supervisor may ask for a check of the device first."""
+        self._exit_if_forked()
+        while True:
+            self.send(kind, **fields)
+            if not (line := self._answers.readline()):
+                raise EOFError("the supervisor is gone")
+            if (answer := _decode(line.decode())) != "check":
+                return answer
+            self.send("checked", **device.check_without_opening()._asdict())
+
+    def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
+        return list(self._ask("collected", tests=list(found.tests), parameters=found.parameters, files=files))
 
     def start(self, test: str) -> None:
         super().start(test)
-        self.leave_if_forked()
-        self._send_line(START + dumps(test).encode())
-        if not self._answers.readline():
-            raise EOFError("the supervisor is gone")
+        self._ask("start", id=test)
 
 
 def connect(settings: Settings) -> Channel:
+    """Returns the channel of this process, and makes its output UTF-8 whatever the locale is."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     descriptor = os.environ.pop(CHANNEL_VARIABLE, None)
-    return Channel(settings) if descriptor is None else _Supervised(settings, int(descriptor))
+    return Channel(settings) if descriptor is None else _SupervisedChannel(settings, int(descriptor))

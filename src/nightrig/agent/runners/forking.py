@@ -12,7 +12,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 
-from nightrig.agent.runners.channel import Outcome, summary
+from nightrig.agent.runners.outcomes import Outcome, error_summary
 
 
 def tries_in_child(test: Callable[[Callable[[Outcome], None]], None]) -> list[Outcome]:
@@ -46,7 +46,9 @@ def _be_child(test: Callable[[Callable[[Outcome], None]], None], write: Callable
         except BaseException as error:
             note(
                 Outcome(
-                    "error", f"pytest was stopped in this test by {summary(error)}", traceback.format_exc()
+                    "error",
+                    f"pytest was stopped in this test by {error_summary(error)}",
+                    traceback.format_exc(),
                 )
             )
         note(None)

@@ -1,12 +1,29 @@
-"""Test ids that are the same on every machine and every night."""
+"""Gives each test an id that means the same test in every process, on every machine and on every night.
+
+Two things get in the way. An id may hold the address of an object, which is removed here. Or an id may only
+count its parameters, as `test_add[dtype0]` does, while their order comes from a set and changes with each
+process. Such a test also gets a hash of its parameters, by which a later process finds it again.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from nightrig.agent.text import valid
+
+_Test = TypeVar("_Test")
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}\b| id='\d{7,}'|\b0x[0-9a-f]{12}\b")
+_VARIES = re.compile(r"""[0-9a-f]{8}|\d{6}|['"]/|[{\n]|tensor\(|array\(|datetime|device\(""")
+"""Text that may differ between processes for the same test, such as random numbers and temporary paths."""
+_PLAIN = (str, bytes, int, float, complex, type(None))
+_MOST_LEVELS, _MOST_MEMBERS, _LONGEST_TEXT = 6, 32, 200
 
 
 class Distinct:
@@ -25,20 +42,102 @@ class Distinct:
 
 
 class FileNames:
-    """A file of the source is named from the working directory; an installed one, as it is imported."""
+    """Names a file of the source from the working directory, and an installed file as it is imported."""
 
     def __init__(self, source: str) -> None:
         self._source, self._cwd = Path(source), Path.cwd()
-        self._roots = sorted(
-            (Path(entry).absolute() for entry in sys.path), key=lambda root: -len(root.parts)
-        )
+        roots = (Path(entry).absolute() for entry in sys.path)
+        self._roots = sorted(roots, key=lambda root: len(root.parts), reverse=True)
         self._names: dict[Path, str] = {}
 
     def __call__(self, path: Path) -> str:
         if path not in self._names:
-            roots = (
-                [self._cwd] if path.is_relative_to(self._source) else filter(path.is_relative_to, self._roots)
-            )
-            root = next(iter(roots), None)
+            root: Path | None = self._cwd
+            if not path.is_relative_to(self._source):
+                root = next(filter(path.is_relative_to, self._roots), None)
             self._names[path] = valid(os.path.relpath(path, root) if root else str(path))
         return self._names[path]
+
+
+def without_addresses(test: str, file: Path) -> str:
+    """Removes the addresses of objects from an id. An address that is written in the test's file stays."""
+    if not _ADDRESS.search(test):
+        return test
+    written = file.read_text(errors="replace") if file.is_file() else ""
+    return _ADDRESS.sub(lambda address: address[0] if address[0] in written else "", test)
+
+
+class Descriptions:
+    """Describes parameters with text that is the same in every process."""
+
+    def __init__(self) -> None:
+        self._objects: dict[tuple[int, int], tuple[object, str]] = {}
+        """Each object is kept beside its text, so that no other object gets its `id`."""
+        self._met_object = False
+
+    def __call__(self, value: object) -> str:
+        """Returns nothing for plain data: with a fixed hash seed, a set of that always has the same order."""
+        self._met_object = False
+        text = self._describe(value, _MOST_LEVELS)
+        return text if self._met_object else ""
+
+    def _describe(self, value: Any, levels: int) -> str:
+        kind: Any = type(value)
+        if issubclass(kind, (tuple, list, set, frozenset, dict)):
+            if not levels or len(value) > _MOST_MEMBERS:
+                return kind.__name__
+            members = value.items() if isinstance(value, dict) else value
+            texts = [self._describe(member, levels - 1) for member in members]
+            return f"({', '.join(texts if isinstance(value, tuple) else sorted(texts))})"
+        if kind in _PLAIN:
+            return _stable_repr(value)
+        self._met_object = True
+        key = (id(value), levels)
+        if key not in self._objects:
+            text = _stable_repr(value)
+            if kind.__repr__ is object.__repr__ and levels:
+                text += self._describe(getattr(value, "__dict__", None), min(levels - 1, 2))
+            self._objects[key] = (value, text)
+        return self._objects[key][1]
+
+
+def _stable_repr(value: object) -> str:
+    """Returns the value's `repr` without addresses, or its type's name if the rest may vary as well."""
+    kind = type(value)
+    if hasattr(kind, "shape"):  # Printing a tensor is work on the device, and can crash.
+        return kind.__name__
+    try:
+        text = _ADDRESS.sub("", repr(value))
+    except Exception:
+        return kind.__name__
+    return kind.__name__ if len(text) > _LONGEST_TEXT or _VARIES.search(text) else text
+
+
+class CollectedTests(Generic[_Test]):
+    """The tests of one process by their ids. `earlier` is the `parameters` of an earlier process."""
+
+    def __init__(self, earlier: Mapping[str, str]) -> None:
+        self.tests: dict[str, _Test] = {}
+        self.parameters: dict[str, str] = {}
+        """A hash of the parameters of each test that has objects among them."""
+        self._earlier = earlier
+        self._earlier_ids = {digest: test for test, digest in earlier.items()}
+        self._distinct_id, self._distinct_parameters = Distinct(), Distinct()
+        self._describe = Descriptions()
+
+    def add(self, name: str, test: _Test, function: str = "", parameters: object = None) -> None:
+        """Adds a test under the id that the same parameters had earlier, or else under `name`.
+
+        If that name belonged to other parameters, the test is left out, so that it cannot answer for them.
+        """
+        name, digest = self._distinct_id(name), ""
+        if description := self._describe(parameters):
+            key = self._distinct_parameters(function + description)
+            digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+        if digest in self._earlier_ids:
+            name = self._earlier_ids[digest]
+        elif name in self._earlier:
+            return
+        self.tests[name] = test
+        if digest:
+            self.parameters[name] = digest

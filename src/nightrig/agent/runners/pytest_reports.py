@@ -6,27 +6,54 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from nightrig.agent.runners.channel import Outcome
+import pytest
+
+from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
 from nightrig.agent.text import last_line
 
 _TIMEOUT = re.compile(r"Failed: Timeout \(?>")
 """From pytest-timeout's signal method."""
 
 
-def fold(reports: Sequence[Any], raised: Sequence[str]) -> Outcome:
-    """`raised` sums up each exception that the test raised, whatever a mark or a plugin made of it."""
-    failures = [report for report in reports if report.outcome in ("failed", "rerun")]
-    detail = "\n\n".join(_label(report) + report.longreprtext for report in failures)
-    log = _log(reports[-1]) if failures else ""
-    timeout = next(filter(_TIMEOUT.match, raised), None)
-    if timeout:
-        return Outcome("timeout", timeout, detail, log)
-    if failures:
-        outcome = "failed" if any(report.when == "call" for report in failures) else "error"
-        return Outcome(
-            outcome, "\n".join(_label(report) + message(report) for report in failures), detail, log
-        )
-    return _unfailed(reports)
+class Try:
+    """Gathers what happens in one try of a test."""
+
+    def __init__(self) -> None:
+        self.reports: list[Any] = []
+        self.errors: list[str] = []
+        """Each exception that the test raised, whatever a mark or a plugin made of it."""
+        self.ran = False
+        self._teardown_errors: list[str] = []
+
+    def add_error(self, error: BaseException, when: str) -> None:
+        self.errors.append(error_summary(error))
+        step = unittest_step(error) or when
+        if isinstance(error, pytest.xfail.Exception):
+            # Like a skip, `pytest.xfail()` ends a test without trying it.
+            self.ran = self.ran and step == "teardown"
+        elif step == "setup":
+            self.ran = False
+        elif step == "teardown":
+            self._teardown_errors.append(self.errors[-1])
+
+    def outcome(self) -> Outcome:
+        """Returns one outcome for all the reports."""
+        failures = [report for report in self.reports if report.outcome in ("failed", "rerun")]
+        detail = "\n\n".join(_label(report) + report.longreprtext for report in failures)
+        log = _log(self.reports[-1]) if failures else ""
+        # A plugin may also fail the teardown without an exception, by changing its report.
+        failed_teardowns = [message(report) for report in failures if report.when == "teardown"]
+        teardown = "\n".join(self._teardown_errors or failed_teardowns)
+        if timeout := next(filter(_TIMEOUT.match, self.errors), None):
+            outcome = Outcome("timeout", timeout, detail, log)
+        elif failures:
+            name = "failed" if any(report.when == "call" for report in failures) else "error"
+            outcome = Outcome(name, "\n".join(_label(each) + message(each) for each in failures), detail, log)
+        elif teardown:  # pytest takes this for the expected failure of a test that is marked xfail.
+            outcome = Outcome("error", teardown, self.reports[-1].longreprtext if self.reports else "")
+        else:
+            outcome = _unfailed(self.reports)
+        return outcome._replace(ran=self.ran, teardown=teardown)
 
 
 def _unfailed(reports: Sequence[Any]) -> Outcome:

@@ -13,31 +13,39 @@ from typing import Any
 
 import pytest
 
-from nightrig.agent.runners import Settings, forking, pytest_config, pytest_reports
-from nightrig.agent.runners.channel import Channel, Outcome, summary
-from nightrig.agent.runners.identity import Distinct, FileNames
+from nightrig.agent.events import FAILING
+from nightrig.agent.runners import Settings, device, forking, pytest_config, pytest_reports
+from nightrig.agent.runners.channel import Channel
+from nightrig.agent.runners.identity import CollectedTests, Descriptions, FileNames, without_addresses
+from nightrig.agent.runners.outcomes import Outcome, error_summary
 
 _Wrapper = Generator[None, Any, None]
 
 
 def run(settings: Settings, channel: Channel) -> int:
     arguments = pytest_config.confined(sys.argv[1:], Path(settings["source"]))
-    collector = _Collector(channel, FileNames(settings["source"]))
-    status = int(pytest.main(arguments, plugins=[_Options(channel), collector, _Loop(channel, collector)]))
-    channel.claim_faults()
+    collector = _Collector(channel, FileNames(settings["source"]), settings["parameters"])
+    plugins = [_Options(channel, settings.get("continues", False)), collector, _Loop(channel, collector)]
+    if device.DEVICE != "cpu":
+        plugins.append(_DeviceUse(channel.meter))
+    status = int(pytest.main(arguments, plugins=plugins))
+    channel.enable_faulthandler()
     channel.finished(status)
     return status
 
 
 class _Options:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, continues: bool) -> None:
+        self._channel, self._continues = channel, continues
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> _Wrapper:
         # pytest's capture holds all output in memory, and loses the last words of a process that dies.
         if self._channel.supervised:
             early_config.known_args_namespace.capture = "no"
+        # pytest-cov must add to what earlier runners measured, or a retry would miss `--cov-fail-under`.
+        if self._continues and hasattr(early_config.known_args_namespace, "cov_append"):
+            early_config.known_args_namespace.cov_append = True
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -47,7 +55,7 @@ class _Options:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._channel.claim_faults()
+        self._channel.enable_faulthandler()
         terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
         if terminal and self._channel.supervised:
             terminal.showfspath = False
@@ -56,22 +64,25 @@ class _Options:
 class _Collector:
     """Collects only the wanted files, and says which one is being imported."""
 
-    def __init__(self, channel: Channel, names: FileNames) -> None:
-        self._channel, self._names = channel, names
+    def __init__(self, channel: Channel, names: FileNames, parameters: dict[str, str]) -> None:
+        self._channel, self._names, self._earlier_parameters = channel, names, parameters
         self._positions: dict[int, int] = {}
         self.files: list[str] = []
 
     def name(self, node: pytest.Item | pytest.Collector) -> str:
         return "".join((self._names(node.path), *node.nodeid.partition("::")[1:]))
 
-    def named(self, items: list[pytest.Item]) -> dict[str, pytest.Item]:
-        """Twins are numbered as they were collected, whatever order a plugin shuffled them into."""
-        distinct = Distinct()
-        places = sorted(
-            range(len(items)), key=lambda place: self._positions.get(id(items[place]), sys.maxsize)
-        )
-        names = {place: distinct(self.name(items[place])) for place in places}
-        return {names[place]: item for place, item in enumerate(items)}
+    def identify(self, items: list[pytest.Item]) -> CollectedTests[pytest.Item]:
+        """Gives each item its id. Equal ids are numbered as collected, however a plugin shuffled them."""
+        found = CollectedTests[pytest.Item](self._earlier_parameters)
+        for item in sorted(items, key=lambda item: self._positions.get(id(item), sys.maxsize)):
+            name = without_addresses(self.name(item), item.path)
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            function = f"{self._names(item.path)}::{item.nodeid.partition('::')[2].partition('[')[0]}"
+            found.add(name, item, function, dict(parameters))
+        places = {id(item): place for place, item in enumerate(items)}
+        found.tests = dict(sorted(found.tests.items(), key=lambda pair: places[id(pair[1])]))
+        return found
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> _Wrapper:
@@ -104,7 +115,9 @@ class _Collector:
         answer = yield
         if answer.excinfo:
             error = answer.excinfo[1]
-            outcome = Outcome("error", summary(error), "".join(traceback.format_exception(*answer.excinfo)))
+            outcome = Outcome(
+                "error", error_summary(error), "".join(traceback.format_exception(*answer.excinfo))
+            )
         elif (report := answer.get_result()).passed:
             outcome = Outcome("passed")
         else:
@@ -115,6 +128,22 @@ class _Collector:
         elif not isinstance(collector, pytest.Session):
             self.files.append(self.name(collector))
         self._channel.collecting("")
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> _Wrapper:
+        """Sorts a set of objects that is given to `parametrize`, since its order follows their addresses."""
+        parametrize = metafunc.parametrize
+
+        def in_fixed_order(argnames: Any, argvalues: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            if isinstance(argvalues, (set, frozenset)):
+                describe = Descriptions()
+                if any(map(describe, argvalues)):
+                    argvalues = sorted(argvalues, key=lambda value: describe(value) or repr(value))
+            parametrize(argnames, argvalues, *args, **kwargs)
+
+        vars(metafunc)["parametrize"] = in_fixed_order
+        yield
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._positions.setdefault(id(item), len(self._positions))
@@ -127,20 +156,22 @@ class _Loop:
         self._channel, self._collector = channel, collector
         self._test = ""
         self._item: pytest.Item | None = None
-        self._reports: list[pytest.TestReport] = []
-        self._raised: list[str] = []
-        self._set_up = self._asking = False
+        self._try = pytest_reports.Try()
+        self._failures_reported = 0
+        """How many of the failures that pytest has counted are in the results of tests or files."""
+        self._set_up = self._asking = self._any_failure = False
         self._report_try: Callable[[Outcome], None] = self._between_tries
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = self._collector.named(session.items)
-        tests = self._channel.collected(list(items), self._collector.files)
+        found = self._collector.identify(session.items)
+        items, tests = found.tests, self._channel.collected(found, self._collector.files)
         session.items[:] = [items[test] for test in tests]
         session.testscollected = len(tests)
-        self._channel.claim_faults()
+        self._channel.enable_faulthandler()
         if session.config.option.collectonly:
             return True
+        self._failures_reported = session.testsfailed
         forked = _take_over_forking(session)
         for test, following in zip(tests, [*session.items[1:], None]):
             self._test, self._item = test, items[test]
@@ -152,13 +183,19 @@ class _Loop:
             self._item = None
             if session.shouldstop or session.shouldfail:
                 break
+        if self._channel.supervised:
+            # pytest now ends as if these tests had passed. So any other status comes from a check of the
+            # whole session, such as a limit on coverage, which a known failure must not hide.
+            session.testsfailed = max(0, session.testsfailed - self._failures_reported)
         return True
 
     def _run(self, item: pytest.Item, following: pytest.Item | None) -> None:
         try:
             outcome = self._last_try(item, following)
         except BaseException as error:
-            message = "; ".join([*self._raised, f"pytest was stopped in this test by {summary(error)}"])
+            message = "; ".join(
+                [*self._try.errors, f"pytest was stopped in this test by {error_summary(error)}"]
+            )
             self._channel.result(Outcome("error", message, traceback.format_exc(-10)), aborts=True)
             raise
         self._channel.result(outcome)
@@ -166,6 +203,7 @@ class _Loop:
     def _run_forked(self, item: pytest.Item) -> None:
         def in_child(report: Callable[[Outcome], None]) -> None:
             self._report_try = report
+            self._channel.meter.adopt_process()
             report(self._last_try(item, None))
 
         *earlier, last = forking.tries_in_child(in_child)
@@ -174,9 +212,18 @@ class _Loop:
         self._channel.result(last)
 
     def _last_try(self, item: pytest.Item, following: pytest.Item | None) -> Outcome:
-        self._reports, self._raised, self._set_up = [], [], False
+        self._try, self._set_up, self._any_failure = pytest_reports.Try(), False, False
+        failures_before = item.session.testsfailed
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        return pytest_reports.fold(self._reports, self._raised)
+        outcome = self._end_try()
+        if self._any_failure:
+            self._failures_reported += item.session.testsfailed - failures_before
+        return outcome
+
+    def _end_try(self) -> Outcome:
+        outcome = self._try.outcome()._replace(used_device=self._channel.meter.take())
+        self._any_failure |= outcome.outcome in FAILING
+        return outcome
 
     def _between_tries(self, outcome: Outcome) -> None:
         self._channel.result(outcome)
@@ -186,30 +233,31 @@ class _Loop:
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
         """A second set-up means that a plugin is running the test again; some hide the failed try."""
         if self._set_up and item is self._item:
-            outcome = pytest_reports.fold(self._reports, self._raised)
-            if self._raised and not outcome.detail and outcome.outcome == "error":
-                outcome = Outcome("failed", "\n".join(self._raised))
+            outcome = self._end_try()
+            if self._try.errors and not outcome.detail and outcome.outcome == "error":
+                outcome = outcome._replace(outcome="failed", message="\n".join(self._try.errors))
             self._report_try(outcome)
-            self._reports, self._raised = [], []
+            self._try = pytest_reports.Try()
         self._set_up = True
         yield
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         """Called after unittest's failure has been filled in, and before the report is formatted."""
+        self._try.ran |= call.when == "call"
         if call.excinfo and not call.excinfo.errisinstance((pytest.skip.Exception, unittest.SkipTest)):
-            self._raised.append(summary(call.excinfo.value))
+            self._try.add_error(call.excinfo.value, call.when)
             self._channel.failing(call.excinfo.value)
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reports.append(report)
+        self._try.reports.append(report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any, config: pytest.Config) -> tuple[str, str, str] | None:
         """pytest's progress letters would end up in the test's own output. A plain pass needs no plugin."""
         if self._item is None or self._asking or not self._channel.supervised:
             return None
-        plain = type(report) is pytest.TestReport and not (self._raised or hasattr(report, "wasxfail"))
+        plain = type(report) is pytest.TestReport and not (self._try.errors or hasattr(report, "wasxfail"))
         if plain and report.passed:
             return "passed" if report.when == "call" else "", "", ""
         self._asking = True
@@ -217,6 +265,41 @@ class _Loop:
             return config.hook.pytest_report_teststatus(report=report, config=config)[0], "", ""
         finally:
             self._asking = False
+
+
+class _DeviceUse:
+    """Counts the device use of a test's body, and of the fixtures that the test asks for and has alone.
+
+    Other fixtures often only look whether the device is there, and that says nothing about the test.
+    """
+
+    def __init__(self, meter: device.UseMeter) -> None:
+        self._meter = meter
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> _Wrapper:
+        with self._meter.counting():
+            yield
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> _Wrapper:
+        counts = fixturedef.scope == "function"
+        if counts and not self._meter.is_counting:
+            counts = fixturedef.argname in _requested_fixtures(request.node)
+        with self._meter.counting(counts):
+            yield
+
+
+def _requested_fixtures(item: Any) -> list[str]:
+    """Returns the fixtures that a test names, and those that they name in turn."""
+    info = getattr(item, "_fixtureinfo", None)
+    if info is None:
+        return []
+    names = [*info.argnames, *(name for mark in item.iter_markers("usefixtures") for name in mark.args)]
+    for name in names:
+        for definition in info.name2fixturedefs.get(name, ()):
+            names += [other for other in definition.argnames if other not in names]
+    return names
 
 
 def _take_over_forking(session: pytest.Session) -> set[pytest.Item]:

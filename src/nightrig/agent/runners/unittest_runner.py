@@ -1,10 +1,13 @@
-"""Runs unittest files one test at a time, with class and module fixtures charged to the test beside them."""
+"""Runs unittest tests one at a time. An error in a class or module fixture goes to the test beside it."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import inspect
 import os
+import re
 import sys
 import traceback
 import unittest
@@ -14,14 +17,17 @@ from types import ModuleType
 from typing import Any
 
 from nightrig.agent.runners import Settings
-from nightrig.agent.runners.channel import Channel, Outcome, summary
-from nightrig.agent.runners.identity import Distinct, FileNames
+from nightrig.agent.runners.channel import Channel
+from nightrig.agent.runners.identity import CollectedTests, FileNames, without_addresses
+from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
 
-_SEVERITY = ("failed", "error", "xfailed", "passed", "skipped")
+_PATTERN = "test*.py"
+_WORST_FIRST = ("failed", "error", "xfailed", "passed", "skipped")
 _NOT_RUN = Outcome("error", "unittest did not run the test")
 
 
 def run(settings: Settings, channel: Channel) -> int:
+    """Collects and runs the tests. Returns the exit status, which counts failures only for a user."""
     try:
         options = _parse(sys.argv[1:])
     except SystemExit:
@@ -29,17 +35,18 @@ def run(settings: Settings, channel: Channel) -> int:
         return 2
     del sys.argv[1:]
     sys.path.insert(0, os.getcwd())
-    loader = unittest.TestLoader()
-    loader.testNamePatterns = [text if "*" in text else f"*{text}*" for text in options.k] or None
-    cases, files = _collect(options.paths or [Path.cwd()], loader, FileNames(settings["source"]), channel)
-    tests = channel.collected(list(cases), files)
+    collector = _Collector(settings, channel, options.k)
+    for path in options.paths or [Path.cwd()]:
+        collector.collect(path)
+    cases = collector.found.tests
+    tests = channel.collected(collector.found, collector.files)
     recorder, status = _Recorder(channel, options.pdb), 0
     for test, following in zip(tests, [*tests[1:], ""]):
         channel.start(test)
         outcome = recorder.run(cases.pop(test), cases.get(following))
         channel.result(outcome)
-        status |= outcome.outcome in ("failed", "error")
         if not channel.supervised:
+            status |= outcome.outcome in ("failed", "error")
             print(f"{outcome.outcome.upper()} {test}\n{outcome.detail}".strip())
     channel.finished(status)
     return status
@@ -60,106 +67,196 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _collect(
-    paths: list[Path], loader: unittest.TestLoader, names: FileNames, channel: Channel
-) -> tuple[dict[str, unittest.TestCase], list[str]]:
-    cases, files, distinct = {}, [], Distinct()
-    found = (file for path in paths for file in (sorted(path.rglob("test*.py")) if path.is_dir() else [path]))
-    for path in dict.fromkeys(found):
-        file = names(path)
-        if not channel.wanted(file):
-            continue
-        channel.collecting(file)
+class _Collector:
+    """Finds the tests that `python -m unittest discover` finds, and those in folders that are no packages."""
+
+    def __init__(self, settings: Settings, channel: Channel, patterns: list[str]) -> None:
+        self._channel, self._names = channel, FileNames(settings["source"])
+        self._loader = unittest.TestLoader()
+        self._loader.testNamePatterns = [text if "*" in text else f"*{text}*" for text in patterns] or None
+        self._seen: set[Path] = set()
+        self.found = CollectedTests[unittest.TestCase](settings["parameters"])
+        self.files: list[str] = []
+        """The files that were loaded without an error."""
+
+    def collect(self, path: Path, *, discovered: bool = False, in_plain_folder: bool = False) -> None:
+        """Collects a file or a folder. `discovered` says that unittest would import it as a package."""
+        if path in self._seen:
+            return
+        self._seen.add(path)
+        if not path.is_dir():
+            if self._channel.wanted(self._names(path)):
+                self._collect_file(path)
+            return
+        package = path / "__init__.py"
+        is_package = package.is_file()
+        may_have_tests = is_package and (discovered or b"load_tests" in package.read_bytes())
+        if may_have_tests and self._collect_package(package):
+            return
+        for member in sorted(path.iterdir()):
+            if member.is_dir() and not member.is_symlink():
+                plain = in_plain_folder or not (member / "__init__.py").is_file()
+                self.collect(member, discovered=not plain, in_plain_folder=plain)
+            elif member.match(_PATTERN):
+                self.collect(member)
+
+    def _collect_file(self, path: Path) -> None:
+        with self._loading(path):
+            self._add(self._loader.loadTestsFromModule(_load(path), pattern=_PATTERN), path)
+
+    def _collect_package(self, package: Path) -> bool:
+        """Collects an `__init__.py`. Returns True if its `load_tests` speaks for the whole folder."""
+        name = self._names(package)
+        if self._channel.excluded(name) or not self._channel.wanted_below(name.removesuffix(package.name)):
+            return False
+        with self._loading(package):
+            module = _load(package)
+            if not hasattr(module, "load_tests"):
+                self._add(self._loader.loadTestsFromModule(module), package)
+                return False
+            # This calls `load_tests`, and keeps a `discover` inside that from calling it again.
+            self._add(
+                self._loader.discover(str(package.parent), _PATTERN, str(_import_root(package))), package
+            )
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _loading(self, path: Path) -> Iterator[None]:
+        file = self._names(path)
+        self._channel.collecting(file)
         try:
-            suite = loader.loadTestsFromModule(_load(path))
+            yield
         except unittest.SkipTest as skip:
-            channel.unloadable(file, Outcome("skipped", str(skip)))
+            self._channel.unloadable(file, Outcome("skipped", str(skip)))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            channel.unloadable(file, Outcome("error", summary(error), traceback.format_exc()))
+            self._channel.unloadable(file, Outcome("error", error_summary(error), traceback.format_exc()))
         else:
-            files.append(file)
-            cases.update({distinct(f"{file}::{_name(case)}"): case for case in _flat(suite)})
-        channel.collecting("")
-    return cases, files
+            self.files.append(file)
+        self._channel.collecting("")
+
+    def _add(self, suite: unittest.TestSuite | unittest.TestCase, path: Path) -> None:
+        if isinstance(suite, unittest.TestSuite):
+            for member in suite:
+                self._add(member, path)
+            return
+        kind = type(suite)
+        if (
+            path.name == "__init__.py"
+        ):  # A test that the package found in one of its files is named after that.
+            own = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or path)
+            if own.is_relative_to(path.parent) and own.match(_PATTERN):
+                path = own
+        method = suite.id().removeprefix(f"{kind.__module__}.{kind.__qualname__}.")
+        owner = f"{self._names(path)}::{kind.__name__}::"
+        function, *number = re.split(r"_\d+(?:_|$)", method, maxsplit=1)
+        parameters = _bound_values(getattr(suite, method, None)) if number else None
+        self.found.add(without_addresses(owner + method, path), suite, owner + function, parameters)
+
+
+def _bound_values(method: Any) -> list[object]:
+    """Returns the values that a generated method, such as `test_add_0`, was made with."""
+    values = list(getattr(method, "__defaults__", None) or ())
+    for cell in getattr(method, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values.append(cell.cell_contents)
+    return [value for value in values if not inspect.isfunction(value)]
+
+
+def _import_root(path: Path) -> Path:
+    return next(folder for folder in path.parents if not (folder / "__init__.py").exists())
 
 
 def _load(path: Path) -> ModuleType:
-    """Its folder is importable, as for a script, unless it is part of a package."""
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    """Imports a file. Its folder becomes importable, as for a script, unless it is part of a package."""
+    root = _import_root(path)
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
-    name = ".".join(path.relative_to(root).with_suffix("").parts)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
     while name in sys.modules:
-        name += "_"  # a namesake in another folder keeps its own module fixtures
+        name += "_"  # A file of the same name in another folder keeps its own module fixtures.
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path.name} is not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
     return module
 
 
-def _flat(suite: unittest.TestSuite | unittest.TestCase) -> Iterator[unittest.TestCase]:
-    if isinstance(suite, unittest.TestSuite):
-        for member in suite:
-            yield from _flat(member)
-    else:
-        yield suite
-
-
-def _name(case: unittest.TestCase) -> str:
-    kind = type(case)
-    return f"{kind.__name__}::{case.id().removeprefix(f'{kind.__module__}.{kind.__qualname__}.')}"
-
-
 class _Boundary(unittest.TestCase):
-    """Running this makes unittest tear down the class before it, and the module if that differs too."""
+    """Running this makes unittest tear down the class before it, and the module too if that differs."""
 
     def run(self, result: Any = None) -> None:
         pass
 
 
 class _Recorder(unittest.TestResult):
+    """Runs one test at a time, and turns what unittest reports about it into one outcome."""
+
     def __init__(self, channel: Channel, debug: bool) -> None:
         super().__init__()
         self._channel, self._debug = channel, debug
         self._outcomes: list[Outcome] = []
         self._previous = _NOT_RUN
-        # As inside an outer suite: each small suite leaves its class and module set up.
+        self._ran = self._tearing_down = False
+        self._during_test = contextlib.ExitStack()
+        # With this flag, a suite of one test leaves its class and module set up, as inside a larger suite.
         self._testRunEntered = True
 
     def run(self, case: unittest.TestCase, following: unittest.TestCase | None) -> Outcome:
-        self._outcomes = []
+        self._outcomes, self._ran, self._tearing_down = [], False, False
         unittest.TestSuite([case]).run(self)
-        # A class or module fixture that failed or skipped is reported only with the first test under it.
-        shares = getattr(case, "_classSetupFailed", False) or getattr(self, "_moduleSetUpFailed", False)
-        self._outcomes = self._outcomes or [self._previous if shares else _NOT_RUN]
+        if not self._outcomes:
+            # A class or module fixture that failed or skipped is reported only with the first test under it.
+            shared = getattr(case, "_classSetupFailed", False) or getattr(self, "_moduleSetUpFailed", False)
+            self._outcomes = [self._previous if shared else _NOT_RUN]
         self._previous = self._outcomes[0]
         if type(following) is not type(case):
-            same = type(following).__module__ == type(case).__module__
-            boundary = type(
-                "Boundary", (_Boundary,), {"__module__": type(case).__module__ if same else __name__}
-            )
-            unittest.TestSuite([boundary()]).run(self)
+            self._tearing_down = True
+            module = type(case).__module__
+            if type(following).__module__ != module:
+                module = __name__
+            unittest.TestSuite([type("Boundary", (_Boundary,), {"__module__": module})()]).run(self)
+        return self._combined()._replace(ran=self._ran, used_device=self._channel.meter.take())
+
+    def _combined(self) -> Outcome:
+        worst = min(self._outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.outcome))
         failures = [outcome for outcome in self._outcomes if outcome.outcome in ("failed", "error")]
-        worst = min(self._outcomes, key=lambda outcome: _SEVERITY.index(outcome.outcome))
-        if len(failures) < 2:
+        if not failures:
             return worst
-        messages, details = ("\n".join(failure[field] for failure in failures) for field in (1, 2))
-        return Outcome(worst.outcome, messages, details)
+        return worst._replace(
+            message="\n".join(failure.message for failure in failures),
+            detail="\n".join(failure.detail for failure in failures),
+            teardown="\n".join(failure.teardown for failure in failures if failure.teardown),
+        )
 
     def _fail(self, outcome: str, error: Any, label: str = "") -> None:
         self._channel.failing(error[1])
-        detail = "".join(traceback.format_exception(*error))
-        self._outcomes.append(Outcome(outcome, label + summary(error[1]), label + detail))
+        message, detail = error_summary(error[1]), "".join(traceback.format_exception(*error))
+        step = "teardown" if self._tearing_down else unittest_step(error[1])
+        if step == "setup":
+            self._ran = False
+        teardown = message if step == "teardown" else ""
+        self._outcomes.append(Outcome(outcome, label + message, label + detail, teardown=teardown))
         if self._debug:
             import pdb
 
             print(detail)
             pdb.post_mortem(error[2])
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        self._ran = True
+        self._during_test.enter_context(self._channel.meter.counting())
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        self._during_test.close()
 
     def addSuccess(self, test: unittest.TestCase) -> None:
         self._outcomes.append(Outcome("passed"))
@@ -168,12 +265,13 @@ class _Recorder(unittest.TestResult):
         self._fail("failed", err)
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
-        """As under pytest, an exception in a test is a failure, and one in a shared fixture an error."""
+        """Follows pytest: an exception in a test is a failure, and one in a shared fixture is an error."""
         self._fail("failed" if isinstance(test, unittest.TestCase) else "error", err)
 
     def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
         if err:
-            self._fail("failed", err, f"{subtest.id().removeprefix(test.id()).strip()} ")
+            label = subtest.id().removeprefix(test.id()).strip()
+            self._fail("failed", err, f"{label} " if re.fullmatch(r"\[.*\]", label) else f"[{label}] ")
         elif not any(outcome.outcome == "passed" for outcome in self._outcomes):
             self.addSuccess(test)
 
@@ -181,7 +279,7 @@ class _Recorder(unittest.TestResult):
         self._outcomes.append(Outcome("skipped", str(reason)))
 
     def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
-        self._outcomes.append(Outcome("xfailed", summary(err[1])))
+        self._outcomes.append(Outcome("xfailed", error_summary(err[1])))
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         self._outcomes.append(Outcome("failed", "it is marked expectedFailure, and passed"))

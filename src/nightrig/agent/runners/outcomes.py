@@ -1,0 +1,47 @@
+"""The outcome of one try of a test, as a runner reports it."""
+
+from __future__ import annotations
+
+import traceback
+from typing import NamedTuple
+
+from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
+
+_UNITTEST_STEPS = {"_callSetUp": "setup", "_callTearDown": "teardown", "_callCleanup": "teardown"}
+
+
+class Outcome(NamedTuple):
+    outcome: str
+    message: str = ""
+    detail: str = ""
+    log: str = ""
+    ran: bool = True
+    """False if the body of the test never started."""
+    teardown: str = ""
+    used_device: bool | None = None
+
+    def fields(self) -> dict[str, object]:
+        """Returns the fields for a message to the supervisor, with long texts cut."""
+        return self._replace(
+            message=clipped(self.message, MESSAGE_LIMIT),
+            detail=clipped(self.detail, DETAIL_LIMIT),
+            log=clipped(self.log, DETAIL_LIMIT),
+            teardown=clipped(self.teardown, MESSAGE_LIMIT),
+        )._asdict()
+
+
+def error_summary(error: BaseException) -> str:
+    """Returns `Type: message`, as in the last line of a traceback."""
+    lines = traceback.format_exception_only(type(error), error)
+    return lines[-1 if isinstance(error, SyntaxError) else 0].strip()
+
+
+def unittest_step(error: BaseException) -> str:
+    """Returns `setup` or `teardown` if that step of a `TestCase` raised the error, and otherwise nothing.
+
+    unittest reports such an error in the same way as one from the test itself.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in _UNITTEST_STEPS:
+            return _UNITTEST_STEPS[frame.f_code.co_name]
+    return ""
