@@ -82,15 +82,17 @@ def measured(side: str, folder: Path) -> tuple[float, float]:
 
 
 def baselines() -> None:
-    from nightrig.judge.baselines.reading import Known, parse_baseline
-    from nightrig.judge.baselines.rewrite import Draft, Sheet, write_sheet
+    from nightrig.judge.baselines.reading import KnownFailures, parse_baseline
+    from nightrig.judge.baselines.rewrite import CommentedBaseline, CommentedEntry, write_commented
 
     def loader(data: bytes):
-        return lambda: Known(parse_baseline(data, ""), {}, datetime.date.min, rerun_disabled=True)
+        return lambda: KnownFailures(parse_baseline(data, ""), {}, datetime.date.min, rerun_disabled=True)
 
     keys = (f"test_reference_op{n}_npu_float32 (__main__.TestCommonPRIVATEUSE1)" for n in range(DISABLED))
     listed = json.dumps({key: ["", [""]] for key in keys}, indent=2).encode()
-    imported = write_sheet(Sheet([Draft(entry) for entry in parse_baseline(listed, "").known]))
+    imported = write_commented(
+        CommentedBaseline([CommentedEntry(entry) for entry in parse_baseline(listed, "").known])
+    )
     for name, seconds in zip(
         ("JSON", "YAML"), medians(loader(listed), loader(imported), rounds=3), strict=True
     ):

@@ -8,8 +8,13 @@ from hypothesis import strategies as st
 from nightrig.cli import main
 from nightrig.judge import judge_run
 from nightrig.judge.baselines.reading import parse_baseline
-from nightrig.judge.baselines.review import Observed
-from nightrig.judge.baselines.rewrite import Draft, Sheet, read_sheet, write_sheet
+from nightrig.judge.baselines.review import ReviewedJob
+from nightrig.judge.baselines.rewrite import (
+    CommentedBaseline,
+    CommentedEntry,
+    read_commented,
+    write_commented,
+)
 from nightrig.judge.baselines.update import update
 from nightrig.values.attempt import Shard
 from nightrig.values.base import encode, write_atomically
@@ -255,9 +260,11 @@ QUICK = settings(derandomize=True, max_examples=100, deadline=None)
 @QUICK
 @given(st.lists(ENTRIES, max_size=3))
 def test_any_baseline_survives_being_written(known):
-    data = write_sheet(Sheet([Draft(entry, [f"# {n}"]) for n, entry in enumerate(known)]))
+    data = write_commented(
+        CommentedBaseline([CommentedEntry(entry, [f"# {n}"]) for n, entry in enumerate(known)])
+    )
     assert list(parse_baseline(data, "b").known) == sorted(known, key=lambda entry: entry.tests[0])
-    assert write_sheet(read_sheet(data, "b")) == data
+    assert write_commented(read_commented(data, "b")) == data
 
 
 NIGHT = st.lists(
@@ -278,14 +285,14 @@ def test_after_an_update_the_run_has_nothing_new_and_nothing_fixed(first, second
     text = b""
     for night in (first, second):
         jobs = [(lock, attempt(tests)) for lock, tests in zip(locks, night, strict=True)]
-        sheet = read_sheet(text, "b")
-        update(sheet, [Observed(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
-        text = write_sheet(sheet)
+        file = read_commented(text, "b")
+        update(file, [ReviewedJob(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
+        text = write_commented(file)
         for lock, events in jobs:
             assert {test.status for test in judged(events, lock, text.decode()).tests} <= {"", "known"}
-        again = read_sheet(text, "b")
-        update(again, [Observed(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
-        assert write_sheet(again) == text
+        again = read_commented(text, "b")
+        update(again, [ReviewedJob(judged(events, lock), lock.settings) for lock, events in jobs], TODAY)
+        assert write_commented(again) == text
 
 
 def test_update_tightens_old_entries_and_leaves_any_alone(capsys):

@@ -152,8 +152,8 @@ def test_the_history_command(night, store, capsys):
         night(attempt({"f.py::t": tries}, facts={"driver": "25.2"}))
     night(attempt({"f.py::t": "crashed"}, facts={"driver": "25.5"}), replace(lock_of(), torch="2.14.0"))
 
-    (story,) = json.loads(history("--test", "f.py::t", "--json")[1])["tests"]
-    assert (story["first_bad"], story["last_good"], story["flake_rate"]) == ("n5", "n4", 0.4)
+    (found,) = json.loads(history("--test", "f.py::t", "--json")[1])["tests"]
+    assert (found["first_bad"], found["last_good"], found["flake_rate"]) == ("n5", "n4", 0.4)
     assert "torch 2.13.0 -> 2.14.0, driver 25.2 -> 25.5" in history(JOB, "--test", "f.py::t")[1]
     (job,) = json.loads(history("--json", "--nights", "2")[1])["jobs"]
     assert [(each["run"], each["verdict"]) for each in job["nights"]] == [("n4", "pass"), ("n5", "fail")]

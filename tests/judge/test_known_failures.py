@@ -2,8 +2,8 @@
 
 import pytest
 
-from nightrig.judge.baselines.review import Observed
-from nightrig.judge.baselines.rewrite import Sheet, write_sheet
+from nightrig.judge.baselines.review import ReviewedJob
+from nightrig.judge.baselines.rewrite import CommentedBaseline, write_commented
 from nightrig.judge.baselines.update import update
 from nightrig.values.events import Crash, Result
 from support.judging import TODAY, attempt, judged, lock_of
@@ -28,9 +28,9 @@ def night(result):
 
 def after_recording(before, now):
     """Records one failure as `baseline update` does, and returns the result of the test on the next night."""
-    sheet = Sheet()
-    update(sheet, [Observed(judged(night(before)), lock_of().settings)], TODAY)
-    baseline = write_sheet(sheet).decode()
+    file = CommentedBaseline()
+    update(file, [ReviewedJob(judged(night(before)), lock_of().settings)], TODAY)
+    baseline = write_commented(file).decode()
     assert judged(night(before), baseline=baseline).verdict == "pass"
     return judged(night(now), baseline=baseline).tests[0]
 

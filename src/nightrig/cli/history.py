@@ -1,18 +1,23 @@
-"""`nightrig history`: a job's nights, or one test's."""
+"""`nightrig history`: shows the earlier nights of each job, or of one test."""
 
 import argparse
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from msgspec.structs import asdict
+
+from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode, suggest
-
-if TYPE_CHECKING:
-    from nightrig.judge.history import Story
-    from nightrig.values.history import Record
-    from nightrig.values.result import Change
+from nightrig.flow.stores import history_store
+from nightrig.judge.history import TestHistory, changes_since, history_of_test, join_tries, night_of
+from nightrig.report.findings import change_text
+from nightrig.report.json_output import print_json
+from nightrig.report.text import plain
+from nightrig.store.records import read_history, recorded_jobs
+from nightrig.values.base import FORMAT
+from nightrig.values.history import Record
+from nightrig.values.result import Change
 
 EXAMPLES = """
 nightrig history
@@ -21,6 +26,7 @@ nightrig history --test 'tests/test_models.py::test_model_backward[2-resnet18]'
 """
 
 _SHOWN_CHANGES = 3
+_NIGHT_COLUMNS = ("run", "verdict", "torch", "executed", "failing", "flaky", "tries")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from nightrig.config.project import Project
-    from nightrig.flow.stores import history_store
-    from nightrig.judge.history import join_tries
-    from nightrig.store.records import read_history, recorded_jobs
-
     if args.nights < 1:
         raise ConfigError("--nights takes a number from 1")
     store = history_store(Project.find(args.matrix), args.store)
@@ -46,9 +47,8 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError(f"{store.url} holds no history: it starts with the first `nightrig run`")
     if args.job and args.job not in jobs:
         raise ConfigError(f"no history of a job {args.job!r}; {suggest(args.job, jobs)}")
-    histories = (
-        join_tries(read_history(store, job, None, args.nights)) for job in ([args.job] if args.job else jobs)
-    )
+    chosen = [args.job] if args.job else jobs
+    histories = (join_tries(read_history(store, job, None, args.nights)) for job in chosen)
     if args.test:
         _show_test(args.test, histories, args.json)
     else:
@@ -56,74 +56,56 @@ def main(args: argparse.Namespace) -> int:
     return ExitCode.PASS
 
 
-def _show_jobs(histories: "Iterable[list[Record]]", as_json: bool) -> None:
-    from msgspec.structs import asdict
-
-    from nightrig.judge.history import changes_since, night_of
-
+def _show_jobs(histories: Iterable[list[Record]], as_json: bool) -> None:
     jobs = []
     for records in histories:
-        changes = [
-            (),
-            *(changes_since(a, b.lock, b.driver) for a, b in pairwise(records)),
-        ]
-        nights = list(zip(map(night_of, records), changes, strict=True))
-        jobs.append({"id": records[0].job, "nights": [asdict(n) | {"changes": c} for n, c in nights]})
+        nights = [asdict(night_of(record)) | {"changes": ()} for record in records]
+        for night, (before, record) in zip(nights[1:], pairwise(records), strict=True):
+            night["changes"] = changes_since(before, record.lock, record.driver)
+        jobs.append({"id": records[0].job, "nights": nights})
         if not as_json:
-            rows = [
-                (n.run, n.verdict, n.torch, n.executed, n.failing, n.flaky, n.tries, _changes(c))
-                for n, c in nights
-            ]
-            _print(
-                [
-                    records[0].job,
-                    *_table(
-                        ("run", "verdict", "torch", "executed", "failing", "flaky", "tries", "changed"), rows
-                    ),
-                ]
-            )
+            rows = [[*map(night.get, _NIGHT_COLUMNS), _changes(night["changes"])] for night in nights]
+            _print([records[0].job, *_table([*_NIGHT_COLUMNS, "changed"], rows)])
     if as_json:
-        _print_json("jobs", jobs)
+        print_json({"format": FORMAT, "jobs": jobs})
 
 
-def _show_test(test: str, histories: "Iterable[list[Record]]", as_json: bool) -> None:
-    from nightrig.judge.history import story_of
-
-    stories = []
+def _show_test(test: str, histories: Iterable[list[Record]], as_json: bool) -> None:
+    found = []
     similar: set[str] = set()
     for records in histories:
-        if story := story_of(test, records):
-            stories.append(story)
+        if history := history_of_test(test, records):
+            found.append(history)
         elif records:
             similar.update(name for tests in records[-1].tests.values() for name in tests if test in name)
-    if not stories:
+    if not found:
         names = "".join(f"\n  {name}" for name in sorted(similar)[:10])
         advice = f"give its whole id, such as{names}" if names else "give its whole id"
         raise ConfigError(f"no recorded night has a test {test!r}: {advice}")
     if as_json:
-        _print_json("tests", stories)
+        print_json({"format": FORMAT, "tests": found})
     else:
-        for story in stories:
-            _print(_story_lines(story))
+        for history in found:
+            _print(_test_lines(history))
 
 
-def _story_lines(story: "Story") -> Iterator[str]:
-    yield f"{story.test} in {story.job}"
-    yield f"  first bad night: {story.first_bad or 'none; it did not fail when it last ran'}"
-    if story.last_good:
-        yield f"  last good night: {story.last_good}"
-        yield f"  changed between: {_changes(story.changes, len(story.changes)) or 'nothing recorded'}"
-    yield f"  flake rate:      {story.flake_rate:.0%}"
-    yield f"  median duration: {story.median_duration:.2f}s"
-    rows = [(night.run, night.outcome, night.torch, f"{night.duration:.2f}s") for night in story.nights]
+def _test_lines(history: TestHistory) -> Iterator[str]:
+    yield f"{history.test} in {history.job}"
+    yield f"  first bad night: {history.first_bad or 'none; it did not fail when it last ran'}"
+    if history.last_good:
+        yield f"  last good night: {history.last_good}"
+        yield f"  changed between: {_changes(history.changes, len(history.changes)) or 'nothing recorded'}"
+    yield f"  flake rate:      {history.flake_rate:.0%}"
+    yield f"  median duration: {history.median_duration:.2f}s"
+    rows = [(night.run, night.outcome, night.torch, f"{night.duration:.2f}s") for night in history.nights]
     yield from _table(("run", "outcome", "torch", "duration"), rows)
 
 
-def _changes(changes: "Sequence[Change]", limit: int = _SHOWN_CHANGES) -> str:
-    from nightrig.report.findings import change_text
-
+def _changes(changes: Sequence[Change], limit: int = _SHOWN_CHANGES) -> str:
     shown = [change_text(each) for each in changes[:limit]]
-    return ", ".join(shown + ([f"and {len(changes) - limit} more"] if len(changes) > limit else []))
+    if len(changes) > limit:
+        shown.append(f"and {len(changes) - limit} more")
+    return ", ".join(shown)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -133,12 +115,4 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
 
 
 def _print(lines: Iterable[str]) -> None:
-    from nightrig.report.text import plain
-
     print(plain("\n".join(lines)), end="\n\n")
-
-
-def _print_json(key: str, value: object) -> None:
-    from nightrig.values.base import FORMAT, encode
-
-    sys.stdout.buffer.write(encode({"format": FORMAT, key: value}))

@@ -1,6 +1,5 @@
-"""Turns events into verdicts. Nothing here runs a test or reaches a store."""
+"""Turns events into verdicts. Nothing in this package runs a test or reaches a store."""
 
-from nightrig.judge.job import judge_job
-from nightrig.judge.run import exit_code, judge_run
+from nightrig.judge.verdict import exit_code, judge_job, judge_run
 
 __all__ = ["exit_code", "judge_job", "judge_run"]

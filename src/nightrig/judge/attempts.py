@@ -1,10 +1,8 @@
-"""Sorts a job's events into its attempts."""
+"""Sorts a job's events into its attempts, and merges the facts, tables and times that they report."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
-
-from msgspec.structs import force_setattr
 
 from nightrig.values.attempt import Shard
 from nightrig.values.base import Value
@@ -12,14 +10,18 @@ from nightrig.values.events import (
     Begin,
     Check,
     Collected,
+    Crash,
     End,
     Event,
     Exit,
+    Facts,
     Infrastructure,
+    Met,
     Problem,
     Process,
     Result,
     Start,
+    Table,
 )
 from nightrig.values.result import FAILING
 
@@ -28,15 +30,15 @@ E = TypeVar("E", bound=Event)
 
 @dataclass(eq=False)
 class AttemptLog:
-    """What one attempt reported."""
+    """The events of one attempt."""
 
     begin: Begin
     results: list[Result] = field(default_factory=list)
     others: list[Event] = field(default_factory=list)
     end: End | None = None
     exit: Exit | None = None
-    headless: bool = False
-    """Its `Begin` is lost, and with it what the attempt was for."""
+    lacks_begin: bool = False
+    """The attempt's `Begin` event is lost, so its purpose and shard are unknown."""
 
     @property
     def path(self) -> tuple[Shard, ...]:
@@ -44,15 +46,15 @@ class AttemptLog:
 
     @property
     def finished(self) -> bool:
-        return self.end is not None and not self.trouble
+        return self.end is not None and not self.errors
 
     @property
-    def trouble(self) -> list[str]:
-        """What kept the attempt from answering for its tests, other than a failed check."""
+    def errors(self) -> list[str]:
+        """Says why the attempt did not finish its tests. A failed set-up check is not among the reasons."""
         found = [event.message or "the infrastructure failed" for event in self.all(Infrastructure)]
         if self.exit and self.exit.error:
             found.append(self.exit.error)
-        if self.headless:
+        if self.lacks_begin:
             found.append("events.jsonl has events that belong to no attempt")
         if self.end and len(self.all(Check)) + len(self.all(Problem)) < self.end.faults:
             found.append("events.jsonl is damaged: it has lost a failed check or a fault of the job")
@@ -75,8 +77,16 @@ class AttemptLog:
         for event in self.all(Collected):
             yield from event.tests
 
+    def met(self) -> list[Met | End]:
+        """Returns the events that tell of device use and `expect`, even if the attempt did not finish."""
+        return [*self.all(Met), self.end] if self.end else [*self.all(Met)]
+
+    def refers_to(self, crash: Crash) -> bool:
+        owners = (self.results, self.all(Problem), self.all(Check))
+        return any(event.crash == crash.name for events in owners for event in events)
+
     def extends(self, other: "AttemptLog") -> bool:
-        """Whether this is a copy of the other, taken at the same time or later."""
+        """Says whether this log is a copy of the other, taken at the same time or later."""
         return (
             self.results[: len(other.results)] == other.results
             and self.others[: len(other.others)] == other.others
@@ -86,17 +96,17 @@ class AttemptLog:
 
 
 def transcripts(events: Iterable[Event]) -> list[AttemptLog]:
-    """The attempts in order. One that is given twice, as when a folder is merged twice, counts once."""
+    """Returns the attempts in order. One that occurs twice, as when a folder is merged twice, counts once."""
     kept: list[AttemptLog] = []
-    places: dict[str, list[int]] = {}
+    indexes_by_name: dict[str, list[int]] = {}
     for attempt in _split(events):
-        namesakes = places.setdefault(attempt.begin.attempt, [])
-        copies = [place for place in namesakes if kept[place].begin == attempt.begin]
-        if any(kept[place].extends(attempt) for place in copies):
+        same_name = indexes_by_name.setdefault(attempt.begin.attempt, [])
+        copies = [index for index in same_name if kept[index].begin == attempt.begin]
+        if any(kept[index].extends(attempt) for index in copies):
             continue
-        shorter = next((place for place in copies if attempt.extends(kept[place])), None)
+        shorter = next((index for index in copies if attempt.extends(kept[index])), None)
         if shorter is None:
-            namesakes.append(len(kept))
+            same_name.append(len(kept))
             kept.append(attempt)
         else:
             kept[shorter] = attempt
@@ -105,52 +115,38 @@ def transcripts(events: Iterable[Event]) -> list[AttemptLog]:
 
 def _split(events: Iterable[Event]) -> list[AttemptLog]:
     found: list[AttemptLog] = []
-    current: AttemptLog | None = None
-    ids: dict[str, str] = {}
     for event in events:
         if type(event) is Start:
             continue
-        if type(event) is Result and current:
-            # One copy of each id saves a fifth of a large job's memory.
-            force_setattr(event, "id", ids.get(event.id, event.id))
-            current.results.append(event)
-        elif isinstance(event, Begin):
-            found.append(current := AttemptLog(event))
+        if type(event) is Begin:
+            found.append(AttemptLog(event))
+            continue
+        if not found or found[-1].exit:
+            found.append(AttemptLog(Begin(attempt=""), lacks_begin=True))
+        if type(event) is Result:
+            found[-1].results.append(event)
+        elif type(event) is End:
+            found[-1].end = event
+        elif type(event) is Exit:
+            found[-1].exit = event
         else:
-            if current is None:
-                found.append(current := AttemptLog(Begin(attempt=""), headless=True))
-            _add(current, event)
-            if isinstance(event, Collected):
-                ids = dict(zip(event.tests, event.tests, strict=True))
-            if current.exit:
-                current = None
+            found[-1].others.append(event)
     return found
-
-
-def _add(attempt: AttemptLog, event: Event) -> None:
-    match event:
-        case Result():
-            attempt.results.append(event)
-        case End():
-            attempt.end = event
-        case Exit():
-            attempt.exit = event
-        case _:
-            attempt.others.append(event)
 
 
 class ShardProgress(Value, frozen=True):
     done: tuple[str, ...]
-    """The tests with a real result."""
+    """The tests that have a result other than `not_run`."""
     finished: bool
-    """Its last attempt got to its end, and the infrastructure held."""
+    """The shard's last attempt reached its end without an infrastructure error."""
 
 
 def progress_of(events: Iterable[Event]) -> dict[tuple[Shard, ...], ShardProgress]:
+    """Returns how far each shard got, so that a resume runs only what is left."""
     done: dict[tuple[Shard, ...], dict[str, None]] = {}
     finished: dict[tuple[Shard, ...], bool] = {}
     for attempt in transcripts(events):
-        if attempt.begin.purpose == "tests" and not attempt.headless:
+        if attempt.begin.purpose == "tests" and not attempt.lacks_begin:
             real = (result.id for result in attempt.results if result.outcome != "not_run")
             done.setdefault(attempt.path, {}).update(dict.fromkeys(real))
             finished[attempt.path] = attempt.finished
@@ -158,7 +154,7 @@ def progress_of(events: Iterable[Event]) -> dict[tuple[Shard, ...], ShardProgres
 
 
 def preceding(events: Iterable[Event], test_id: str) -> tuple[str, ...]:
-    """The tests that ran before this one in the process where it first failed; none if it never did."""
+    """Returns the tests that ran before this one in the process where it first failed, if it did fail."""
     before: dict[str, None] = {}
     control = False
     for event in events:
@@ -172,3 +168,46 @@ def preceding(events: Iterable[Event], test_id: str) -> tuple[str, ...]:
             elif event.outcome in FAILING:
                 return tuple(before)
     return ()
+
+
+def merge_facts(attempts: Sequence[AttemptLog]) -> dict[str, str]:
+    """Returns the facts of all attempts. Where they differ, as their chips may, every value is listed."""
+    values: dict[str, set[str]] = {}
+    for attempt in attempts:
+        for facts in (attempt.begin.facts, *(event.facts for event in attempt.all(Facts))):
+            for name, value in facts.items():
+                if value:
+                    values.setdefault(name, set()).add(value)
+    return {name: ", ".join(sorted(each)) for name, each in values.items()}
+
+
+def merge_tables(attempts: Sequence[AttemptLog]) -> tuple[Table, ...]:
+    """Returns one table for each title."""
+    titled: dict[str, list[Table]] = {}
+    for attempt in attempts:
+        for table in attempt.all(Table):
+            titled.setdefault(table.title, []).append(table)
+    return tuple(parts[0] if len(parts) == 1 else _merged(parts) for parts in titled.values())
+
+
+def _merged(parts: list[Table]) -> Table:
+    """Joins tables by their first column. A cell that is filled in replaces an earlier one."""
+    key = next((part.columns[:1] for part in parts if part.columns), ())
+    columns = tuple(dict.fromkeys(column for part in parts for column in part.columns[1:]))
+    rows: dict[str, dict[str, str]] = {}
+    for part in parts:
+        for row in filter(None, part.rows):
+            cells = zip(part.columns[1:], row[1:], strict=False)
+            rows.setdefault(row[0], {}).update((column, cell) for column, cell in cells if cell)
+    merged = tuple((name, *(cells.get(column, "") for column in columns)) for name, cells in rows.items())
+    return Table(parts[0].title, key + columns, merged)
+
+
+def wall_time(attempts: Sequence[AttemptLog]) -> float:
+    """Returns the seconds during which at least one attempt ran. The wait for a resume does not count."""
+    total = reached = 0.0
+    spans = [(each.begin.time, each.exit.time) for each in attempts if each.begin.time and each.exit]
+    for start, stop in sorted(spans):
+        total += max(0, stop - max(start, reached))
+        reached = max(reached, stop)
+    return total or sum(result.duration for attempt in attempts for result in attempt.results)

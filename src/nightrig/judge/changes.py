@@ -1,4 +1,4 @@
-"""What differs between two locks of a job."""
+"""Lists the differences between two locks of a job."""
 
 from collections.abc import Mapping
 
@@ -10,12 +10,11 @@ from nightrig.values.result import Change
 
 
 def between(before: Lock, after: Lock) -> tuple[Change, ...]:
-    """The likeliest culprits come first. An empty side means that the thing was not there."""
-    old, new = _parts(before), _parts(after)
+    """Returns the changes, with the likeliest causes of a failure first. An empty side means "absent"."""
     return (
-        *differences(old, new),
+        *differences(_parts(before), _parts(after)),
         *differences(_packages(before), _packages(after)),
-        *_rebuilt(before, after),
+        *_republished(before, after),
     )
 
 
@@ -44,8 +43,8 @@ def _packages(lock: Lock) -> dict[str, str]:
     return {name: version for name, version in sorted(lock.packages.items()) if name != "torch"}
 
 
-def _rebuilt(before: Lock, after: Lock) -> list[Change]:
-    """Published files that were replaced under the same name."""
+def _republished(before: Lock, after: Lock) -> list[Change]:
+    """Returns the published wheels whose content changed while their name stayed the same."""
     old = {wheel.filename: wheel.sha256 for wheel in before.wheels}
     return [
         Change(wheel.filename, old[wheel.filename][:12], wheel.sha256[:12])

@@ -1,4 +1,7 @@
-"""What a job's earlier nights say about this one. Records are always oldest first."""
+"""Makes a job's history record, and compares a job or a test with its earlier nights.
+
+A list of records always starts with the oldest.
+"""
 
 import re
 import statistics
@@ -24,10 +27,8 @@ from nightrig.values.result import (
     TestResult,
 )
 
-DROP_SHARE = 0.2
-DROP_TESTS = 3
-"""A drop is sharp when more than that share of the executed tests is lost, and at least this many."""
-
+_DROP_SHARE = 0.2
+_DROP_TESTS = 3
 _TREND_NIGHTS = 14
 _TIMED_NIGHTS = 5
 _FURTHER_TRY = re.compile(r"-try(\d+)$")
@@ -36,6 +37,7 @@ _PASSED_IN_THE_END = PASSING | {"flaky"}
 
 
 def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
+    """Returns what the store remembers of this job."""
     tests: dict[Outcome, dict[str, float]] = {}
     for test in job.tests:
         if test.outcome != "not_run":
@@ -53,7 +55,7 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         torch=job.torch,
         driver=job.facts.get("driver", ""),
         executed=executed,
-        expected=executed if complete and not sharp_drop(executed, expected) else expected,
+        expected=executed if complete and not is_sharp_drop(executed, expected) else expected,
         lock=lock,
         since={test.id: test.since for test in job.tests if test.since},
         tables=job.tables,
@@ -110,14 +112,14 @@ def summarise(records: Sequence[Record], lock: Lock | None) -> HistorySummary:
         return HistorySummary()
     return HistorySummary(
         previous=next((night for night in reversed(nights) if night.complete), nights[-1]),
-        since=failing_since(nights),
+        since=_failing_since(nights),
         trend=tuple(map(night_of, nights[-_TREND_NIGHTS:])),
         expected=_expected(nights, lock) if lock else 0,
     )
 
 
 def durations(records: Sequence[Record]) -> dict[str, float]:
-    """Each test's median seconds over the last nights, for splitting a suite into shards."""
+    """Returns each test's median seconds over the last nights, for splitting a suite into shards."""
     seen: dict[str, list[float]] = {}
     for record in [record for record in records if record.executed][-_TIMED_NIGHTS:]:
         for tests in record.tests.values():
@@ -126,19 +128,16 @@ def durations(records: Sequence[Record]) -> dict[str, float]:
     return {test: statistics.median(seconds) for test, seconds in seen.items()}
 
 
-def failing(record: Record) -> Iterator[str]:
+def _failing(record: Record) -> Iterator[str]:
     return (test for outcome, tests in record.tests.items() if outcome in FAILING for test in tests)
 
 
-def failing_since(records: Sequence[Record]) -> dict[str, str]:
-    """The tests that failed when they last ran, each with the first run of that series.
-
-    A night on which a test was skipped or not run neither breaks its series nor extends it.
-    """
+def _failing_since(records: Sequence[Record]) -> dict[str, str]:
+    """Returns the tests that failed when they last ran, each with the first run of its failures."""
     since: dict[str, str] = {}
     for record in records:
         since = {test: run for test, run in since.items() if not _recovered(test, record)}
-        for test in failing(record):
+        for test in _failing(record):
             since.setdefault(test, record.since.get(test, record.run))
     return since
 
@@ -151,14 +150,14 @@ def _recovered(test: str, record: Record) -> bool:
 
 
 def night_of(record: Record) -> Night:
-    failed, flaky = sum(1 for _ in failing(record)), len(record.tests.get("flaky", ()))
+    failed, flaky = sum(1 for _ in _failing(record)), len(record.tests.get("flaky", ()))
     return Night(record.run, record.verdict, record.torch, record.executed, failed, flaky, record.tries)
 
 
 def compare(
     history: HistorySummary, lock: Lock | None, facts: dict[str, str], tests: Sequence[TestResult] | None
 ) -> Comparison | None:
-    """Against the last complete night. `tests` is None when this one is not complete."""
+    """Compares a job with its last complete night. `tests` is None if the job itself is not complete."""
     previous = history.previous
     if previous is None:
         return None
@@ -185,83 +184,85 @@ def _never_started(test: TestResult) -> bool:
 
 
 def changes_since(previous: Record, lock: Lock | None, driver: str) -> tuple[Change, ...]:
+    """Returns what has changed in the lock and the driver since the previous record."""
     changes = between(previous.lock, lock) if previous.lock and lock else ()
     if driver and previous.driver and driver != previous.driver:
         return (*changes, Change("driver", previous.driver, driver))
     return changes
 
 
-def sharp_drop(executed: int, expected: int) -> list[str]:
+def is_sharp_drop(executed: int, expected: int) -> bool:
+    """Says whether the job executed so many fewer tests than on earlier nights that it must fail."""
     lost = expected - executed
-    if lost < DROP_TESTS or lost <= expected * DROP_SHARE:
-        return []
-    return [
-        f"a sharp drop: {executed} executed, after {expected} on earlier nights. If that is intended, "
-        f"accept it by changing the suite's min_tests, for example to {executed}"
-    ]
+    return lost >= _DROP_TESTS and lost > expected * _DROP_SHARE
 
 
 def _expected(records: Sequence[Record], lock: Lock) -> int:
-    own = _selection(lock)
-    alike = (
-        each for each in reversed(records) if each.expected and each.lock and _selection(each.lock) == own
-    )
-    return next((record.expected for record in alike), 0)
+    """Returns how many tests the job last executed with the same selection, or 0 if that is unknown."""
+    selection = _selection(lock)
+    for record in reversed(records):
+        if record.expected and record.lock and _selection(record.lock) == selection:
+            return record.expected
+    return 0
 
 
 def _selection(lock: Lock) -> object:
-    """The settings with which a user chooses a suite's tests. A change of one starts the count afresh."""
+    """Returns the settings that choose a suite's tests. When one changes, earlier counts no longer apply."""
     suite = suite_for(lock.suite, lock.device.type, lock.settings)
     return suite.source, suite.cwd, suite.env, suite.pytest, suite.unittest, suite.commands, suite.min_tests
 
 
-class Sighting(Value, frozen=True):
+class TestNight(Value, frozen=True):
+    """The result of one test on one night."""
+
     run: str
     torch: str
     outcome: Outcome
     duration: float
 
 
-class Story(Value, frozen=True):
+class TestHistory(Value, frozen=True):
+    """What `nightrig history --test` shows."""
+
     job: str
     test: str
     first_bad: str
     """The run since which it has failed; empty if it does not fail now."""
     last_good: str
-    """The last run before that in which it did not fail, if that is among the nights read."""
+    """The last run before that in which it passed, if that is among the nights read."""
     changes: tuple[Change, ...]
-    """From the last good run to the first bad one."""
+    """What changed from the last good run to the first bad one."""
     flake_rate: float
     """The share of its nights with a pass on a retry, or a failure between passes with nothing changed."""
     median_duration: float
-    nights: tuple[Sighting, ...]
+    nights: tuple[TestNight, ...]
 
 
-def story_of(test: str, records: Sequence[Record]) -> Story | None:
+def history_of_test(test: str, records: Sequence[Record]) -> TestHistory | None:
+    """Returns the history of one test, or None if no record has it."""
     seen = [(record, outcome) for record in records if (outcome := record.outcome(test))]
     if not seen:
         return None
     ran = [(record, outcome) for record, outcome in seen if outcome != "skipped"]
-    first_bad = failing_since(records).get(test, "")
-    good = next(
-        (each for each, outcome in reversed(ran) if first_bad and outcome in _PASSED_IN_THE_END), None
-    )
+    first_bad = _failing_since(records).get(test, "")
+    passes = [record for record, outcome in ran if outcome in _PASSED_IN_THE_END]
+    good = passes[-1] if passes and first_bad else None
     bad = next((record for record in records if record.run == first_bad), None)
-    return Story(
+    return TestHistory(
         job=seen[0][0].job,
         test=test,
         first_bad=first_bad,
         last_good=good.run if good else "",
         changes=changes_since(good, bad.lock, bad.driver) if good and bad else (),
-        flake_rate=_flakes(ran) / len(ran) if ran else 0,
+        flake_rate=_count_flakes(ran) / len(ran) if ran else 0,
         median_duration=statistics.median(each.tests[outcome][test] for each, outcome in ran or seen),
         nights=tuple(
-            Sighting(each.run, each.torch, outcome, each.tests[outcome][test]) for each, outcome in seen
+            TestNight(each.run, each.torch, outcome, each.tests[outcome][test]) for each, outcome in seen
         ),
     )
 
 
-def _flakes(ran: Sequence[tuple[Record, Outcome]]) -> int:
+def _count_flakes(ran: Sequence[tuple[Record, Outcome]]) -> int:
     count = sum(outcome == "flaky" for _, outcome in ran)
     for (before, first), (record, outcome), (after, last) in zip(ran, ran[1:], ran[2:], strict=False):
         if outcome in FAILING and first in _PASSED_IN_THE_END and last in _PASSED_IN_THE_END:

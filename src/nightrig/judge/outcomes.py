@@ -1,45 +1,50 @@
-"""Folds every try of every test into one outcome."""
+"""Decides the outcome of each test from all its tries, and marks it as new, known, fixed or flaky."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from nightrig.judge.attempts import AttemptLog
-from nightrig.values.events import Check, Result
+from nightrig.judge.baselines.reading import KnownFailures
+from nightrig.values.events import Check, Crash, Result
+from nightrig.values.history import HistorySummary
 from nightrig.values.result import CHECK_PREFIX, FAILING, PASSING, TestResult
 
 _REAL_FAILURES = FAILING - {"not_run"}
 
 
 def fold_tests(attempts: Sequence[AttemptLog]) -> list[TestResult]:
-    """One result for each test that was collected or reported, in the order of collection.
+    """Returns one result for each test that was collected or reported, in the order of collection.
 
-    A failure that a finished attempt ended with stands: a pass in another, as in a `repro`, is no retry.
+    If an attempt finished with a test failing, a pass in a later attempt is not a retry and changes nothing.
     """
-    settled: set[str] = set()
+    final: set[str] = set()
+    # Most tests have one try. Keeping it outside a list saves memory in a job with a million tests.
     first: dict[str, Result | None] = {}
     later: dict[str, list[Result]] = {}
     for attempt in attempts:
         first.update(dict.fromkeys(attempt.collected()))
     for attempt in attempts:
+        failed = []
         for result in map(_with_teardown, attempt.results):
             if first.get(result.id) is None:
                 first[result.id] = result
-            elif result.id not in settled:
+            elif result.id not in final:
                 later.setdefault(result.id, []).append(result)
-        if attempt is not attempts[-1] and attempt.finished:
-            failed = (each for each in map(_with_teardown, attempt.results) if each.outcome in _REAL_FAILURES)
-            settled.update(
-                each.id for each in failed if _of_tries([each, *later.get(each.id, ())]).outcome in FAILING
-            )
-    return [
-        TestResult(id, "not_run", "the job ended before this test had a result")
-        if result is None
-        else _of_tries([result, *later[id]])
-        if id in later
-        else _of_one_try(result)
-        for id, result in first.items()
-    ]
+            if result.outcome in _REAL_FAILURES:
+                failed.append(result)
+        if attempt.finished and attempt is not attempts[-1]:
+            decided = (_of_tries([each, *later.get(each.id, ())]) for each in failed)
+            final.update(test.id for test in decided if test.outcome in FAILING)
+    tests = []
+    for test_id, first_try in first.items():
+        if first_try is None:
+            tests.append(TestResult(test_id, "not_run", "the job ended before this test had a result"))
+        elif test_id in later:
+            tests.append(_of_tries([first_try, *later[test_id]]))
+        else:
+            tests.append(_of_one_try(first_try))
+    return tests
 
 
 def _with_teardown(result: Result) -> Result:
@@ -91,8 +96,34 @@ def _of_tries(tries: list[Result]) -> TestResult:
     )
 
 
+def set_statuses(
+    tests: list[TestResult],
+    known: KnownFailures,
+    history: HistorySummary,
+    interrupted: Container[str],
+    crashes: Mapping[str, Crash],
+) -> None:
+    """Gives each test its status, in place. An `interrupted` test that did not run is not a new failure."""
+    may_be_fixed = bool(history.since or known)
+    # A glob also covers tests that never failed. Where history can tell, those are not called fixed.
+    every_listed_failed = known.rerun_disabled or history.previous is None
+    for index, test in enumerate(tests):
+        if test.outcome in PASSING and may_be_fixed:
+            key, reason = known.listing(test.id)
+            if test.id in history.since or key == test.id or (key and every_listed_failed):
+                tests[index] = replace(test, status="fixed", reason=reason)
+        elif test.outcome == "flaky":
+            tests[index] = replace(test, status="flaky", reason=known.excuse(test, crashes))
+        elif test.outcome in FAILING and not (test.outcome == "not_run" and test.id in interrupted):
+            since = history.since.get(test.id, "")
+            if reason := known.excuse(test, crashes):
+                tests[index] = replace(test, status="known", since=since, reason=reason)
+            else:
+                tests[index] = replace(test, status="new", since=since, was=known.was(test, crashes))
+
+
 def failed_checks(checks: Iterable[Check]) -> list[TestResult]:
-    """One test for each name, though every shard reports the same check."""
+    """Returns each failed set-up check as a test. A check that several shards report counts once."""
     named = {CHECK_PREFIX + check.name: check for check in checks}
     return [
         TestResult(id, "failed", check.message, status="new", detail=check.detail, crash=check.crash)
@@ -101,7 +132,7 @@ def failed_checks(checks: Iterable[Check]) -> list[TestResult]:
 
 
 def stands_in(test_id: str) -> bool:
-    """Whether the id is no test of the suite, but a check or a file that could not be collected."""
+    """Says whether the id names a set-up check or a file that could not be collected, and not a real test."""
     return test_id.startswith(CHECK_PREFIX) or (test_id.endswith(".py") and "::" not in test_id)
 
 

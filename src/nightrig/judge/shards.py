@@ -1,6 +1,7 @@
-"""Whether a job's attempts, taken together, answer for all of its tests.
+"""Checks that a job's attempts, taken together, cover all of its tests.
 
-Shard paths form a tree. A node is covered by a finished attempt of its own, or by all parts of one split.
+A shard can be split again, so shards form a tree. A shard is covered if it has a finished attempt of its
+own, or if all parts of one of its splits are covered.
 """
 
 from collections import defaultdict
@@ -8,17 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from nightrig.judge.attempts import AttemptLog
 from nightrig.values.attempt import Shard
-from nightrig.values.events import Collected
+from nightrig.values.events import Collected, Problem
 
 ShardPath = tuple[Shard, ...]
 
 
-def label(path: ShardPath) -> str:
-    return "shard " + " part ".join(f"{shard.index}/{shard.count}" for shard in path)
-
-
 def overlap(one: ShardPath, other: ShardPath) -> bool:
-    """False only where the two are known to have no test in common."""
+    """Says whether the two shards may have a test in common."""
     for mine, theirs in zip(one, other, strict=False):
         if mine != theirs:
             return mine.count != theirs.count
@@ -26,23 +23,56 @@ def overlap(one: ShardPath, other: ShardPath) -> bool:
 
 
 def outstanding(attempts: Sequence[AttemptLog]) -> list[AttemptLog]:
-    """The unfinished attempts whose work no later one completed."""
-    finished = [(place, attempt.path) for place, attempt in enumerate(attempts) if attempt.finished]
-    covered = _covered(path for _, path in finished)
-    return [
-        attempt
-        for place, attempt in enumerate(attempts)
-        if not attempt.finished
-        and not (
-            not attempt.headless
-            and _within(attempt.path, covered)
-            and any(later > place and overlap(path, attempt.path) for later, path in finished)
-        )
-    ]
+    """Returns the unfinished attempts whose work no later attempt completed."""
+    covered = _covered(attempt.path for attempt in attempts if attempt.finished)
+    found = []
+    for index, attempt in enumerate(attempts):
+        if not attempt.finished:
+            resumed = any(each.finished and overlap(each.path, attempt.path) for each in attempts[index:])
+            if attempt.lacks_begin or not resumed or not _within(attempt.path, covered):
+                found.append(attempt)
+    return found
 
 
-def missing(attempts: Sequence[AttemptLog], root: ShardPath) -> list[ShardPath]:
-    """The shards under `root` for which no attempt was even begun."""
+def gaps(attempts: Sequence[AttemptLog], unfinished: Sequence[AttemptLog], root: ShardPath) -> list[str]:
+    """Returns an error for each attempt that did not finish, and each shard under `root` that never began."""
+    if not attempts:
+        return ["the job never reported: it did not start, or its results were lost"]
+    errors = []
+    for attempt in unfinished:
+        prefix = f"{_label(attempt.path)}: " if len(attempt.path) > len(root) else ""
+        errors += [prefix + error for error in attempt.errors]
+    return errors + [f"{_label(path)} never reported" for path in _missing(attempts, root)]
+
+
+def collection_errors(attempts: Sequence[AttemptLog], whole: bool) -> list[str]:
+    """Returns what is wrong with the lists of tests that the finished attempts collected."""
+    finished = [attempt for attempt in attempts if attempt.finished]
+    without_list = [attempt for attempt in finished if not attempt.all(Collected)]
+    # An attempt whose runner would not start has a `Problem`, which already fails the job.
+    if not all(attempt.all(Problem) for attempt in without_list):
+        return ["the job ended without saying which tests it had collected"]
+    lists = [event for attempt in finished for event in attempt.all(Collected)]
+    if len({(event.digest, event.total) for event in lists}) > 1:
+        totals = ", ".join(str(total) for total in sorted({event.total for event in lists}))
+        return [
+            f"the shards did not collect the same tests (totals: {totals}), so some tests may not have run. "
+            "Test ids and parameters must not depend on the process or the machine. "
+            "If parameters come from a set, sort them"
+        ]
+    if not whole or without_list or not lists:
+        return []
+    taken = len(lists[0].tests) if len(lists) == 1 else len({test for each in lists for test in each.tests})
+    if taken < lists[0].total:
+        return [f"{lists[0].total - taken} of the {lists[0].total} selected tests were in no shard"]
+    return []
+
+
+def _label(path: ShardPath) -> str:
+    return "shard " + " part ".join(f"{shard.index}/{shard.count}" for shard in path)
+
+
+def _missing(attempts: Sequence[AttemptLog], root: ShardPath) -> list[ShardPath]:
     covered = _covered(attempt.path for attempt in attempts if attempt.finished)
     begun = {attempt.path[:depth] for attempt in attempts for depth in range(len(attempt.path) + 1)}
     splits = dict.fromkeys(
@@ -52,24 +82,6 @@ def missing(attempts: Sequence[AttemptLog], root: ShardPath) -> list[ShardPath]:
     )
     parts = [(*parent, Shard(index, count)) for parent, count in splits for index in range(1, count + 1)]
     return [path for path in (root, *parts) if path not in begun and not _within(path, covered)]
-
-
-def disagreement(attempts: Sequence[AttemptLog], whole: bool) -> str:
-    """What is wrong with the sets of tests that finished attempts collected, if anything."""
-    lists = [event for attempt in attempts if attempt.finished for event in attempt.all(Collected)]
-    if len({(event.digest, event.total) for event in lists}) > 1:
-        totals = ", ".join(str(total) for total in sorted({event.total for event in lists}))
-        return (
-            f"the shards did not collect the same tests (totals: {totals}), so some may have run in none: "
-            "test ids and parameters must not depend on the process or the machine. "
-            "If parameters come from a set, sort them"
-        )
-    if not whole or not lists:
-        return ""
-    taken = len(lists[0].tests) if len(lists) == 1 else len({test for each in lists for test in each.tests})
-    if taken < lists[0].total:
-        return f"{lists[0].total - taken} of the {lists[0].total} selected tests were in no shard"
-    return ""
 
 
 def _covered(finished: Iterable[ShardPath]) -> set[ShardPath]:

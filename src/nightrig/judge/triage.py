@@ -17,11 +17,9 @@ _MESSAGE_LIMIT = 2000
 _UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
 _NAN_DIFFERENCE = re.compile(r"difference: (?:nan|inf)\b")
 
-_compiled = functools.cache(re.compile)
-
 
 def load_rules(root: Path | None) -> Rules:
-    """The rules of `triage.yaml` in the folder of matrix.yaml, then the built-in ones."""
+    """Returns the rules of `triage.yaml` in the project's folder, followed by the built-in ones."""
     own = root / "triage.yaml" if root else None
     return Rules((_read(own) if own and own.exists() else ()) + _builtin())
 
@@ -34,39 +32,40 @@ def _builtin() -> tuple[Rule, ...]:
 def _read(path: Path) -> tuple[Rule, ...]:
     document = Document.open(path, Rules)
     rules = msgspec.convert(document.data, Rules).rules
-    for place, rule in enumerate(rules):
+    for index, rule in enumerate(rules):
         for pattern in rule.match:
             try:
-                _compiled(pattern)
+                re.compile(pattern)
             except (re.error, RecursionError, OverflowError) as error:
                 message = f"{pattern!r} is not a regular expression: {error}"
-                raise document.error(message, "rules", place, "match") from None
+                raise document.error(message, "rules", index, "match") from None
     return rules
 
 
 def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
-    """Equal for two failures with one cause, in whichever test, run or checkout. No rule changes it."""
+    """Returns a text that is equal for two failures with one cause. No triage rule changes it."""
     return _signature(test, {crash.name: crash for crash in crashes if crash.name == test.crash})
 
 
-def _death(test: TestResult, crashes: Mapping[str, Crash]) -> Crash | None:
-    """A test that poisons the device has a crash folder too, but its own error says more."""
+def _crash_of(test: TestResult, crashes: Mapping[str, Crash]) -> Crash | None:
+    """Returns the test's crash. A poisoned device does not count, as the test's own error says more."""
     crash = crashes.get(test.crash)
     return crash if crash and crash.cause != POISONED_DEVICE else None
 
 
 def _signature(test: TestResult, crashes: Mapping[str, Crash]) -> str:
-    if (crash := _death(test, crashes)) and crash.signature:
+    if (crash := _crash_of(test, crashes)) and crash.signature:
         return crash.signature
     if test.outcome in ("crashed", "timeout", "not_run"):
-        return f"{test.outcome}: {normalise(test.message.strip().partition(chr(10))[0])}"
+        first_line = test.message.strip().partition("\n")[0]
+        return f"{test.outcome}: {normalise(first_line)}"
     line = normalise(headline(test)) or test.outcome
-    # torch.testing has one headline for a small error and for a NaN.
+    # torch.testing uses the same first line for a small error and for a NaN.
     return f"{line} (not finite)" if _NAN_DIFFERENCE.search(test.message, 0, _MESSAGE_LIMIT) else line
 
 
 def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules: Rules) -> tuple[Group, ...]:
-    """Groups with new failures come first, then the larger ones."""
+    """Groups failures by signature. Groups with new failures come first, and then the larger ones."""
     named = {crash.name: crash for crash in crashes}
     alike: dict[str, list[TestResult]] = {}
     for test in tests:
@@ -82,24 +81,24 @@ def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules:
 
 
 def classify(test: TestResult, crashes: Mapping[str, Crash], rules: Rules) -> tuple[Rule, str]:
-    """The first rule that matches, and its hint filled in."""
-    crash = _death(test, crashes)
+    """Returns the first rule that matches, and its hint with the fields filled in."""
+    crash = _crash_of(test, crashes)
     outcome = "crashed" if crash and test.outcome != "timeout" else test.outcome
     fitting = [rule for rule in rules.rules if outcome in rule.outcome]
     for text in _texts(test, crashes.get(test.crash)):
         for rule in fitting:
             for pattern in rule.match:
-                if found := _compiled(pattern).search(text):
+                if found := re.search(pattern, text):
                     return rule, _fill(rule.hint, found)
     return _UNKNOWN, _UNKNOWN.hint
 
 
 def _texts(test: TestResult, crash: Crash | None) -> Iterator[str]:
-    """What the test says of itself outweighs what it printed on the way."""
-    said = f"{test.outcome}\n{headline(test)[:_MESSAGE_LIMIT]}\n{test.message[:_MESSAGE_LIMIT]}"
+    """Yields the texts that rules search: first the test's own error, and then what it printed."""
+    error = f"{test.outcome}\n{headline(test)[:_MESSAGE_LIMIT]}\n{test.message[:_MESSAGE_LIMIT]}"
     if crash:
-        said += f"\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}"
-    yield f"{said}\n{error_lines(test.detail)}"
+        error += f"\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}"
+    yield f"{error}\n{error_lines(test.detail)}"
     yield error_lines(test.output)
 
 

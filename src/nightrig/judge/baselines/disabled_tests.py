@@ -1,4 +1,4 @@
-"""PyTorch's .pytorch-disabled-tests.json: `{"test_x (__main__.TestFoo)": ["issue", ["platform"]]}`."""
+"""Reads and writes .pytorch-disabled-tests.json: `{"test_x (__main__.TestFoo)": ["issue", ["rocm"]]}`."""
 
 import json
 import re
@@ -31,7 +31,10 @@ _METHOD = re.compile(r".*::(?P<class>\w+)::(?P<name>[^\s*?\[:]+)")
 
 
 def on_platform(platforms: tuple[str, ...], settings: Axes) -> bool:
-    """torch_npu's chip tags, then PyTorch's rule: a key with no platform that it knows holds anywhere."""
+    """Says whether a key with these tags applies to a job.
+
+    torch_npu's chip tags are checked first. In PyTorch, a key that names no known platform applies anywhere.
+    """
     if "chip" in settings and ("A2" if settings["chip"].lower() in _FIRST_910 else "910A") in platforms:
         return False
     named = _PLATFORMS.intersection(platforms)
@@ -39,7 +42,7 @@ def on_platform(platforms: tuple[str, ...], settings: Axes) -> bool:
 
 
 def parse_disabled(data: bytes, origin: str) -> Baseline:
-    """Keys that share an issue and platforms become one entry."""
+    """Returns the file as a baseline. Keys with the same issue and platforms become one entry."""
     try:
         listed = json.loads(data)
     except json.JSONDecodeError as error:
@@ -56,16 +59,12 @@ def parse_disabled(data: bytes, origin: str) -> Baseline:
             raise ConfigError(
                 f'{origin}: the value of {key!r} must look like ["issue", ["platform"]]'
             ) from None
-    return Baseline(
-        known=tuple(
-            Entry(link=issue, platforms=platforms, disabled=tuple(keys))
-            for (issue, platforms), keys in alike.items()
-        )
-    )
+    known = (Entry(link=issue, platforms=tags, disabled=tuple(keys)) for (issue, tags), keys in alike.items())
+    return Baseline(known=tuple(known))
 
 
 def export_disabled(entries: Iterable[Entry]) -> tuple[str, list[str]]:
-    """The file's text, and the tests that it cannot name: globs, and functions outside a class."""
+    """Returns the file's text, and the tests that it cannot name: globs, and functions outside a class."""
     listed: dict[str, tuple[str, tuple[str, ...]]] = {}
     left_out = []
     for entry in entries:

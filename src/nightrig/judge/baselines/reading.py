@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 import msgspec
@@ -23,44 +23,44 @@ _JSON_OBJECT = re.compile(rb'[\s\x80-\xff]*\{(?!\s*"?(?:format|known)\b)')
 
 
 def is_disabled_list(data: bytes) -> bool:
-    """Whether the file is one JSON object, and not our own format in braces."""
+    """Says whether the file is one JSON object, and not a YAML baseline that is written in braces."""
     return bool(_JSON_OBJECT.match(data[:4096].replace(b"\0", b"")))
 
 
 def parse_baseline(data: bytes, origin: str) -> Baseline:
-    """Reads our YAML, or a .pytorch-disabled-tests.json."""
+    """Reads a YAML baseline, or a .pytorch-disabled-tests.json."""
     if origin.endswith(".json") or is_disabled_list(data):
         return parse_disabled(data, origin)
     document = Document(data, Baseline, origin)
     baseline = msgspec.convert(document.data, Baseline)
-    for place, entry in enumerate(baseline.known):
-        if fault := _fault(entry):
-            raise document.error(fault[1], "known", place, fault[0])
+    for index, entry in enumerate(baseline.known):
+        for key, message in _mistakes(entry):
+            raise document.error(message, "known", index, key)
     return baseline
 
 
-def _fault(entry: Entry) -> tuple[str, str] | None:
-    """The key that is wrong, and why."""
+def _mistakes(entry: Entry) -> Iterator[tuple[str, str]]:
+    """Yields each key of the entry that is wrong, and why."""
     if not entry.tests and not entry.disabled:
-        return "tests", "this entry names no test: add `tests`"
+        yield "tests", "this entry names no test: add `tests`"
     if entry.platforms and entry.tests:
-        return "platforms", "`platforms` goes with `disabled`; for `tests`, use `when`"
+        yield "platforms", "`platforms` goes with `disabled`; for `tests`, use `when`"
     if entry.exact and (entry.skip or entry.disabled):
-        return "exact", "`exact` is for tests that run: remove it from this entry"
+        yield "exact", "`exact` is for tests that run: remove it from this entry"
     if entry.fails_with and (entry.skip or entry.disabled):
-        return "fails_with", "`fails_with` is for tests that run: remove it from this entry"
+        yield "fails_with", "`fails_with` is for tests that run: remove it from this entry"
     if not all(words.strip() for words in entry.fails_with):
-        return "fails_with", "`fails_with` has an empty value: write the error, or `any`"
+        yield "fails_with", "`fails_with` has an empty value: write the error, or `any`"
     if not all(entry.when.values()):
-        return "when", "an axis under `when` has no value"
+        yield "when", "an axis under `when` has no value"
     try:
         entry.expired(datetime.date.min)
     except ValueError:
-        return "expires", f"{entry.expires!r} is not a day: write YYYY-MM-DD"
-    return None
+        yield "expires", f"{entry.expires!r} is not a day: write YYYY-MM-DD"
 
 
 def holds(when: Conditions, settings: Axes) -> bool:
+    """Says whether a job with these settings meets every condition of a `when`."""
     return all(
         axis in settings and any(fits(settings[axis], wanted) for wanted in values)
         for axis, values in when.items()
@@ -68,12 +68,9 @@ def holds(when: Conditions, settings: Axes) -> bool:
 
 
 def fits(value: str, wanted: str) -> bool:
-    """`nightly` also stands for each dated nightly."""
-    return (
-        value == wanted
-        or fnmatchcase(value, wanted)
-        or (wanted == "nightly" and value.startswith("nightly-"))
-    )
+    """Says whether an axis has the wanted value or glob. `nightly` also stands for each dated nightly."""
+    is_dated_nightly = wanted == "nightly" and value.startswith("nightly-")
+    return value == wanted or fnmatchcase(value, wanted) or is_dated_nightly
 
 
 def applies(entry: Entry, settings: Axes) -> bool:
@@ -81,19 +78,22 @@ def applies(entry: Entry, settings: Axes) -> bool:
 
 
 def skips_for(baseline: Baseline, settings: Axes, today: datetime.date) -> Skips:
+    """Returns the tests that this job must not run, with the reasons."""
     entries = [entry for entry in baseline.known if applies(entry, settings) and not entry.expired(today)]
-    return Skips(patterns=_patterns(entry for entry in entries if entry.skip), disabled=_disabled(entries))
+    return Skips(
+        patterns=_reasons_by_test(entry for entry in entries if entry.skip), disabled=_reasons_by_key(entries)
+    )
 
 
 def malformed_keys(baseline: Baseline) -> list[str]:
-    return list(Disabled(_disabled(baseline.known)).malformed)
+    return list(Disabled(_reasons_by_key(baseline.known)).malformed)
 
 
-def _patterns(entries: Iterable[Entry]) -> dict[str, str]:
+def _reasons_by_test(entries: Iterable[Entry]) -> dict[str, str]:
     return {test: entry.why or NO_REASON for entry in entries for test in entry.tests}
 
 
-def _disabled(entries: Iterable[Entry]) -> dict[str, str]:
+def _reasons_by_key(entries: Iterable[Entry]) -> dict[str, str]:
     return {key: entry.why or NO_REASON for entry in entries for key in entry.disabled}
 
 
@@ -125,7 +125,7 @@ class _Index:
         return found
 
 
-class Known:
+class KnownFailures:
     """The failures that a baseline expects of one job."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Known:
         fitting = [entry for entry in baseline.known if applies(entry, settings)]
         running = [entry for entry in fitting if not entry.expired(today) and not entry.skip]
         self._index = _Index(running)
-        self._not_run = _patterns(entry for entry in running if "not_run" in entry.outcome)
+        self._not_run = _reasons_by_test(entry for entry in running if "not_run" in entry.outcome)
         skips = skips_for(baseline, settings, today) if rerun_disabled else Skips()
         self._skip_reasons = skips.disabled | skips.patterns
         self._skipped, self._disabled = Patterns(skips.patterns), Disabled(skips.disabled)

@@ -1,4 +1,4 @@
-"""Holds a baseline against the results of the jobs that use it."""
+"""Matches a baseline's keys with the results of a run, and finds the keys that are out of date."""
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,13 +15,14 @@ Hits = dict[tuple[str, bool], list[TestResult]]
 
 
 @dataclass(frozen=True)
-class Observed:
+class ReviewedJob:
     """One job of a run, with the settings that conditions are matched against."""
 
     job: JobResult
     settings: Axes
 
     def hits(self, entries: Iterable[Entry]) -> Hits:
+        """Returns the tests of this job that each key matches."""
         own = [entry for entry in entries if applies(entry, self.settings)]
         wide = self._hits(Patterns, (key for entry in own if not entry.exact for key in entry.tests))
         wide |= self._hits(Disabled, (key for entry in own for key in entry.disabled))
@@ -37,7 +38,7 @@ class Observed:
     def _hits(
         self, matcher: Callable[[dict[str, str]], Patterns | Disabled], keys: Iterable[str]
     ) -> dict[str, list[TestResult]]:
-        """A matcher names one key for a test, so keys that another hides are found in a further round."""
+        """Matches in rounds, because a matcher gives one key for a test and so may hide the others."""
         left, tests = dict.fromkeys(keys, ""), self.job.tests
         found: dict[str, list[TestResult]] = {}
         while left and tests:
@@ -50,8 +51,10 @@ class Observed:
         return found
 
 
-def findings(baseline: Baseline, jobs: Sequence[Observed], today: datetime.date) -> Iterator[tuple[str, str]]:
-    """Each key that needs a look, and why. An entry for jobs that were not in the run is not judged."""
+def findings(
+    baseline: Baseline, jobs: Sequence[ReviewedJob], today: datetime.date
+) -> Iterator[tuple[str, str]]:
+    """Yields each key that needs attention, and why. Entries for jobs outside the run are not judged."""
     malformed = dict.fromkeys(malformed_keys(baseline))
     yield from ((key, "is malformed: write `test_name (__main__.ClassName)`") for key in malformed)
     hits = [(each, each.hits(baseline.known)) for each in jobs]
@@ -69,7 +72,8 @@ def findings(baseline: Baseline, jobs: Sequence[Observed], today: datetime.date)
                     yield key, "matches only tests that pass" if outcomes else "matches nothing"
 
 
-def _unknown_axis(entry: Entry, jobs: Sequence[Observed]) -> str:
+def _unknown_axis(entry: Entry, jobs: Sequence[ReviewedJob]) -> str:
+    """Returns an axis of `when` that no job has, if the entry would apply without it."""
     unknown = [axis for axis in entry.when if not any(axis in each.settings for each in jobs)]
     rest = {axis: values for axis, values in entry.when.items() if axis not in unknown}
     return unknown[0] if unknown and any(holds(rest, each.settings) for each in jobs) else ""

@@ -14,9 +14,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from nightrig.judge.baselines.failures import FailureText, covers, distinct, failures_of
-from nightrig.judge.baselines.reading import Known, applies, fits, has_teardown_error, holds
-from nightrig.judge.baselines.review import Observed
-from nightrig.judge.baselines.rewrite import Draft, Sheet
+from nightrig.judge.baselines.reading import KnownFailures, applies, fits, has_teardown_error, holds
+from nightrig.judge.baselines.review import ReviewedJob
+from nightrig.judge.baselines.rewrite import CommentedBaseline, CommentedEntry
 from nightrig.values.baseline import ANY_FAILURE, Baseline, Conditions, Entry, Failure
 from nightrig.values.result import FAILING, PASSING, TestResult
 
@@ -36,27 +36,31 @@ class UpdateCounts(NamedTuple):
 
 
 def update(
-    sheet: Sheet, jobs: Sequence[Observed], today: datetime.date, reason: str = "", link: str = ""
+    file: CommentedBaseline,
+    jobs: Sequence[ReviewedJob],
+    today: datetime.date,
+    reason: str = "",
+    link: str = "",
 ) -> UpdateCounts:
     """Changes the baseline in place. `reason` and `link` are for the new entries."""
     run = _Run(jobs)
-    removed = _remove_outdated(sheet, run)
-    tightened = _tighten(sheet, run, today)
-    baseline = Baseline(known=tuple(draft.entry for draft in sheet.drafts))
-    added = merge(sheet, map(Draft, _new_entries(baseline, run, Entry(reason=reason, link=link))))
+    removed = _remove_outdated(file, run)
+    tightened = _tighten(file, run, today)
+    baseline = Baseline(known=tuple(commented.entry for commented in file.entries))
+    added = merge(file, map(CommentedEntry, _new_entries(baseline, run, Entry(reason=reason, link=link))))
     return UpdateCounts(added, removed, tightened)
 
 
-def merge(sheet: Sheet, drafts: Iterable[Draft]) -> int:
-    """Adds tests to an entry that says the same of them, or else as a new one. Says how many were new."""
-    alike = {_terms(draft.entry): draft for draft in reversed(sheet.drafts)}
-    additions: dict[bytes, list[Draft]] = {}
-    for draft in drafts:
-        additions.setdefault(_terms(draft.entry), []).append(draft)
+def merge(file: CommentedBaseline, entries: Iterable[CommentedEntry]) -> int:
+    """Adds entries, joining those that differ only in their tests. Returns how many tests were added."""
+    alike = {_terms(commented.entry): commented for commented in reversed(file.entries)}
+    additions: dict[bytes, list[CommentedEntry]] = {}
+    for commented in entries:
+        additions.setdefault(_terms(commented.entry), []).append(commented)
     count = 0
     for terms, parts in additions.items():
         if (target := alike.get(terms)) is None:
-            sheet.drafts.append(target := Draft(replace(parts[0].entry, tests=(), disabled=())))
+            file.entries.append(target := CommentedEntry(replace(parts[0].entry, tests=(), disabled=())))
         count -= len({*target.entry.tests, *target.entry.disabled})
         target.entry = replace(
             target.entry,
@@ -65,18 +69,19 @@ def merge(sheet: Sheet, drafts: Iterable[Draft]) -> int:
         )
         count += len({*target.entry.tests, *target.entry.disabled})
         target.above += [comment for part in parts for comment in part.above]
-        target.remarks.update(remark for part in parts for remark in part.remarks.items())
+        target.comments.update(pair for part in parts for pair in part.comments.items())
     return count
 
 
 def _terms(entry: Entry) -> bytes:
+    """Returns everything that the entry says about its tests, as a key for a dictionary."""
     return json.encode(replace(entry, tests=(), disabled=()), order="sorted")
 
 
 class _Run:
-    """The jobs that share one baseline. They are referred to by their place."""
+    """The jobs that share one baseline. A job is referred to by its number in the list."""
 
-    def __init__(self, jobs: Sequence[Observed]) -> None:
+    def __init__(self, jobs: Sequence[ReviewedJob]) -> None:
         self.jobs = jobs
         self.outcomes = [{test.id: test.outcome for test in each.job.tests} for each in jobs]
         self.crashes = [{crash.name: crash for crash in each.job.crashes} for each in jobs]
@@ -122,12 +127,12 @@ class _Run:
             else:
                 yield entry
 
-    def _conditions(self, failing: tuple[int, ...], passing: tuple[int, ...]) -> list[Conditions]:
-        """The fewest axes that tell the failing jobs from the passing ones.
+    def _conditions(self, failing: tuple[int, ...], excluded: tuple[int, ...]) -> list[Conditions]:
+        """Returns conditions, on the fewest axes, that hold for the failing jobs and not for the others.
 
         The device is always among them: a run sees one host, and says nothing about other devices.
         """
-        bad = [self.jobs[place] for place in failing]
+        bad = [self.jobs[number] for number in failing]
         shared = [axis for axis in bad[0].job.axes if all(axis in each.settings for each in bad)]
         several_suites = len({each.settings.get("suite") for each in self.jobs}) > 1
         always = [axis for axis in shared if axis == "device" or (axis == "suite" and several_suites)]
@@ -137,7 +142,7 @@ class _Run:
                 when = {
                     axis: tuple(sorted({each.settings[axis] for each in bad})) for axis in (*always, *more)
                 }
-                if not any(holds(when, self.jobs[place].settings) for place in passing):
+                if not any(holds(when, self.jobs[number].settings) for number in excluded):
                     return [when]
         return [{axis: (value,) for axis, value in each.job.axes.items()} for each in bad]
 
@@ -160,12 +165,12 @@ def _is_glob(entry: Entry, key: str) -> bool:
     return not entry.exact and ("*" in key or "?" in key)
 
 
-def _remove_outdated(sheet: Sheet, run: _Run) -> int:
+def _remove_outdated(file: CommentedBaseline, run: _Run) -> int:
     """Removes the keys that excuse nothing any more. One that some jobs still need is limited to them."""
-    hits = [each.hits(draft.entry for draft in sheet.drafts) for each in run.jobs]
+    hits = [each.hits(commented.entry for commented in file.entries) for each in run.jobs]
     removed, narrowed = 0, []
-    for draft in sheet.drafts:
-        entry, numbers = draft.entry, run.jobs_of(draft.entry)
+    for commented in file.entries:
+        entry, numbers = commented.entry, run.jobs_of(commented.entry)
         replacements: dict[str, list[Entry]] = {}
         for key in entry.tests + entry.disabled:
             seen = {number: tests for number in numbers if (tests := hits[number].get((key, entry.exact)))}
@@ -178,14 +183,14 @@ def _remove_outdated(sheet: Sheet, run: _Run) -> int:
                 continue
             needed = tuple(number for number in seen if number not in outdated)
             if needed:
-                alone = _keeping(entry, {key})
+                alone = _only(entry, key)
                 conditions = run.conditions(needed, outdated)
                 replacements[key] = [replace(alone, when=entry.when | when) for when in conditions]
             else:
                 replacements[key] = []
                 removed += 1
-        narrowed += _replace_keys(draft, replacements)
-    _merge_and_prune(sheet, narrowed)
+        narrowed += _replace_keys(commented, replacements)
+    _merge_and_prune(file, narrowed)
     return removed
 
 
@@ -198,13 +203,13 @@ def _is_outdated(entry: Entry, test: TestResult, run: _Run, number: int) -> bool
     return test.outcome in _FAILED and not run.covered(entry, number, test)
 
 
-def _tighten(sheet: Sheet, run: _Run, today: datetime.date) -> int:
+def _tighten(file: CommentedBaseline, run: _Run, today: datetime.date) -> int:
     """Records how the tests fail in each entry that does not say so. Returns how many keys it changed."""
-    loose = [draft for draft in sheet.drafts if _is_loose(draft.entry) and not draft.entry.expired(today)]
-    hits = [each.hits(draft.entry for draft in loose) for each in run.jobs]
+    loose = [each for each in file.entries if _is_loose(each.entry) and not each.entry.expired(today)]
+    hits = [each.hits(commented.entry for commented in loose) for each in run.jobs]
     count, tightened = 0, []
-    for draft in loose:
-        entry, numbers = draft.entry, run.jobs_of(draft.entry)
+    for commented in loose:
+        entry, numbers = commented.entry, run.jobs_of(commented.entry)
         # A job that ran only some tests does not show everything that a key covers.
         if any(run.jobs[number].job.partial for number in numbers):
             continue
@@ -216,10 +221,10 @@ def _tighten(sheet: Sheet, run: _Run, today: datetime.date) -> int:
                     if not has_teardown_error(test) and (covered := run.covered(entry, number, test)):
                         failures.setdefault(test.id, {})[number] = covered
             if failures:
-                replacements[key] = _tight_entries(_keeping(entry, {key}), failures, run)
+                replacements[key] = _tight_entries(_only(entry, key), failures, run)
         count += len(replacements)
-        tightened += _replace_keys(draft, replacements)
-    _merge_and_prune(sheet, tightened)
+        tightened += _replace_keys(commented, replacements)
+    _merge_and_prune(file, tightened)
     return count
 
 
@@ -239,42 +244,41 @@ def _tight_entries(entry: Entry, failures: dict[str, _FailuresByJob], run: _Run)
     ]
 
 
-def _keeping(entry: Entry, keys: set[str]) -> Entry:
-    if len(keys) == 1 and not entry.disabled:
-        return replace(entry, tests=tuple(keys))
-    return replace(
-        entry,
-        tests=tuple(key for key in entry.tests if key in keys),
-        disabled=tuple(key for key in entry.disabled if key in keys),
-    )
+def _only(entry: Entry, key: str) -> Entry:
+    """Returns the entry with this key and no other."""
+    if key in entry.disabled:
+        return replace(entry, tests=(), disabled=(key,))
+    return replace(entry, tests=(key,), disabled=())
 
 
-def _replace_keys(draft: Draft, replacements: dict[str, list[Entry]]) -> list[Draft]:
+def _replace_keys(commented: CommentedEntry, replacements: dict[str, list[Entry]]) -> list[CommentedEntry]:
     """Takes these keys out of the entry. Returns the entries that replace them, with the keys' comments."""
-    draft.entry = _keeping(draft.entry, {*draft.entry.tests, *draft.entry.disabled} - replacements.keys())
-    successors: list[Draft] = []
+    tests = tuple(key for key in commented.entry.tests if key not in replacements)
+    disabled = tuple(key for key in commented.entry.disabled if key not in replacements)
+    commented.entry = replace(commented.entry, tests=tests, disabled=disabled)
+    successors: list[CommentedEntry] = []
     for key, entries in replacements.items():
-        drafts = [Draft(entry) for entry in entries]
+        added = [CommentedEntry(entry) for entry in entries]
         for name in ("tests", "disabled"):
-            if drafts and (remark := draft.remarks.pop((name, key), None)):
-                drafts[0].remarks[name, (*entries[0].tests, *entries[0].disabled)[0]] = remark
-        successors += drafts
-    if successors and not (draft.entry.tests or draft.entry.disabled):
-        successors[0].above = draft.above
-        successors[0].remarks |= {place: remark for place, remark in draft.remarks.items() if not place[1]}
+            if added and (attached := commented.comments.pop((name, key), None)):
+                added[0].comments[name, (*entries[0].tests, *entries[0].disabled)[0]] = attached
+        successors += added
+    if successors and not (tests or disabled):
+        successors[0].above = commented.above
+        successors[0].comments |= {at: each for at, each in commented.comments.items() if not at[1]}
     return successors
 
 
-def _merge_and_prune(sheet: Sheet, drafts: list[Draft]) -> None:
-    sheet.drafts = [draft for draft in sheet.drafts if draft.entry.tests or draft.entry.disabled]
-    merge(sheet, drafts)
+def _merge_and_prune(file: CommentedBaseline, entries: list[CommentedEntry]) -> None:
+    file.entries = [each for each in file.entries if each.entry.tests or each.entry.disabled]
+    merge(file, entries)
 
 
 def _new_entries(baseline: Baseline, run: _Run, model: Entry) -> Iterator[Entry]:
     """Yields entries for unknown failures. Expired entries count here, so an update never renews one."""
     failures: dict[str, _FailuresByJob] = {}
     for number, each in enumerate(run.jobs):
-        known = Known(baseline, each.settings, datetime.date.min, rerun_disabled=True)
+        known = KnownFailures(baseline, each.settings, datetime.date.min, rerun_disabled=True)
         for test in each.job.tests:
             recordable = test.outcome in _FAILED and not has_teardown_error(test)
             if recordable and (unknown := known.unknown_failures(test, run.crashes[number])):

@@ -1,0 +1,182 @@
+"""Decides the verdict of a job from its events, and the verdict of a run from its jobs."""
+
+import datetime
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from nightrig.errors import ExitCode
+from nightrig.judge import minimums, shards
+from nightrig.judge.attempts import AttemptLog, merge_facts, merge_tables, transcripts, wall_time
+from nightrig.judge.baselines.reading import KnownFailures, has_teardown_error
+from nightrig.judge.control import with_control
+from nightrig.judge.history import compare, summarise
+from nightrig.judge.outcomes import failed_checks, fold_tests, set_statuses
+from nightrig.judge.triage import group_failures
+from nightrig.templates import suite_for
+from nightrig.values.attempt import Shard
+from nightrig.values.baseline import Baseline
+from nightrig.values.events import Check, Collected, Crash, Event, Problem
+from nightrig.values.history import HistorySummary, Record
+from nightrig.values.job import Axes
+from nightrig.values.lock import Lock
+from nightrig.values.result import JobResult, RunResult, TestResult, Verdict
+from nightrig.values.rules import Rules
+from nightrig.values.suite import Suite
+
+_EXIT_CODES = {"pass": ExitCode.PASS, "fail": ExitCode.TESTS_FAILED, "error": ExitCode.INFRASTRUCTURE}
+
+
+def judge_job(
+    job_id: str,
+    axes: Axes,
+    lock: Lock | None,
+    events: Iterable[Event],
+    *,
+    rules: Rules,
+    today: datetime.date,
+    baseline: Baseline | None = None,
+    history: HistorySummary | Sequence[Record] = (),
+    part: Shard | None = None,
+    whole: bool = True,
+    rerun_disabled: bool = False,
+) -> JobResult:
+    """Returns the result of one job. It depends on nothing but the arguments.
+
+    The rules that need the whole suite are left out for one machine's `part`, for chosen tests
+    (`whole=False`), and when only disabled tests ran.
+    """
+    if not isinstance(history, HistorySummary):
+        history = summarise(history, lock)
+    suite = suite_for(lock.suite, lock.device.type, lock.settings) if lock else Suite()
+    known = KnownFailures(baseline or Baseline(), lock.settings if lock else axes, today, rerun_disabled)
+    partial = bool(part) or not whole or rerun_disabled
+
+    root = (part,) if part else ()
+    everything = [each for each in transcripts(events) if shards.overlap(each.path, root)]
+    attempts = [each for each in everything if each.begin.purpose == "tests"]
+    controls = [each for each in everything if each.begin.purpose == "control"]
+    unfinished = shards.outstanding(attempts)
+    checks, check_notes = _checks(attempts, unfinished)
+    errors = shards.gaps(attempts, unfinished, root)
+    if not errors and not checks:
+        errors = shards.collection_errors(attempts, whole=whole and not part)
+    collections = [event for attempt in attempts for event in attempt.all(Collected)]
+    ran_to_end = bool(collections) and not errors and not checks
+
+    crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
+    results = fold_tests(attempts)
+    interrupted_tests = {test for attempt in unfinished for test in attempt.collected()}
+    set_statuses(results, known, history, interrupted_tests, {crash.name: crash for crash in crashes})
+    tests = (*failed_checks(checks), *results)
+    groups = group_failures(tests, crashes, rules)
+
+    notes = [*lock.notes] if lock else []
+    notes += [note for attempt in attempts for note in attempt.begin.notes]
+    notes += check_notes + known.notes + _teardown_notes(tests, known)
+    failures = _problems(attempts) + _flaky(tests, suite)
+    if ran_to_end and not partial:
+        failures += minimums.of_whole_suite(attempts, tests, suite, lock, history.expected)
+        notes += minimums.device_notes(attempts, lock)
+    elif ran_to_end and not (part and any(event.total for event in collections)):
+        # One shard may be empty, but the selection that it is a part of may not.
+        failures += minimums.too_few_executed(tests, min(suite.min_tests, 1))
+
+    verdict: Verdict = "error" if errors else "pass"
+    facts = merge_facts(attempts)
+    return JobResult(
+        id=job_id,
+        axes=axes,
+        verdict="fail" if failures or any(group.new for group in groups) else verdict,
+        counts=dict(Counter(map(attrgetter("outcome"), tests))),
+        passed_on_device=minimums.passed_on_device(tests, lock),
+        reasons=tuple(dict.fromkeys(errors + failures)),
+        notes=tuple(dict.fromkeys(notes)),
+        torch=lock.torch if lock else facts.get("torch", ""),
+        simulated=bool(lock and lock.device.simulated),
+        duration=wall_time(everything),
+        facts=facts,
+        groups=with_control(groups, controls, lock, rules) if lock else groups,
+        crashes=crashes,
+        tables=merge_tables(attempts),
+        comparison=compare(history, lock, facts, tests if ran_to_end and not partial else None),
+        reproducible=lock is not None,
+        interrupted=bool(errors),
+        partial=partial,
+        tests=tests,
+    )
+
+
+def judge_run(
+    id: str,
+    jobs: Iterable[JobResult],
+    *,
+    started: str = "",
+    cancelled: bool = False,
+    location: str = "",
+    notes: Iterable[str] = (),
+) -> RunResult:
+    """Returns the result of a run. It passes only if it has jobs, and all of them pass."""
+    results = tuple(jobs)
+    counts: Counter[str] = Counter()
+    for job in results:
+        counts.update(job.counts)
+    verdicts = {job.verdict for job in results}
+    verdict: Verdict = "pass" if verdicts == {"pass"} and not cancelled else "error"
+    return RunResult(
+        id=id,
+        verdict="fail" if "fail" in verdicts else verdict,
+        counts=dict(counts),
+        started=started,
+        cancelled=cancelled,
+        location=location,
+        notes=tuple(notes) if results else (*notes, "this run has no jobs"),
+        jobs=results,
+    )
+
+
+def exit_code(run: RunResult) -> ExitCode:
+    return ExitCode.CANCELLED if run.cancelled else _EXIT_CODES[run.verdict]
+
+
+def _checks(attempts: list[AttemptLog], unfinished: list[AttemptLog]) -> tuple[list[Check], list[str]]:
+    """Returns the failed set-up checks that count, and notes on the others.
+
+    A check does not count if its attempt ran no test, and a later attempt did the work.
+    """
+    checks: list[Check] = []
+    notes: list[str] = []
+    for attempt in attempts:
+        for check in attempt.all(Check):
+            if attempt.results or attempt.finished or attempt in unfinished:
+                checks.append(check)
+            else:
+                notes.append(f"on an earlier attempt, {check.name} failed: {check.message}")
+    return checks, notes
+
+
+def _problems(attempts: list[AttemptLog]) -> list[str]:
+    """Returns the faults that belong to no test. No baseline excuses them."""
+    problems = []
+    for attempt in attempts:
+        problems += [problem.message for problem in attempt.all(Problem)]
+        for crash in attempt.all(Crash):
+            if attempt.finished and not crash.child and not crash.test and not attempt.refers_to(crash):
+                problems.append(f"the runner died outside any test: {crash.cause}")
+    return problems
+
+
+def _teardown_notes(tests: Sequence[TestResult], known: KnownFailures) -> list[str]:
+    """Says why tests that the baseline lists are new failures, if the cause is their teardown."""
+    new = (test for test in tests if test.status == "new" and has_teardown_error(test))
+    listed = [test.id for test in new if known.listing(test.id)[0]]
+    if not listed:
+        return []
+    return [f"a baseline never excuses an error in a teardown ({len(listed)} listed, such as {listed[0]})"]
+
+
+def _flaky(tests: Sequence[TestResult], suite: Suite) -> list[str]:
+    """Returns the reason why the job fails `fail_on_flaky`. Failures that the baseline knows do not count."""
+    if suite.fail_on_flaky and (count := sum(test.outcome == "flaky" and not test.reason for test in tests)):
+        return [f"{count} passed only on a retry, and the suite sets fail_on_flaky"]
+    return []
