@@ -11,8 +11,8 @@ from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.flow.cleaning import remove_runs
 from nightrig.flow.job_runner import retries_left
-from nightrig.flow.merging import report
-from nightrig.flow.run_folder import RunFolder, read_plan
+from nightrig.flow.report import report
+from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, open_request
 from nightrig.values.events import Begin, Collected, End, Exit, Result, event_line
 from nightrig.values.plan import Choice, Plan, Planned
@@ -68,7 +68,7 @@ def test_neither_last_night_nor_a_repro_answers_for_tonights_plan():
 
 def test_a_plan_with_no_time_is_damaged():
     with pytest.raises(ConfigError, match="'soon' is not a time"):
-        read_plan(write_run("run", started="soon").store)
+        write_run("run", started="soon").plan()
 
 
 @pytest.mark.parametrize(

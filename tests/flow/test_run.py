@@ -30,7 +30,8 @@ def test_a_run_leaves_the_folder_of_the_contract(project, runtime):
     assert json.loads((out / "run.json").read_text()) == run.json
     assert {"junit.xml", "summary.md", "report.html"} < {file.name for file in out.iterdir()}
     job = out / "jobs" / "cpu-none-bad"
-    assert {file.name for file in job.iterdir()} == {"lock.json", "events.jsonl", "output.log", "junit.xml"}
+    files = {"lock.json", "history.json", "events.jsonl", "output.log", "junit.xml"}
+    assert {file.name for file in job.iterdir()} == files
     junit = JUnitXml.fromfile(str(out / "junit.xml"))
     assert (junit.tests, junit.failures) == (4, 1)
     assert str(project.path) not in (job / "lock.json").read_text()
@@ -133,7 +134,8 @@ def test_when_the_store_fails_the_printed_command_finishes_the_upload(project, s
     s3.kill()
     gate.touch()
     run = finish(process)
-    assert (run.code, run.json["counts"]) == (3, {"passed": 1})
+    assert (run.code, run.json["counts"], run.json["verdict"]) == (3, {"passed": 1}, "error")
+    assert "ERROR  1 of 1 job passed" in run.err
     s3.start()
     command = shlex.split(run.json["notes"][-1].rpartition(": ")[2])
     assert project.nightrig(*command[1:]).code == 0

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
-    from nightrig.flow.merging import report
+    from nightrig.flow.report import report
     from nightrig.report.support import support_table
 
     project = Project.find(args.matrix)

@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-import shutil
 import time
 from pathlib import Path
 
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import open_cache
-from nightrig.flow.run_folder import RunFolder, read_plan
+from nightrig.flow.run_folder import RunFolder
+from nightrig.paths import remove_tree
 from nightrig.runtime import FALLBACK, open_runtime
 from nightrig.values.base import Say
 from nightrig.values.host import Host
@@ -34,6 +34,6 @@ def remove_runs(runs: Path, age: float, say: Say) -> None:
             folder = RunFolder(path)
             with contextlib.suppress(ConfigError, PermissionError), folder.held():  # In use, or not ours.
                 if not _BISECTION.fullmatch(path.name):
-                    read_plan(folder.store)
-                shutil.rmtree(path)
+                    folder.plan()
+                remove_tree(path)
                 say(f"removed {path}")

@@ -136,7 +136,7 @@ class Executor:
         lock = prepared.lock
         notes = (*self.runtime.notes, *prepared.notes)
         begin = Begin(attempt=order.attempt, shards=order.selection.shards, notes=notes)
-        begin = replace(begin, purpose="control") if control else begin
+        begin = replace(begin, purpose="control" if control else "tests", fingerprint=lock.fingerprint())
         with contextlib.ExitStack() as held:
             try:
                 attempt, facts = held.enter_context(self._leased(Attempt(run, lock, order)))

@@ -5,9 +5,8 @@ its crashes moved up. Sealing first notes where those files end, so it can be cu
 """
 
 import contextlib
-import fcntl
+import itertools
 import os
-import shutil
 import stat
 import threading
 import time
@@ -16,15 +15,22 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
+from nightrig.concurrency import try_flock
 from nightrig.masking import Mask
+from nightrig.paths import make_accessible, remove_tree
 from nightrig.store.base import file_mode
-from nightrig.values.base import Value, decode, encode, replacing, write_atomically
+from nightrig.values.base import Value, decode, digest, encode, replacing, write_atomically
 from nightrig.values.events import Begin, Event, Exit, event_line, parse_events
 from nightrig.values.lock import Lock
 
 ORPHAN_SECONDS = 10
 """How long an agent whose orchestrator died may take to stop."""
+
+MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 500
+"""An S3 key has at most 1,024 bytes, and needs the rest for the prefix, the run and the job."""
 
 
 class _Seal(Value, frozen=True):
@@ -41,10 +47,6 @@ class JobFolder:
         self.mask = mask or Mask()
         self._attempts = path / "attempts"
         self._sealing = threading.RLock()
-
-    def lock(self) -> Lock | None:
-        file = self.path / "lock.json"
-        return decode(file.read_bytes(), Lock, file) if file.exists() else None
 
     def write_lock(self, lock: Lock) -> None:
         write_atomically(self.path / "lock.json", encode(lock))
@@ -81,7 +83,8 @@ class JobFolder:
         files = sorted(
             self._attempts.glob("*/begin.json"), key=lambda f: not f.with_name("seal.json").exists()
         )
-        return [decode(file.read_bytes(), Begin, file) for file in files]
+        # The name is taken from the folder, because the file may be someone else's and name any path.
+        return [replace(decode(file.read_bytes(), Begin, file), attempt=file.parent.name) for file in files]
 
     def abandoned(self) -> dict[str, Path]:
         """The output folder of each attempt that was under way when its orchestrator was killed."""
@@ -102,7 +105,7 @@ class JobFolder:
                 events = self._attempts / begin.attempt / "out" / "events.jsonl"
                 _wait_for_writer(events, patience)
                 self.seal(begin.attempt, Exit(events.lstat().st_mtime if events.exists() else begin.time))
-            shutil.rmtree(self._attempts, ignore_errors=True)
+            remove_tree(self._attempts)
 
     def seal(self, name: str, exit: Exit) -> None:
         folder = self._attempts / name
@@ -119,11 +122,12 @@ class JobFolder:
         for file in self._attempts.glob("*/seal.json"):
             folder = file.parent
             if (folder / "begin.json").exists():
+                make_accessible(folder / "out")
                 self._append(folder, msgspec.json.decode(file.read_bytes(), type=_Seal))
                 for name in ("crashes", "artifacts"):
-                    self._move(folder / "out" / name, self.path / name)
+                    self._move(folder / "out" / name, self.path / name, folder.name)
                 (folder / "begin.json").unlink()
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
             with contextlib.suppress(OSError):
                 self._attempts.rmdir()
 
@@ -141,23 +145,43 @@ class JobFolder:
             if source:
                 self.mask.copy(source, target)
 
-    def _move(self, source: Path, target: Path) -> None:
-        """Plain files only: links and special files are left behind, to be removed."""
-        for top, _, names in () if source.is_symlink() else os.walk(source):
-            for path in (Path(top, name) for name in names):
-                relative = os.fsencode(path.relative_to(source)).decode(errors="replace")
-                destination = target / self.mask.file_name(relative)
-                with untrusted(path) as file:
-                    if file is None:
-                        continue
+    def _move(self, source: Path, target: Path, attempt: str) -> None:
+        """Moves an attempt's plain files up into the job's folder. Links and special files stay behind."""
+        if source.is_symlink():
+            return
+        for path in [Path(top, name) for top, _, names in os.walk(source) for name in names]:
+            with untrusted(path) as file:
+                if file is None:
+                    continue
+                name = self.mask.file_name(os.fsencode(path.relative_to(source)).decode(errors="replace"))
+                destination = free_path(target, _shortened(name), f"attempt-{attempt}")
+                if source.name == "crashes" and path.suffix == ".zst":
                     # A core is too large to copy, and masking would break it.
-                    if source.name == "crashes" and path.suffix == ".zst":
-                        os.fchmod(file.fileno(), file_mode(path.name))
-                        destination.parent.mkdir(parents=True, exist_ok=True)
-                        path.replace(destination)
-                    else:
-                        with replacing(destination) as copy:
-                            self.mask.copy_file(file, copy)
+                    os.fchmod(file.fileno(), file_mode(path.name))
+                    destination.parent.mkdir(parents=True, exist_ok=True)
+                    path.replace(destination)
+                else:
+                    with replacing(destination) as copy:
+                        self.mask.copy_file(file, copy)
+                    path.unlink()
+
+
+def free_path(folder: Path, name: str, subfolder: str) -> Path:
+    """Returns `folder/name`, or the same name under `subfolder` if another attempt's file is in the way."""
+    others = itertools.chain([subfolder], (f"{subfolder}-{number}" for number in itertools.count(2)))
+    path = Path(name)
+    while (folder / path).exists() or any((folder / parent).is_file() for parent in path.parents[:-1]):
+        path = Path(next(others), name)
+    return folder / path
+
+
+def _shortened(name: str) -> str:
+    """Returns a relative path that disks and stores accept. A long one keeps its end, after a hash."""
+    data = name.encode()
+    if len(data) <= MAX_PATH_BYTES and all(len(part) <= MAX_NAME_BYTES for part in data.split(b"/")):
+        return name
+    end = data.rpartition(b"/")[2][-100:].decode(errors="ignore")
+    return f"long-names/{digest(name)[:12]}-{end}"
 
 
 @contextlib.contextmanager
@@ -180,9 +204,5 @@ def _wait_for_writer(events: Path, patience: float) -> None:
     """The agent holds a lock on its event file for as long as it lives."""
     deadline = time.monotonic() + patience
     with untrusted(events) as file:
-        while file and time.monotonic() < deadline:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                time.sleep(0.05)
+        while file and time.monotonic() < deadline and not try_flock(file.fileno(), shared=True):
+            time.sleep(0.05)

@@ -17,7 +17,7 @@ from nightrig.flow.job_folder import JobFolder
 from nightrig.judge.attempts import progress_of, transcripts
 from nightrig.judge.outcomes import stands_in
 from nightrig.values.attempt import Order, Prepared, Selection, Shard, Skips
-from nightrig.values.events import Begin, Check, Crash, Event, Infrastructure, Table
+from nightrig.values.events import Begin, Check, Collected, Crash, Event, Infrastructure, Table
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX, FAILING
 
@@ -44,8 +44,12 @@ class JobRunner:
         machine_shard: Shard | None = None,
         previous_tables: Sequence[Table] = (),
         keep_cores: bool = True,
+        recorded_events: Sequence[Event] = (),
     ) -> None:
-        """`previous_tables` are the last night's tables, which a suite may compare with its own."""
+        """`previous_tables` are the last night's tables, which a suite may compare with its own.
+
+        `recorded_events` are those of the run from which the ids for `run_tests` are taken.
+        """
         self.lock = lock
         self.prepared: Prepared | None = None
         self.misconfigured = False
@@ -56,6 +60,7 @@ class JobRunner:
         self._root: ShardPath = (machine_shard,) if machine_shard else ()
         self._previous_tables = previous_tables
         self._keep_cores = keep_cores
+        self._recorded_events = recorded_events
         self._try_offset = 0
 
     def recover(self) -> bool:
@@ -132,13 +137,15 @@ class JobRunner:
     def run_tests(self, tests: Sequence[str], *, retries: bool) -> None:
         """Runs these tests in this order, in one process unless one crashes. No baseline skips them."""
         only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX))
-        self._run_to_end(Selection(only=only), self.lock.suite.retries if retries else 0, 1)
+        selection = Selection(only=only, parameters=_parameters(self._recorded_events))
+        self._run_to_end(selection, self.lock.suite.retries if retries else 0, 1)
 
     def run_control(self, tests: tuple[str, ...], seconds: float) -> None:
         """Runs these tests on the CPU for at most `seconds`. Their results change no test's outcome."""
         assert self.prepared
         name = self._attempt_name(self._root, "control-")
-        order = self._executor.order(self.lock, name, Selection(only=tests), on_cpu=True)
+        selection = Selection(only=tests, parameters=_parameters(self.events()))
+        order = self._executor.order(self.lock, name, selection, on_cpu=True)
         order = replace(
             order,
             retries=0,
@@ -180,7 +187,10 @@ class JobRunner:
         events, path = self.events(), selection.shards
         if progress := progress_of(events).get(path):
             selection = replace(
-                selection, done=progress.done, retries_left=retries_left(events, path, retries)
+                selection,
+                done=progress.done,
+                retries_left=retries_left(events, path, retries),
+                parameters=selection.parameters | _parameters(events),
             )
         order = self._executor.order(self.lock, self._attempt_name(path), selection)
         budget = max(0, order.cores.budget - self._folder.core_bytes()) // shard_count
@@ -203,6 +213,12 @@ class JobRunner:
         used = {event.attempt for event in self._folder.sealed_events() if isinstance(event, Begin)}
         names = (f"{prefix}{number}" for number in itertools.count(1))
         return next(name for name in names if name not in used)
+
+
+def _parameters(events: Sequence[Event]) -> dict[str, str]:
+    """Returns the hash of each test's parameters, by which the agent finds a test whose id has changed."""
+    collections = (event for event in events if isinstance(event, Collected))
+    return {test: value for collected in collections for test, value in collected.parameters.items()}
 
 
 def retries_left(events: list[Event], path: ShardPath, retries: int) -> dict[str, int]:

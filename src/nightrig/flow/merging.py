@@ -1,211 +1,188 @@
-"""`report`: run folders and other tools' JUnit files become one run, judged from its events."""
+"""Joins runs, shards and other tools' JUnit files into one run folder."""
 
-import os
+import itertools
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from nightrig.concurrency import on_signals
-from nightrig.config.project import Project
-from nightrig.errors import ConfigError, ExitCode
+from nightrig.errors import ConfigError
 from nightrig.flow import planning
-from nightrig.flow.culprits import read_culprits, save_culprit
-from nightrig.flow.publishing import Publisher
-from nightrig.flow.run_folder import RunFolder, new_run, read_plan
-from nightrig.flow.run_setup import RUNS, refuse_repro
-from nightrig.flow.stores import find_runs, open_run
+from nightrig.flow.job_folder import free_path
+from nightrig.flow.report_inputs import InputRun, ReportInputs
+from nightrig.flow.run_folder import RunFolder, new_run
+from nightrig.flow.stored_run import job_key
 from nightrig.report.foreign import read_junit
-from nightrig.store import Store
-from nightrig.values.base import Say, decode, replacing
-from nightrig.values.events import event_line
-from nightrig.values.host import Host
-from nightrig.values.lock import Lock
+from nightrig.values.base import replacing
+from nightrig.values.events import Event, event_line
 from nightrig.values.plan import Choice, Plan, Planned
-from nightrig.values.result import JobResult, RunResult
 
-_JOINED = ("events.jsonl", "output.log")
-
-
-@dataclass(frozen=True)
-class _Source:
-    store: Store
-    plan: Plan
+_CONCATENATED = ("events.jsonl", "output.log")
 
 
-def report(
-    project: Project, paths: Sequence[str], saved: str, out: Path | None, store: str, say: Say
-) -> tuple[RunResult, Path, ExitCode]:
-    host = project.host()
-    planned = _source(open_run(saved, host)) if saved else None
-    runs, files = _inputs(paths, host, say if planned else None)
-    runs = [run for run in runs if not planned or _answers_for(run, planned.plan, say)]
-    for source in runs:
-        refuse_repro(source.plan, source.store.url)
-    alone = runs[0] if len(runs) == 1 and not (files or planned or runs[0].plan.part) else None
-    plan = replace(alone.plan if alone else _merged_plan(runs, planned), store=store)
-    here = Path(alone.store.url) if alone and Path(alone.store.url).is_dir() else None
-    folder = RunFolder(out or here or RUNS / plan.id)
-    with folder.held(), on_signals() as cancel:
-        if folder.path != here:
-            if any(source.store.url == str(folder.path) for source in [*runs, *filter(None, [planned])]):
-                raise ConfigError(f"{folder.path} is one of the inputs: choose another --out")
-            folder.make_room()
-            folder.write_plan(plan)
-            jobs = [_gather(job, runs, planned, folder) for job in plan.jobs]
-            plan = replace(plan, jobs=(*jobs, *_import_junit(files, folder, {job.id for job in jobs})))
-            folder.write_plan(plan)
-        publisher = Publisher(project, folder, plan, planning.open_cache(host, folder.store))
-        publisher.check()
-        compared, results = _compared(runs), []
-        for job in plan.jobs:
-            before = None if job.error else compared.get(job.id)
-            nights = {record.run for record in publisher.records(job.id)} if before else set()
-            if before and before.comparison and before.comparison.previous not in nights:
-                say(f"{job.id} keeps its verdict: the history that it was judged by is not in this store")
-                results.append(before)
-            else:
-                results.append(publisher.judge(job))
-            publisher.job_ended(results[-1])
-        run, code = publisher.finish(results, cancel)
-    return run, folder.path, code
-
-
-def _compared(runs: Sequence[_Source]) -> dict[str, JobResult]:
-    """Results that history had a say in. Without it, a job that lost most of its tests would pass."""
-    texts = ((run, run.store.get("run.json")) for run in runs if not run.plan.shard)
-    recorded = (decode(text, RunResult, f"{run.store.url}/run.json") for run, text in texts if text)
-    return {job.id: job for run in recorded for job in run.jobs if job.comparison}
-
-
-def _source(store: Store) -> _Source:
-    return _Source(store, read_plan(store))
-
-
-def _answers_for(run: _Source, plan: Plan, say: Say) -> bool:
-    """Last night's folder, or a repro's, may have the same locks, and must not stand in for a part."""
-    if run.plan.id < plan.id:
-        say(f"{run.store.url} is left out: its run, {run.plan.id}, is older than the plan {plan.id}")
-    elif run.plan.choice.repeats != plan.choice.repeats:
-        say(f"{run.store.url} is left out: it is a repro, and no part of the plan {plan.id}")
+def merged_plan(inputs: ReportInputs) -> Plan:
+    """Returns a plan with the jobs of all inputs. It keeps their id if they are parts of one plan."""
+    plans = [run.plan for run in inputs.plans_and_runs]
+    rerun_disabled = {run.plan.rerun_disabled for run in inputs.runs}
+    if len(rerun_disabled) > 1:
+        raise ConfigError("only some of these runs used --rerun-disabled: report them separately")
+    if inputs.saved_plan or len({plan.id for plan in plans}) == 1:
+        run_id, started = plans[0].id, plans[0].started
     else:
-        return True
-    return False
-
-
-def _inputs(paths: Sequence[str], host: Host, tolerate: Say | None) -> tuple[list[_Source], list[Path]]:
-    """With a plan, a path with nothing in it is tolerated: its jobs will be reported as missing."""
-    stores: dict[str, Store] = {}
-    files: list[Path] = []
-    for text in paths:
-        path = Path(text)
-        if path.is_file() and path.suffix != ".zip" and path.name not in ("run.json", "plan.json"):
-            files.append(path)
-            continue
-        runs = {run.url: run for run in find_runs(text, host)}
-        loose, archives = (_outside(runs, path.rglob(pattern)) for pattern in ("*.xml", "*.zip"))
-        runs |= {run.url: run for archive in archives for run in find_runs(str(archive), host)}
-        if not (runs or loose):
-            problem = f"{text}: no run folder or JUnit file there"
-            if not tolerate:
-                raise ConfigError(problem)
-            tolerate(problem)
-        stores |= runs
-        files += loose
-    return list(map(_source, stores.values())), list({file.resolve(): file for file in files}.values())
-
-
-def _outside(runs: dict[str, Store], files: Iterable[Path]) -> list[Path]:
-    return sorted(f for f in files if f.is_file() and runs.keys().isdisjoint(map(os.path.abspath, f.parents)))
-
-
-def _merged_plan(runs: Sequence[_Source], planned: _Source | None) -> Plan:
-    plans = [source.plan for source in [*filter(None, [planned]), *runs]]
+        run_id, started = new_run()
     jobs = {job.id: job for plan in plans for job in plan.jobs}
-    if len({source.plan.rerun_disabled for source in runs}) > 1:
-        raise ConfigError("only some of these runs used --rerun-disabled: report them apart")
-    if planned or len({plan.id for plan in plans}) == 1:
-        run, started = plans[0].id, plans[0].started
-    else:
-        run, started = new_run()
+    matrices = {plan.matrix for plan in plans}
     return Plan(
-        id=run,
+        id=run_id,
         started=started,
         jobs=tuple(jobs.values()),
         choice=next((plan.choice for plan in plans if plan.choice.is_experiment), Choice()),
-        rerun_disabled=any(source.plan.rerun_disabled for source in runs),
+        rerun_disabled=any(rerun_disabled),
+        matrix=matrices.pop() if len(matrices) == 1 else "",
+        store=inputs.store,
     )
 
 
-def _gather(job: Planned, runs: Sequence[_Source], planned: _Source | None, folder: RunFolder) -> Planned:
-    """Join the job's files from every run that has them. An error that an earlier merge found stays."""
-    prefix, target = f"jobs/{job.id}", folder.job(job.id)
-    having = _distinct(job.id, [run for run in runs if run.store.exists(f"{prefix}/events.jsonl")])
-    locked = [
-        (s, lock)
-        for s in [*having, *(filter(None, [planned]) if planned else runs)]
-        if (lock := _lock(s, job.id))
-    ]
-    for source, lock in locked[:1]:
-        target.write_lock(lock)
-        planning.copy_blobs(lock, source.store, folder)
-    for source in having:
-        for signature, culprit in read_culprits(source.store, job.id).items():
-            save_culprit(folder.store, job.id, signature, culprit)
-        for key in source.store.keys(prefix):
-            name = key.removeprefix(f"{prefix}/")
-            if name in _JOINED:
-                target.path.mkdir(parents=True, exist_ok=True)
-                with (
-                    tempfile.TemporaryFile(dir=target.path) as copy,
-                    (target.path / name).open("ab") as joined,
-                ):
-                    source.store.read_into(key, copy)
-                    copy.seek(0)
-                    shutil.copyfileobj(copy, joined)
-            elif name.startswith(("crashes/", "artifacts/")):
-                source.store.download(key, target.path / name)
-    if len({lock.fingerprint() for _, lock in locked}) > 1:
-        places = ", ".join(source.store.url for source, _ in locked)
-        return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
-    own = [entry for source in having for entry in source.plan.jobs if entry.id == job.id]
-    return next((entry for entry in own if entry.error), Planned(job.id, job.axes)) if having else job
+def merge_into(folder: RunFolder, plan: Plan, inputs: ReportInputs) -> Plan:
+    """Copies the latest try of each job into the folder, and returns the plan with what merging found."""
+    if any(run.files.url == folder.url for run in inputs.plans_and_runs):
+        raise ConfigError(f"{folder.path} is one of the inputs: choose another --out")
+    folder.make_room()
+    folder.write_plan(plan)
+    jobs = [_merge_job(job, inputs, folder) for job in plan.jobs]
+    jobs += _import_junit(inputs.junit_files, folder, {job.id for job in jobs})
+    plan = replace(plan, jobs=tuple(jobs))
+    folder.write_plan(plan)
+    return plan
 
 
-def _distinct(job: str, sources: list[_Source]) -> list[_Source]:
-    """Two results of the same work are never merged: a failure and a pass would fold into `flaky`."""
-    kept: list[_Source] = []
-    for source in sources:
-        shard = source.plan.shard
-        rivals = [
-            k
-            for k in kept
-            if not (shard and k.plan.shard) or k.plan.shard.count != shard.count or k.plan.shard == shard
-        ]
-        key = f"jobs/{job}/events.jsonl"
+def events_of_earlier_tries(job: str, runs: Sequence[InputRun]) -> Iterator[Iterator[Event]]:
+    """Yields the job's events as they were before each part was run again, oldest first."""
+    having = _having_events(job, runs)
+    states = []
+    latest, replaced = _latest_tries(job, having)
+    while replaced:
+        again = [run for run in latest if any(_overlap(run, earlier) for earlier in replaced)]
+        having = [run for run in (*latest, *replaced) if run not in again]
+        latest, replaced = _latest_tries(job, having)
+        states.append(latest)
+    for state in reversed(states):
+        yield itertools.chain.from_iterable(run.files.events(job) for run in state)
+
+
+def _having_events(job: str, runs: Sequence[InputRun]) -> list[InputRun]:
+    return [run for run in runs if run.files.store.exists(job_key(job, "events.jsonl"))]
+
+
+def _latest_tries(job: str, runs: Sequence[InputRun]) -> tuple[list[InputRun], list[InputRun]]:
+    """Returns the runs whose results of the job count, and the earlier tries that these replace.
+
+    Two results of the same work are never joined, because a failure and a pass would become one flaky test.
+    Of two copies of one result, the first is used.
+    """
+    key = job_key(job, "events.jsonl")
+    latest: list[InputRun] = []
+    replaced: list[InputRun] = []
+    for run in sorted(runs, key=lambda run: run.plan.try_id, reverse=True):
+        rivals = [other for other in (*latest, *replaced) if _overlap(run, other)]
         if not rivals:
-            kept.append(source)
-        elif rivals[0].store.get(key) != source.store.get(key):
+            latest.append(run)
+        elif any(rival.files.store.get(key) == run.files.store.get(key) for rival in rivals):
+            continue
+        elif all(_is_earlier_try(run.plan, rival.plan) for rival in rivals):
+            replaced.append(run)
+        else:
             raise ConfigError(
-                f"{rivals[0].store.url} and {source.store.url} hold different results of {job}: give just one"
+                f"{rivals[0].files.url} and {run.files.url} hold different results of {job}: give just one"
             )
-    return kept
+    return sorted(latest, key=lambda run: run.plan.shard.index if run.plan.shard else 0), replaced
 
 
-def _lock(source: _Source, job: str) -> Lock | None:
-    data = source.store.get(f"jobs/{job}/lock.json")
-    return decode(data, Lock, f"{source.store.url}/jobs/{job}/lock.json") if data else None
+def _overlap(one: InputRun, other: InputRun) -> bool:
+    """Returns False only for two different shards of the same split."""
+    first, second = one.plan.shard, other.plan.shard
+    return not (first and second and first.count == second.count and first.index != second.index)
+
+
+def _is_earlier_try(plan: Plan, later: Plan) -> bool:
+    return plan.id == later.id and "" < plan.try_id < later.try_id
+
+
+def _merge_job(job: Planned, inputs: ReportInputs, folder: RunFolder) -> Planned:
+    """Joins the job's files from each run that has them. An error that an earlier merge found stays."""
+    parts, _ = _latest_tries(job.id, _having_events(job.id, inputs.runs))
+    others = [inputs.saved_plan] if inputs.saved_plan else inputs.runs
+    entries = {run: own for run in (*parts, *others) for own in run.plan.jobs if own.id == job.id}
+    if parts:
+        own = [entries.get(run, job) for run in parts]
+        job = next((entry for entry in own if entry.error or entry.misconfigured), own[0])
+        started = max(entry.started or run.plan.started for run, entry in zip(parts, own, strict=True))
+        job = replace(job, started=started)
+    try:
+        for run in parts:
+            _copy_results(job.id, run, folder)
+        job = _copy_lock(job, list(dict.fromkeys([*parts, *others])), folder)
+        return _copy_history(job, entries, folder)
+    except ConfigError as error:
+        return replace(job, error=str(error))
+
+
+def _copy_results(job: str, run: InputRun, folder: RunFolder) -> None:
+    target, shard = folder.job(job).path, run.plan.shard
+    target.mkdir(parents=True, exist_ok=True)
+    for key in run.files.store.keys(job_key(job)):
+        name = key.removeprefix(job_key(job))
+        kind, _, below = name.partition("/")
+        if name in _CONCATENATED:
+            with tempfile.TemporaryFile(dir=target) as copy, (target / name).open("ab") as joined:
+                run.files.store.read_into(key, copy)
+                copy.seek(0)
+                shutil.copyfileobj(copy, joined)
+        elif kind in ("crashes", "artifacts") and below:
+            subfolder = f"shard-{shard.index}of{shard.count}" if shard else "merged"
+            run.files.store.download(key, free_path(target / kind, below, subfolder))
+    for signature, culprit in run.files.culprits(job).items():
+        folder.save_culprit(job, signature, culprit)
+
+
+def _copy_lock(job: Planned, runs: Sequence[InputRun], folder: RunFolder) -> Planned:
+    """Copies the job's lock and blobs. Returns the job with an error if the runs tested different things."""
+    locks = {run: lock for run in runs if (lock := run.files.lock(job.id))}
+    if not locks:
+        return job
+    folder.job(job.id).write_lock(next(iter(locks.values())))
+    for run, lock in locks.items():
+        planning.copy_blobs(lock, run.files, folder)
+    if len({lock.fingerprint() for lock in locks.values()}) > 1:
+        places = ", ".join(run.files.url for run in locks)
+        return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
+    digests = sorted({lock.base_digest.rpartition("@")[2] for lock in locks.values()} - {""})
+    if len(digests) > 1:
+        note = f"its shards ran on different builds of the base image: {', '.join(digests)}"
+        return replace(job, notes=(note,))
+    return job
+
+
+def _copy_history(job: Planned, entries: dict[InputRun, Planned], folder: RunFolder) -> Planned:
+    """Copies the job's history. If the runs have different ones, it takes the one that expects most tests."""
+    histories = {run: history for run in entries if (history := run.files.history(job.id))}
+    if not histories:
+        return job
+    best = max(histories, key=lambda run: (entries[run].history == "store", histories[run].expected))
+    best.files.download(job.id, "history.json", folder.job(job.id).path / "history.json")
+    return replace(job, history=entries[best].history)
 
 
 def _import_junit(files: Sequence[Path], folder: RunFolder, taken: set[str]) -> list[Planned]:
+    """Makes a job of each JUnit file, named after the file."""
     jobs = []
     for file in files:
         stem = re.sub(r"[^A-Za-z0-9._-]+", "_", file.stem).strip(".-")[:80] or "junit"
-        name = next(n for n in (stem, *(f"{stem}-{i + 2}" for i in range(len(taken)))) if n not in taken)
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in taken)
         taken.add(name)
         with replacing(folder.job(name).events_file) as events:
             events.writelines(map(event_line, read_junit(file)))

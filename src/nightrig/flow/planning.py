@@ -1,26 +1,27 @@
-"""Resolve: a plan's jobs get their locks, and the run folder gets all that those locks need."""
+"""Resolves a plan's jobs, and saves in the run folder all that running and judging them will need."""
 
+import contextlib
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from nightrig import paths
 from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, NightrigError, SetupError
-from nightrig.flow.executor import effective_suite
+from nightrig.flow.judging import locked_baseline
 from nightrig.flow.publishing import HISTORY_NIGHTS
 from nightrig.flow.run_folder import RunFolder, new_run
-from nightrig.flow.stores import history_store
-from nightrig.judge.baselines.reading import parse_baseline
-from nightrig.judge.history import durations
-from nightrig.runtime import open_runtime
+from nightrig.flow.stored_run import StoredRun, job_key
+from nightrig.flow.stores import chosen_store, history_store, remember_store
+from nightrig.judge.history import durations, summarise
+from nightrig.runtime import AUTO, open_runtime
 from nightrig.store import Store
 from nightrig.store.records import read_history
 from nightrig.values.base import Say
-from nightrig.values.history import Record
 from nightrig.values.host import Host
 from nightrig.values.job import Job
 from nightrig.values.lock import Lock
@@ -28,87 +29,19 @@ from nightrig.values.plan import Choice, Plan, Planned
 
 
 def open_cache(host: Host, *stores: Store | None) -> Cache:
-    """The host's cache, which can also take blobs from these run folders and stores."""
+    """Returns the host's cache, which also looks for missing blobs in these run folders and stores."""
 
-    def elsewhere(sha256: str, destination: Path) -> bool:
+    def fetch_blob(sha256: str, destination: Path) -> bool:
         return any(store.download(f"blobs/{sha256}", destination) for store in stores if store)
 
-    return Cache(paths.cache_folder(), host, elsewhere)
+    return Cache(paths.cache_folder(), host, fetch_blob)
 
 
 def new_plan(project: Project, jobs: Sequence[Job], choice: Choice) -> Plan:
-    run, started = new_run()
+    run_id, started = new_run()
     planned = tuple(Planned(job.id, job.axes) for job in jobs)
-    return Plan(
-        id=run, started=started, jobs=planned, choice=choice, matrix=str(project.matrix_file.absolute())
-    )
-
-
-def lock_jobs(
-    plan: Plan,
-    jobs: Sequence[Job],
-    cache: Cache,
-    pin: Callable[[Lock], Lock],
-    say: Say,
-    refresh: bool = False,
-) -> tuple[Plan, list[Lock]]:
-    """A job that does not resolve stays in the plan with its error, and does not stop the others."""
-    from nightrig.resolve import resolve
-
-    resolved = resolve(jobs, cache, say, refresh=refresh)
-    locks, planned = [], {entry.id: entry for entry in plan.jobs}
-    for job in jobs:
-        try:
-            if isinstance(lock := resolved[job.id], NightrigError):
-                raise lock
-            if lock.baseline:
-                parse_baseline(cache.blob(lock.baseline).read_bytes(), effective_suite(lock).baseline)
-            locks.append(pin(replace(lock, notes=(*lock.notes, *job.notes))))
-            planned[job.id] = Planned(job.id, job.axes)
-        except SetupError as error:
-            planned[job.id] = Planned(job.id, job.axes, f"{error}\n{error.log[-20_000:]}", check=error.check)
-        except NightrigError as error:
-            planned[job.id] = Planned(job.id, job.axes, str(error), isinstance(error, ConfigError))
-    return replace(plan, jobs=tuple(planned.values())), locks
-
-
-def save_locks(
-    folder: RunFolder,
-    plan: Plan,
-    locks: Sequence[Lock],
-    cache: Cache,
-    records: Callable[[str], list[Record]],
-    *,
-    saved: bool,
-) -> None:
-    """`saved`: the plan may later be split with `--shard`, so every job needs its durations."""
-    for lock in locks:
-        for blob in lock.blobs:
-            if not folder.store.exists(f"blobs/{blob}"):
-                folder.store.upload(f"blobs/{blob}", cache.blob(blob))
-        # Machines that plan for themselves could see different histories, and so split differently.
-        if saved or (lock.suite.shards != 1 and not plan.shard):
-            folder.write_durations(lock.job, durations(records(lock.job)))
-        folder.job(lock.job).write_lock(lock)
-    folder.write_plan(plan)
-
-
-def adopt(source: Store, folder: RunFolder, plan: Plan) -> None:
-    """Copy a saved plan's locks into the folder where its jobs will run."""
-    for job in plan.jobs:
-        for name in ("durations.json", "lock.json"):
-            source.download(f"jobs/{job.id}/{name}", folder.job(job.id).path / name)
-        lock = folder.job(job.id).lock()
-        if lock is None and not job.error:
-            raise ConfigError(f"{source.url} has no lock for {job.id}: save the plan again with `plan --out`")
-        copy_blobs(lock, source, folder)
-    folder.write_plan(plan)
-
-
-def copy_blobs(lock: Lock | None, source: Store, folder: RunFolder) -> None:
-    for blob in lock.blobs if lock else ():
-        if not folder.store.exists(f"blobs/{blob}"):
-            source.download(f"blobs/{blob}", folder.path / "blobs" / blob)
+    matrix = str(project.matrix_file.absolute())
+    return Plan(id=run_id, started=started, jobs=planned, choice=choice, matrix=matrix)
 
 
 def resolve_plan(
@@ -120,22 +53,111 @@ def resolve_plan(
     refresh: bool,
     say: Say,
 ) -> tuple[Plan, dict[str, Lock]]:
+    """Resolves the jobs for the `plan` command. With `out`, it saves the plan there for `run --plan`."""
     host = project.host()
     cache = open_cache(host)
-    pin = open_runtime("auto", host, cache).pin if out else lambda lock: lock
+    pin = open_runtime(AUTO, host, cache).pin if out else lambda lock: lock
     plan, locks = lock_jobs(new_plan(project, jobs, choice), jobs, cache, pin, say, refresh)
     if out:
+        plan = replace(plan, store=chosen_store(host, store))
         folder, history = RunFolder(out), history_store(project, store)
         with folder.held():
             folder.make_room()
             folder.write_plan(plan)
-            save_locks(
-                folder,
-                plan,
-                locks,
-                cache,
-                lambda job: read_history(history, job, None, HISTORY_NIGHTS),
-                saved=True,
-            )
+            for lock in locks:
+                save_lock(folder, lock, cache)
+            saved = (save_history(folder, plan, job, history, with_durations=True) for job in plan.jobs)
+            plan = replace(plan, jobs=tuple(saved))
+            folder.write_plan(plan)
+        remember_store(plan.store)
         say(f"saved the plan {plan.id}; run it with: nightrig run --plan {shlex.quote(str(out))}")
     return plan, {lock.job: lock for lock in locks}
+
+
+def lock_jobs(
+    plan: Plan,
+    jobs: Sequence[Job],
+    cache: Cache,
+    pin: Callable[[Lock], Lock],
+    say: Say,
+    refresh: bool = False,
+) -> tuple[Plan, list[Lock]]:
+    """Resolves the jobs. One that fails stays in the plan with its error, and does not stop the others."""
+    from nightrig.resolve import resolve
+
+    resolved = resolve(jobs, cache, say, refresh=refresh)
+    locks, planned = [], {entry.id: entry for entry in plan.jobs}
+    for job in jobs:
+        lock, entry = resolved[job.id], Planned(job.id, job.axes)
+        try:
+            if isinstance(lock, NightrigError):
+                raise lock
+            locked_baseline(lock, cache)  # A mistake in the baseline is found now, not after the tests.
+            locks.append(pin(replace(lock, notes=(*lock.notes, *job.notes))))
+        except SetupError as error:
+            entry = replace(entry, error=f"{error}\n{error.log[-20_000:]}", check=error.check)
+        except NightrigError as error:
+            entry = replace(entry, error=str(error), misconfigured=isinstance(error, ConfigError))
+        planned[job.id] = entry
+    return replace(plan, jobs=tuple(planned.values())), locks
+
+
+def save_lock(folder: RunFolder, lock: Lock, cache: Cache) -> None:
+    """Writes a lock into the run folder, after the blobs that it names."""
+    for blob in lock.blobs:
+        if not folder.store.exists(f"blobs/{blob}"):
+            folder.store.upload(f"blobs/{blob}", cache.blob(blob))
+    folder.job(lock.job).write_lock(lock)
+
+
+def save_history(
+    folder: RunFolder, plan: Plan, job: Planned, store: Store, *, with_durations: bool = False
+) -> Planned:
+    """Saves what the judge needs of the job's earlier nights, and returns the job with where it came from.
+
+    What is saved stays, with one exception: a store's history replaces that of a host's cache.
+    `with_durations` also saves the seconds of each test, for a split into shards.
+    """
+    key = job_key(job.id, "history.json")
+    saved = folder.store.exists(key)
+    if (job.history and not plan.store) or (saved and job.history == "store"):
+        return job
+    lock = folder.lock(job.id)
+    if lock is None:
+        return job
+    records = read_history(store, job.id, plan.id, HISTORY_NIGHTS)
+    if with_durations:
+        folder.store.put(job_key(job.id, "durations.json"), msgspec.json.encode(durations(records)))
+    if records or not saved:
+        folder.store.put(key, msgspec.json.encode(summarise(records, lock)))
+    return replace(job, history="store" if plan.store else "local")
+
+
+def save_history_or_say(
+    folder: RunFolder, plan: Plan, job: Planned, store: Store, say: Say, *, with_durations: bool = False
+) -> Planned:
+    """Calls `save_history`. If that fails, the job is left with no history, so that it cannot pass."""
+    try:
+        return save_history(folder, plan, job, store, with_durations=with_durations)
+    except NightrigError as error:
+        say(f"{job.id}: its history could not be read: {error}")
+        (folder.job(job.id).path / "history.json").unlink(missing_ok=True)
+        return replace(job, history="store")
+
+
+def copy_plan(source: StoredRun, folder: RunFolder, plan: Plan) -> None:
+    """Copies a saved plan's locks, history and blobs into the folder where its jobs will run."""
+    for job in plan.jobs:
+        for name in ("durations.json", "history.json", "lock.json"):
+            source.download(job.id, name, folder.job(job.id).path / name)
+        with contextlib.suppress(ConfigError):  # A damaged lock becomes an error of that job alone.
+            if lock := folder.lock(job.id):
+                copy_blobs(lock, source, folder)
+        if not job.error and not folder.store.exists(job_key(job.id, "lock.json")):
+            raise ConfigError(f"{source.url} has no lock for {job.id}: save the plan again with `plan --out`")
+
+
+def copy_blobs(lock: Lock, source: StoredRun, folder: RunFolder) -> None:
+    for key in (f"blobs/{blob}" for blob in lock.blobs):
+        if not folder.store.exists(key):
+            source.store.download(key, folder.path / key)

@@ -1,183 +1,252 @@
-"""Judge and publish: each job as it ends, then the run's reports, with `run.json` last."""
+"""Writes a run's reports, and uploads the run and its history records. No stored result is overwritten.
+
+A run goes to `<run id>/` in the store. If other results of the same plan are there, this run is a further
+try, and goes to `<run id>-try2/`, `<run id>-try3/` and so on. Parts and history records are named alike.
+"""
 
 import contextlib
-import datetime
 import itertools
 import shlex
+import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
 
 from nightrig.cache import Cache
 from nightrig.concurrency import unless_cancelled
 from nightrig.config.project import Project
-from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
-from nightrig.flow.culprits import with_culprits
-from nightrig.flow.executor import effective_suite
-from nightrig.flow.run_folder import REPORTS, RunFolder
-from nightrig.flow.stores import history_store
-from nightrig.judge import exit_code, judge_job, judge_run
-from nightrig.judge.baselines.reading import parse_baseline
+from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError, NightrigError
+from nightrig.flow.run_folder import RunFolder
+from nightrig.flow.stored_run import StoredRun, job_key
+from nightrig.judge import exit_code, judge_run
 from nightrig.judge.history import record_of
-from nightrig.judge.triage import load_rules
-from nightrig.report import write_job_junit, write_reports
-from nightrig.store.records import read_history, write_history
-from nightrig.values.baseline import Baseline
-from nightrig.values.events import Begin, Check, Event, Exit, Infrastructure
+from nightrig.report import REPORT_FILES, write_job_junit, write_reports
+from nightrig.store import Store
+from nightrig.values.base import decode, encode
 from nightrig.values.history import Record
 from nightrig.values.lock import Lock
-from nightrig.values.plan import Plan, Planned
+from nightrig.values.plan import Plan
 from nightrig.values.result import JobResult, RunResult
-
-T = TypeVar("T")
 
 HISTORY_NIGHTS = 14
 
 
 class Publisher:
-    """A failure of the store never stops the run: it is kept for `finish` to try again and report."""
+    """Uploads each job as it ends, and the reports last. A failure of the store never stops the run."""
 
-    def __init__(self, project: Project, folder: RunFolder, plan: Plan, cache: Cache) -> None:
-        host = project.host()
-        self.folder = folder
-        self.plan = plan
-        self.history = history_store(project, plan.store)
-        self.today = datetime.datetime.fromisoformat(plan.started).date()
+    def __init__(
+        self, project: Project, folder: RunFolder, plan: Plan, cache: Cache, store: Store | None, upload: bool
+    ) -> None:
+        """`store` receives the history records and, with `upload`, the run's files too."""
+        self._folder = folder
+        self._plan = plan
         self._cache = cache
-        self._rules = load_rules(project.root)
-        self._keep_wheels = host.keep_wheels
-        place = f"{plan.id}/parts/{plan.part}" if plan.part else plan.id
-        self._target = self.history.at(place) if plan.store or host.store else None
-        self._records: dict[str, list[Record]] = {}
+        self._store = store
+        self._upload_to = store if upload else None
+        self._keep_wheels = project.host().keep_wheels
+        self._place: Store | None = None
         self._uploaded: set[str] = set()
-        self._blind = False
-        self._error = ""
-        self._once = threading.Lock()
-
-    def check(self) -> None:
-        if self._target:
-            self.history.check()
-
-    def baseline(self, lock: Lock | None) -> Baseline | None:
-        if not (lock and lock.baseline):
-            return None
-        return parse_baseline(self._cache.blob(lock.baseline).read_bytes(), effective_suite(lock).baseline)
-
-    def records(self, job: str) -> list[Record]:
-        """The job's earlier nights."""
-        if job not in self._records:
-            found = self._guarded(lambda: read_history(self.history, job, self.plan.id, HISTORY_NIGHTS))
-            self._blind |= found is None
-            self._records[job] = found or []
-        return self._records[job]
-
-    def judge(self, job: Planned, trouble: str = "", with_history: bool = True) -> JobResult:
-        """`trouble` is an infrastructure error that is not among the job's events."""
-        folder = self.folder.job(job.id)
-        lock, extra = folder.lock(), list[Event]()
-        if job.check:
-            message, _, log = job.error.partition("\n")
-            extra = [Begin(attempt="resolve"), Check(job.check, message, log), Exit()]
-        elif trouble := job.error or trouble:
-            extra = [Begin(attempt="orchestrator"), Infrastructure(trouble), Exit()]
-        return judge_job(
-            job.id,
-            job.axes,
-            lock,
-            itertools.chain(folder.events(), extra),
-            rules=self._rules,
-            today=self.today,
-            baseline=self.baseline(lock),
-            history=self.records(job.id) if lock and with_history else (),
-            part=self.plan.shard,
-            rerun_disabled=self.plan.rerun_disabled,
-        )
+        self._refused: dict[str, str] = {}
+        """The files that a working store did not take, each with the error."""
+        self._shared_files = threading.Lock()
 
     def job_ended(self, result: JobResult, upload: bool = True) -> None:
-        write_job_junit(result, self.folder.job(result.id).path / "junit.xml")
-        self._records.pop(result.id, None)
+        """Writes the job's JUnit file and uploads its folder. `finish` tries again if the upload fails."""
+        try:
+            write_job_junit(result, self._folder.job(result.id).path / "junit.xml")
+        except OSError as error:
+            self._refused[job_key(result.id, "junit.xml")] = str(error)
         if upload:
-            self._guarded(lambda: self._upload_job(result))
+            with contextlib.suppress(NightrigError, OSError):
+                self._upload_job(result.id)
 
-    def finish(self, jobs: Sequence[JobResult], cancel: threading.Event) -> tuple[RunResult, ExitCode]:
-        """Write the reports and upload what is left. A cancel leaves no time for the upload."""
+    def finish(
+        self,
+        jobs: Sequence[JobResult],
+        cancel: threading.Event,
+        earlier_tries: Iterable[JobResult] = (),
+    ) -> tuple[RunResult, ExitCode]:
+        """Writes the reports, uploads what is left, and adds the jobs to history.
 
-        def reported(location: str, *notes: str) -> RunResult:
-            run = judge_run(
-                self.plan.id,
-                [with_culprits(job, self.folder.store) for job in jobs],
-                started=self.plan.started,
-                cancelled=cancel.is_set(),
-                location=location,
-                notes=notes,
-            )
-            write_reports(run, self.folder.path)
-            return run
-
-        if self._blind:
-            self._error = f"history could not be read, so this run was judged without it: {self._error}"
-        elif not cancel.is_set():
-            run = reported(self._target.url if self._target else "")
-            self._error = ""
-            with contextlib.suppress(Cancelled):
-                unless_cancelled(lambda: self._guarded(lambda: self._upload_rest(jobs)), cancel, grace=0)
-        if cancel.is_set():
-            run = reported("", f"to go on: {self._command('run --resume')}")
-        elif self._error:
-            again = self._command("run --resume" if self.plan.part else "report")
-            run = reported("", f"{self._error}. The run is whole on disk; finish the upload with: {again}")
-        return run, self._exit_code(run)
-
-    def _exit_code(self, run: RunResult) -> ExitCode:
+        The reports are written first, so that they exist whatever the store does. A cancel stops the upload.
+        """
+        jobs = [self._with_culprits(job) for job in jobs]
+        run = self._write_reports(jobs, cancel)
+        try:
+            if not cancel.is_set():
+                run = unless_cancelled(lambda: self._publish(run, earlier_tries), cancel, grace=0)
+        except Cancelled:
+            run = self._write_reports(jobs, cancel)
+        except (NightrigError, OSError) as error:
+            run = self._write_reports(jobs, cancel, str(error))
         code = exit_code(run)
-        if code == ExitCode.INFRASTRUCTURE and any(job.misconfigured for job in self.plan.jobs):
-            return ExitCode.USAGE
-        return ExitCode.INFRASTRUCTURE if self._error and code == ExitCode.PASS else code
+        if code == ExitCode.INFRASTRUCTURE and any(job.misconfigured for job in self._folder.plan().jobs):
+            code = ExitCode.USAGE
+        return run, code
+
+    def _publish(self, run: RunResult, earlier_tries: Iterable[JobResult]) -> RunResult:
+        for job in run.jobs:
+            self._upload_job(job.id)
+        for job in itertools.chain(earlier_tries, run.jobs):
+            self._add_to_history(job)
+        error = ""
+        if self._refused:
+            key, why = next(iter(self._refused.items()))
+            error = f"{len(self._refused)} of the run's files could not be stored, such as {key}: {why}"
+        if error or (self._place and self._place.url != run.location):
+            run = self._write_reports(run.jobs, threading.Event(), error, uploaded=True)
+        for name in ("plan.json", *REPORT_FILES):
+            if self._place:
+                self._place.upload(name, self._folder.path / name)
+        return run
+
+    def _write_reports(
+        self, jobs: Sequence[JobResult], cancel: threading.Event, error: str = "", uploaded: bool = False
+    ) -> RunResult:
+        notes = []
+        if cancel.is_set():
+            notes.append(f"to go on: {self._command('run --resume')}")
+        elif error:
+            again = self._command("run --resume" if self._plan.part else "report")
+            notes.append(f"{error}. The run is whole on disk; finish the upload with: {again}")
+        location = self._place.url if self._place and (uploaded or not notes) else ""
+        run = judge_run(
+            self._plan.id,
+            jobs,
+            started=self._plan.started,
+            cancelled=cancel.is_set(),
+            location=location,
+            notes=notes,
+        )
+        if error:
+            run = replace(run, store_failed=True, verdict="error" if run.verdict == "pass" else run.verdict)
+        write_reports(run, self._folder.path)
+        return run
 
     def _command(self, verb: str) -> str:
-        store = f" --store {shlex.quote(self.history.url)}" if self._target else ""
-        return f"nightrig {verb} {shlex.quote(str(self.folder.path))}{store}"
+        store = f" --store {shlex.quote(self._upload_to.url)}" if self._upload_to else ""
+        return f"nightrig {verb} {shlex.quote(str(self._folder.path))}{store}"
 
-    def _guarded(self, action: Callable[[], T]) -> T | None:
-        """After one failure the store is left alone until the end, so that each job does not wait for it."""
+    def _with_culprits(self, job: JobResult) -> JobResult:
         try:
-            return None if self._error else action()
-        except InfrastructureError as error:
-            self._error = str(error)
+            culprits = self._folder.culprits(job.id)
+        except NightrigError as error:
+            return replace(job, notes=(*job.notes, str(error)))
+        groups = tuple(replace(group, culprit=culprits.get(group.signature, "")) for group in job.groups)
+        return replace(job, groups=groups)
+
+    def _lock(self, job: str) -> Lock | None:
+        """Returns None for a damaged lock too. The job's result already says that it is damaged."""
+        try:
+            return self._folder.lock(job)
+        except ConfigError:
             return None
 
-    def _upload(self, keys: Iterable[str]) -> None:
+    def _upload_job(self, job: str) -> None:
+        if not self._upload_to:
+            return
+        lock = self._lock(job)
+        with self._shared_files:
+            place = self._place = self._place or self._claim_place(self._upload_to)
+            if lock:
+                self._upload(place, (f"blobs/{blob}" for blob in lock.blobs))
+                if self._keep_wheels:
+                    self._upload_wheels(self._upload_to, lock)
+        unmasked = job_key(job, "attempts/")
+        keys = self._folder.store.keys(job_key(job))
+        self._upload(place, (key for key in keys if not key.startswith(unmasked)))
+
+    def _upload(self, place: Store, keys: Iterable[str]) -> None:
+        """Uploads each file once. It goes on after a file that is refused, but not if the store is down."""
         for key in keys:
-            if self._target and key not in self._uploaded and "attempts" not in key.split("/")[2:3]:
-                self._target.upload(key, self.folder.path / key)
-                self._uploaded.add(key)
+            try:
+                if key not in self._uploaded and self._folder.store.exists(key):
+                    place.upload(key, self._folder.path / key)
+                    self._uploaded.add(key)
+                    self._refused.pop(key, None)
+            except (NightrigError, OSError) as error:
+                place.check()
+                self._refused[key] = str(error)
 
-    def _upload_job(self, result: JobResult) -> None:
-        lock = self.folder.job(result.id).lock()
-        with self._once:
-            blobs = (f"blobs/{blob}" for blob in (lock.blobs if lock else ()))
-            self._upload(filter(self.folder.store.exists, ["plan.json", *blobs]))
-            if lock and self._keep_wheels and self._target:
-                self._upload_wheels(lock)
-        self._upload(self.folder.store.keys(f"jobs/{result.id}"))
-
-    def _upload_wheels(self, lock: Lock) -> None:
-        """Those that an index will not keep."""
+    def _upload_wheels(self, store: Store, lock: Lock) -> None:
+        """Uploads the wheels that no index will keep: nightlies, and those that nightrig built."""
         for wheel in lock.wheels:
             key = f"blobs/{wheel.sha256}"
             nightly = ".dev" in (lock.torch if wheel.layer == "torch" else wheel.version)
-            if (wheel.built or nightly) and not self.history.exists(key):
+            if (wheel.built or nightly) and not store.exists(key):
                 try:
                     path = self._cache.wheel(wheel)
                 except NightrigError:
-                    continue  # A merging host has no wheel that a job's own host built; that host kept it.
-                self.history.upload(key, path)
+                    continue  # The host that merges lacks a wheel that a job's host built and uploaded.
+                store.upload(key, path)
 
-    def _upload_rest(self, jobs: Sequence[JobResult]) -> None:
-        plan = self.plan
-        for result in jobs:
-            self._upload_job(result)
-            lock = self.folder.job(result.id).lock()
-            if lock and not (plan.part or plan.rerun_disabled or plan.choice.is_experiment):
-                write_history(self.history, record_of(plan.id, result, lock))
-        self._upload(REPORTS)
+    def _claim_place(self, store: Store) -> Store:
+        """Returns the first place in the store that is free, or that holds an earlier state of this run."""
+        plan = self._plan
+        names = _tries(f"{plan.id}/parts/{plan.part}" if plan.part else plan.id)
+        while True:
+            place = store.at(next(names))
+            place.create("plan.json", encode(plan))
+            if self._continues(StoredRun(place)):
+                return place
+
+    def _continues(self, stored: StoredRun) -> bool:
+        """Returns whether this run has every result of the stored one, as after a resume or a late shard."""
+        if not stored.store.exists("plan.json"):
+            raise InfrastructureError(f"the store lost {stored.url}/plan.json just after it was written")
+        try:
+            before = stored.plan()
+        except ConfigError:
+            return False
+        if before.try_id and self._plan.try_id and before.try_id != self._plan.try_id:
+            return False
+        own_jobs = {job.id for job in self._plan.jobs}
+        return all(
+            job.id in own_jobs and _starts_with(self._folder, stored, job_key(job.id, "events.jsonl"))
+            for job in before.jobs
+        )
+
+    def _add_to_history(self, job: JobResult) -> None:
+        """Stores the job's record as a further try of the plan, unless a stored try has the same results."""
+        plan, lock = self._plan, self._lock(job.id)
+        if not (self._store and lock) or plan.part or plan.rerun_disabled or plan.choice.is_experiment:
+            return
+        for name in _tries(plan.id):
+            key, record = f"history/{job.id}/{name}.json", record_of(name, job, lock)
+            if self._store.create(key, msgspec.json.encode(record)):
+                return
+            try:
+                stored = decode(self._store.get(key) or b"", Record, key)
+            except ConfigError:
+                continue
+            if not stored.complete and _includes(record, stored):
+                self._store.put(key, msgspec.json.encode(record))
+                return
+            if _includes(stored, record) and (stored.verdict == record.verdict or not record.complete):
+                return
+
+
+def _tries(name: str) -> Iterator[str]:
+    """Yields `name`, `name-try2`, `name-try3` and so on."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-try{number}"
+
+
+def _includes(record: Record, other: Record) -> bool:
+    """Returns whether `record` has each result of `other`, with the same outcome and duration."""
+    return all(
+        tests.items() <= record.tests.get(outcome, {}).items() for outcome, tests in other.tests.items()
+    )
+
+
+def _starts_with(run: StoredRun, other: StoredRun, key: str) -> bool:
+    """Returns whether a file of `run` starts with the same file of `other`. A missing file is empty."""
+    with tempfile.TemporaryFile() as whole, tempfile.TemporaryFile() as start:
+        run.store.read_into(key, whole)
+        other.store.read_into(key, start)
+        whole.seek(0)
+        start.seek(0)
+        return all(whole.read(len(line)) == line for line in start)

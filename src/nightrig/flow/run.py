@@ -1,182 +1,228 @@
-"""The main job, from its first stage to its last."""
+"""The `run` command, from its first stage to its last."""
 
 import contextlib
 import os
 import shlex
+import threading
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from nightrig.concurrency import GRACE, in_parallel, on_signals, unless_cancelled
+from nightrig.concurrency import in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_runner import JobRunner
-from nightrig.flow.masking import Mask
+from nightrig.flow.judging import FolderJudge, explain, locked_baseline
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
-from nightrig.flow.stores import history_store
+from nightrig.flow.stores import history_store, remember_store
 from nightrig.judge.baselines.reading import skips_for
 from nightrig.judge.control import candidates
-from nightrig.report.progress import display
-from nightrig.runtime import open_runtime, secret_values
+from nightrig.masking import Mask
+from nightrig.prepare.variables import secret_values
+from nightrig.report.progress import Progress, display
+from nightrig.runtime import open_runtime
 from nightrig.values.attempt import Skips
+from nightrig.values.lock import Lock
 from nightrig.values.plan import Planned
 from nightrig.values.result import JobResult, RunResult
 
 CONTROLS_PER_GROUP = 3
+"""How many new failures of each group are run again on the CPU."""
 
 
 def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
-    opening = open_request(request)
-    project, plan, host = opening.project, opening.plan, opening.project.host()
-    folder = RunFolder(opening.folder, Mask(secret_values(host)))
-    cache = planning.open_cache(host, folder.store, history_store(project, plan.store))
-    publisher = Publisher(project, folder, plan, cache)
-    runtime = open_runtime(plan.runtime, host, cache)
-    with on_signals() as cancel, display([job.id for job in plan.jobs]) as progress:
-        executor = Executor(project, cache, runtime, progress, cancel, request.device_ids)
-        work = _Work(request, opening, executor, publisher)
-        unless_cancelled(work.check_host, cancel, grace=0)
-        with folder.held():
-            work.open_folder()
+    """Runs the requested jobs. After a cancel it still reports what has finished."""
+    setup = open_request(request)
+    with on_signals() as cancel, display([job.id for job in setup.plan.jobs]) as progress:
+        current = Run(request, setup, progress, cancel)
+        unless_cancelled(current.check_host, cancel, grace=0)
+        with current.folder.held():
+            current.open_folder()
             with contextlib.suppress(Cancelled):
-                unless_cancelled(work.resolve, cancel, grace=0)
-                unless_cancelled(work.run_jobs, cancel, GRACE)
-                if request.bisect_seconds and not cancel.is_set():
-                    unless_cancelled(work.bisect, cancel, GRACE)
-            try:
-                result, code = publisher.finish(work.results(), cancel)
-            except OSError as error:
-                raise InfrastructureError(_mendable(error, folder)) from None
-    return result, folder.path, code
+                unless_cancelled(current.resolve_jobs, cancel, grace=0)
+                unless_cancelled(current.read_history, cancel, grace=0)
+                unless_cancelled(current.run_jobs, cancel)
+                unless_cancelled(current.bisect_new_failures, cancel)
+            result, code = current.report_and_publish()
+    return result, current.folder.path, code
 
 
-def _mendable(error: Exception, folder: RunFolder) -> str:
-    """For a full disk and the like, which lose no finished result."""
-    return f"{error}; once that is mended: nightrig run --resume {shlex.quote(str(folder.path))}"
+class Run:
+    """Holds the state that the stages of one run share. Each public method is a stage."""
 
-
-class _Work:
     def __init__(
-        self, request: RunRequest, opening: RunSetup, executor: Executor, publisher: Publisher
+        self, request: RunRequest, setup: RunSetup, progress: Progress, cancel: threading.Event
     ) -> None:
+        project, plan, host = setup.project, setup.plan, setup.project.host()
+        self.folder = RunFolder(setup.folder, Mask(secret_values(host)))
         self._request = request
-        self._opening = opening
-        self._executor = executor
-        self._publisher = publisher
-        self._folder = publisher.folder
+        self._setup = setup
+        self._plan = plan
+        self._progress = progress
+        self._cancel = cancel
+        self._store = history_store(project, plan.store)
+        self._cache = cache = planning.open_cache(host, self.folder.store, self._store)
+        self._runtime = open_runtime(plan.runtime, host, cache)
+        self._executor = Executor(project, cache, self._runtime, progress, cancel, request.device_ids)
+        self._judge = FolderJudge(project, self.folder, plan, cache)
+        self._publisher = Publisher(project, self.folder, plan, cache, self._store, upload=bool(plan.store))
         self._results: dict[str, JobResult] = {}
+        self._misconfigured: set[str] = set()
 
     def check_host(self) -> None:
-        """Fail in seconds, before any download, if the store does not work or no job's device is here."""
-        self._executor.runtime.sweep()
+        """Fails in seconds, before any download, if no job's device is here or the store does not work."""
+        self._runtime.sweep()
         errors = []
-        for job in self._opening.jobs:
+        for job in self._setup.unresolved:
             try:
                 self._executor.require(job.settings)
                 break
             except InfrastructureError as error:
                 errors.append(error)
-        if errors and len(errors) == len(self._opening.plan.jobs):
+        if errors and len(errors) == len(self._plan.jobs):
             raise errors[0]
-        self._publisher.check()
+        if self._plan.store:
+            self._store.check()
+            remember_store(self._plan.store)
 
     def open_folder(self) -> None:
-        if self._opening.in_place:
-            self._folder.withdraw_reports()
+        """Writes the plan before any job starts, so that a job that never reports is an error."""
+        if self._setup.in_place:
+            self.folder.withdraw_reports()
         else:
-            self._folder.make_room()
-            if self._opening.source:
-                planning.adopt(self._opening.source, self._folder, self._opening.plan)
-        self._folder.write_plan(self._opening.plan)
-        for line in (
-            f"run {self._opening.plan.id} in {os.path.relpath(self._folder.path)}",
-            *self._opening.notes,
-            *self._executor.runtime.notes,
-        ):
-            self._executor.progress.say(line)
+            self.folder.make_room()
+        if self._setup.saved_plan:
+            planning.copy_plan(self._setup.saved_plan, self.folder, self._plan)
+        self.folder.write_plan(self._plan)
+        where = f"run {self._plan.id} in {os.path.relpath(self.folder.path)}"
+        for line in (where, *self._setup.notes, *self._runtime.notes):
+            self._progress.say(line)
 
-    def resolve(self) -> None:
-        executor, publisher = self._executor, self._publisher
-        if self._opening.jobs:
-            publisher.plan, locks = planning.lock_jobs(
-                publisher.plan,
-                self._opening.jobs,
-                executor.cache,
-                executor.runtime.pin,
-                executor.progress.say,
-                self._request.refresh,
-            )
-            planning.save_locks(
-                self._folder, publisher.plan, locks, executor.cache, publisher.records, saved=False
-            )
+    def resolve_jobs(self) -> None:
+        """Gives a lock to each job that has none."""
+        if not self._setup.unresolved:
+            return
+        self._plan, locks = planning.lock_jobs(
+            self._plan,
+            self._setup.unresolved,
+            self._cache,
+            self._runtime.pin,
+            self._progress.say,
+            self._request.refresh,
+        )
+        self.folder.write_plan(self._plan)
+        for lock in locks:
+            planning.save_lock(self.folder, lock, self._cache)
+
+    def read_history(self) -> None:
+        """Saves each job's history in the run folder, one job at a time to keep the memory small."""
+        # Machines that plan for themselves may see different histories, and must still split alike.
+        split = {job.id for job in self._setup.unresolved if job.suite.shards != 1 and not self._plan.shard}
+        jobs = tuple(self._save_history(job, with_durations=job.id in split) for job in self._plan.jobs)
+        self._plan = replace(self._plan, jobs=jobs)
+        self.folder.write_plan(self._plan)
 
     def run_jobs(self) -> None:
-        jobs = self._publisher.plan.jobs
-        in_parallel(self._run_job, jobs, self._request.parallel or self._parallel(jobs))
+        """Runs, judges and uploads each job, as many at once as keep every chip busy."""
+        in_parallel(self._run_job, self._plan.jobs, self._request.parallel or self._jobs_at_once())
 
-    def bisect(self) -> None:
-        """After all jobs, so that it delays no test."""
-        from nightrig.repro.unattended import bisect_new
+    def bisect_new_failures(self) -> None:
+        """Looks for the culprits of new failures. It runs after all jobs, so that it delays no test."""
+        seconds, device_ids = self._request.bisect_seconds, self._request.device_ids
+        if seconds and not self._cancel.is_set():
+            from nightrig.repro.unattended import bisect_new
 
-        request, jobs = self._request, list(self._results.values())
-        plan = self._publisher.plan
-        bisect_new(self._executor, self._folder, plan, jobs, request.bisect_seconds, request.device_ids)
+            jobs = list(self._results.values())
+            bisect_new(self._executor, self.folder, self._plan, jobs, seconds, device_ids)
 
-    def results(self) -> list[JobResult]:
-        """Of every planned job. One that a cancel caught is judged by what it had written."""
-        for job in self._publisher.plan.jobs:
-            if job.id not in self._results:
-                self._folder.job(job.id).recover(patience=0)
-                self._results[job.id] = self._publisher.judge(job, "cancelled", with_history=False)
-                self._publisher.job_ended(self._results[job.id], upload=False)
-        return [self._results[job.id] for job in self._publisher.plan.jobs]
+    def report_and_publish(self) -> tuple[RunResult, ExitCode]:
+        """Reports every planned job. One that a cancel stopped is judged by what it had written."""
+        try:
+            results = [self._results.get(job.id) or self._cancelled(job) for job in self._plan.jobs]
+            jobs = (
+                job if job.error else replace(job, misconfigured=job.id in self._misconfigured)
+                for job in self._plan.jobs
+            )
+            self.folder.write_plan(replace(self._plan, jobs=tuple(jobs)))
+            return self._publisher.finish(results, self._cancel)
+        except OSError as error:
+            raise InfrastructureError(self._with_resume_command(error)) from None
 
-    def _parallel(self, jobs: tuple[Planned, ...]) -> int:
-        """Enough jobs to keep every chip busy."""
-        if self._executor.runtime.schedules:
-            return len(jobs)
-        locks = {job.axes["device"]: lock for job in jobs if (lock := self._folder.job(job.id).lock())}
-        return max(1, sum(self._executor.chips(lock.settings) for lock in locks.values()))
+    def _jobs_at_once(self) -> int:
+        if self._runtime.schedules:
+            return len(self._plan.jobs)
+        chips: dict[str, int] = {}
+        for job in self._plan.jobs:
+            with contextlib.suppress(NightrigError):  # The job itself reports this error when it runs.
+                if job.axes["device"] not in chips and (lock := self.folder.lock(job.id)):
+                    chips[job.axes["device"]] = self._executor.chips(lock.settings)
+        return max(1, sum(chips.values()))
 
     def _run_job(self, job: Planned) -> None:
-        cancel = self._executor.cancel
-        if cancel.is_set():
+        """Runs one job. Whatever goes wrong becomes that job's error, and costs no other job anything."""
+        if self._cancel.is_set():
             return
         try:
-            result = self._run_and_judge(job)
-            self._results[job.id] = result
-            self._executor.progress.finish(result, self._folder.job(job.id).log_file)
-            self._publisher.job_ended(result, upload=not cancel.is_set())
+            lock = self.folder.lock(job.id)
+            result = self._test_and_judge(job, lock) if lock else self._judge.judge(job)
         except Cancelled:
             return
-        except (OSError, NightrigError) as error:
-            self._results[job.id] = self._publisher.judge(job, _mendable(error, self._folder))
+        except Exception as error:
+            result = self._judge.judge(job, self._executor.mask.text(self._with_resume_command(error)))
+        self._results[job.id] = result
+        self._progress.finish(result, self.folder.job(job.id).log_file)
+        self._publisher.job_ended(result, upload=not self._cancel.is_set())
 
-    def _run_and_judge(self, job: Planned) -> JobResult:
-        publisher, plan, folder = self._publisher, self._publisher.plan, self._folder.job(job.id)
-        lock = folder.lock()
-        if lock is None:
-            return publisher.judge(job)
-        records = publisher.records(job.id)
-        tables = records[-1].tables if records else ()
+    def _test_and_judge(self, job: Planned, lock: Lock) -> JobResult:
+        """Runs the job's remaining tests, and then runs some of its new failures on the CPU."""
+        history = self.folder.history(job.id)
         runner = JobRunner(
-            self._executor, lock, folder, plan.id, machine_shard=plan.shard, previous_tables=tables
+            self._executor,
+            lock,
+            self.folder.job(job.id),
+            self._plan.id,
+            machine_shard=self._plan.shard,
+            previous_tables=history.previous.tables if history and history.previous else (),
         )
+        del history  # It can be large, and the tests may run for hours.
         rejoined = runner.recover()
-        if (runner.unfinished_shards() or rejoined) and runner.prepare():
-            baseline = publisher.baseline(lock)
-            skips = skips_for(baseline, lock.settings, publisher.today) if baseline else Skips()
-            runner.run_suite(replace(skips, inverted=plan.rerun_disabled), self._folder.durations(job.id))
-        result = publisher.judge(job)
-        tests = candidates(result, lock, CONTROLS_PER_GROUP)
-        if (
-            not (runner.prepared and self._request.control_seconds and tests)
-            or self._executor.cancel.is_set()
-        ):
-            return result
-        self._executor.step(job.id, f"rerunning {len(tests)} of the new failures on the CPU")
-        runner.run_control(tests, self._request.control_seconds)
-        return publisher.judge(job)
+        # A rejoined job is prepared even with no tests left, because its CPU control has not run.
+        if rejoined or runner.unfinished_shards():
+            skips = self._skips(job, lock)
+            if runner.prepare():
+                runner.run_suite(skips, self.folder.durations(job.id))
+        if runner.misconfigured:
+            self._misconfigured.add(job.id)
+        if not self._cancel.is_set():
+            self._save_history(job)  # It reads the store only if that failed before the run.
+        result = self._judge.judge(job)
+        tests, seconds = candidates(result, lock, CONTROLS_PER_GROUP), self._request.control_seconds
+        if runner.prepared and tests and seconds and not self._cancel.is_set():
+            self._executor.step(job.id, f"rerunning {len(tests)} of the new failures on the CPU")
+            runner.run_control(tests, seconds)
+            result = self._judge.judge(job)
+        return result
+
+    def _skips(self, job: Planned, lock: Lock) -> Skips:
+        baseline = locked_baseline(lock, self._cache)
+        skips = skips_for(baseline, lock.settings, self._plan.day_of(job)) if baseline else Skips()
+        return replace(skips, inverted=self._plan.rerun_disabled)
+
+    def _save_history(self, job: Planned, with_durations: bool = False) -> Planned:
+        return planning.save_history_or_say(
+            self.folder, self._plan, job, self._store, self._progress.say, with_durations=with_durations
+        )
+
+    def _cancelled(self, job: Planned) -> JobResult:
+        self.folder.job(job.id).recover(patience=0)
+        result = self._judge.judge(job, "cancelled")
+        self._publisher.job_ended(result, upload=False)
+        return result
+
+    def _with_resume_command(self, error: Exception) -> str:
+        """Explains an error such as a full disk, which loses no finished result."""
+        command = f"nightrig run --resume {shlex.quote(str(self.folder.path))}"
+        return f"{explain(error)}; once that is fixed: {command}"

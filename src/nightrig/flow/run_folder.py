@@ -1,26 +1,24 @@
 """A run's folder on this host. A saved plan is the same folder before any job has run."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
-
+from nightrig.concurrency import try_lock
 from nightrig.errors import ConfigError
 from nightrig.flow.job_folder import JobFolder
-from nightrig.flow.masking import Mask
 from nightrig.flow.stored_run import StoredRun
+from nightrig.masking import Mask
+from nightrig.report import REPORT_FILES
 from nightrig.store import Store
 from nightrig.store.folder import FolderStore
 from nightrig.values.base import encode, write_atomically
 from nightrig.values.plan import Plan
 
-REPORTS = ("junit.xml", "summary.md", "report.html", "run.json")
-_ENTRIES = (*REPORTS, "jobs", "blobs", "plan.json")
+_ENTRIES = (*REPORT_FILES, "jobs", "blobs", "plan.json")
 
 
 def new_run() -> tuple[str, str]:
@@ -47,24 +45,31 @@ class RunFolder(StoredRun):
     def write_plan(self, plan: Plan) -> None:
         write_atomically(self.path / "plan.json", encode(plan))
 
-    def write_durations(self, job: str, durations: dict[str, float]) -> None:
-        self.store.put(f"jobs/{job}/durations.json", msgspec.json.encode(durations))
-
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """One process at a time. The lock ends with the process, however it dies."""
+        """Creates the folder and keeps other processes out of it, until this one ends in any way."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file: name a folder for the results")
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"another nightrig is using {self.path}: choose another folder") from None
+        with try_lock(self.path) as descriptor:
+            if descriptor is None:
+                raise ConfigError(f"another nightrig is using {self.path}: choose another folder")
+            if link := next(self._links(), None):
+                raise ConfigError(
+                    f"{link} is a link, and nightrig follows no link in a run's folder: "
+                    "remove it, or choose another folder with --out"
+                )
             yield
-        finally:
-            os.close(descriptor)
+
+    def _links(self) -> Iterator[Path]:
+        """Yields the links among the run's own files. A job's unsealed output may have links of its own."""
+        entries = [self.path / name for name in (*_ENTRIES, "bisections")]
+        yield from filter(Path.is_symlink, [*entries, self.path / "earlier"])
+        for entry in entries:
+            for top, folders, files in os.walk(entry):
+                yield from filter(Path.is_symlink, (Path(top, name) for name in (*folders, *files)))
+                if Path(top).parent.name == "attempts":
+                    folders.clear()
 
     def make_room(self) -> None:
         """An earlier run in this folder moves to `earlier/`: it is neither lost nor mixed into this one."""
@@ -75,8 +80,8 @@ class RunFolder(StoredRun):
             raise ConfigError(
                 f"{self.path} has a {entries[0]} that is not part of a run: choose another folder"
             )
-        aside = self.path / "earlier" / read_plan(self.store).id
-        if aside.exists():
+        aside = self.path / "earlier" / self.plan().id
+        if os.path.lexists(aside):
             aside = aside.with_name(f"{aside.name}-{secrets.token_hex(2)}")
         aside.mkdir(parents=True)
         for name in entries:
@@ -84,5 +89,5 @@ class RunFolder(StoredRun):
 
     def withdraw_reports(self) -> None:
         """While results change, no report may speak for them."""
-        for name in reversed(REPORTS):
+        for name in reversed(REPORT_FILES):
             (self.path / name).unlink(missing_ok=True)

@@ -11,9 +11,10 @@ from nightrig.config.jobs import find_jobs, matrix_devices, select
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import new_plan
-from nightrig.flow.run_folder import RunFolder, read_plan
-from nightrig.flow.stores import open_run
-from nightrig.store import Store
+from nightrig.flow.run_folder import RunFolder, new_run
+from nightrig.flow.stored_run import StoredRun, job_key
+from nightrig.flow.stores import chosen_store, is_known_store
+from nightrig.runtime import AUTO
 from nightrig.values.attempt import Shard
 from nightrig.values.base import digest
 from nightrig.values.job import Job
@@ -47,9 +48,9 @@ class RunSetup:
     project: Project
     plan: Plan
     folder: Path
-    jobs: tuple[Job, ...] = ()
+    unresolved: tuple[Job, ...] = ()
     """Those that still have to be resolved."""
-    source: Store | None = None
+    saved_plan: StoredRun | None = None
     """The saved plan whose locks are copied."""
     in_place: bool = False
     notes: tuple[str, ...] = ()
@@ -68,7 +69,7 @@ def _from_matrix(request: RunRequest) -> RunSetup:
         device, notes = _host_device(project)
         choice = replace(choice, devices=(device,))
     jobs = find_jobs(project, choice)
-    plan = _with_options(new_plan(project, jobs, choice), request)
+    plan = _with_options(project, new_plan(project, jobs, choice), request)
     return RunSetup(project, plan, request.out or _default_folder(plan), tuple(jobs), notes=notes)
 
 
@@ -92,22 +93,23 @@ def _from_plan(request: RunRequest) -> RunSetup:
     if request.choice.is_experiment:
         raise ConfigError("a saved plan's sources are locked: give --source, --patch and --backend to `plan`")
     project = Project.find(request.matrix)
-    source = open_run(request.plan, project.host())
-    saved = read_plan(source)
+    source = StoredRun.open(request.plan, project.host())
+    saved = source.plan()
     jobs = tuple(select(saved.jobs, request.choice))
     ids = [job.id for job in jobs]
     some = "" if len(jobs) == len(saved.jobs) else ids[0] if len(ids) == 1 else digest(ids)[:8]
-    plan = _with_options(replace(saved, jobs=jobs, shard=None, part=some, store=""), request)
+    plan = _with_options(project, replace(saved, jobs=jobs, part=some), request)
     folder = request.out or _default_folder(plan)
     if os.path.abspath(folder) != source.url:
-        return RunSetup(project, plan, folder, source=source)
-    if plan.part or source.exists("run.json"):
+        return RunSetup(project, plan, folder, saved_plan=source)
+    if plan.part or source.store.exists("run.json"):
         raise ConfigError(f"running in {folder} would change the saved plan: choose another --out")
     return RunSetup(project, plan, folder, in_place=True)
 
 
 def _resumed(request: RunRequest, folder: Path) -> RunSetup:
-    plan = read_plan(RunFolder(folder).store)
+    run = RunFolder(folder)
+    plan = run.plan()
     refuse_repro(plan, str(folder))
     elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
     if request.plan or elsewhere or request.shard not in (None, plan.shard):
@@ -118,12 +120,22 @@ def _resumed(request: RunRequest, folder: Path) -> RunSetup:
         )
     began = Path(plan.matrix)
     project = Project.find(request.matrix or (began if began.is_file() else None))
-    plan = replace(
-        plan, store=_absolute(request.store) or plan.store, runtime=request.runtime or plan.runtime or "auto"
-    )
-    unlocked = tuple(job.id for job in plan.jobs if not RunFolder(folder).job(job.id).lock())
+    store = _store_to_resume(project, plan, request.store)
+    plan = replace(plan, store=store, runtime=request.runtime or plan.runtime or AUTO)
+    unlocked = tuple(job.id for job in plan.jobs if not run.store.exists(job_key(job.id, "lock.json")))
     jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
     return RunSetup(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def _store_to_resume(project: Project, plan: Plan, option: str) -> str:
+    if option or not plan.store:
+        return chosen_store(project.host(), option)
+    if not is_known_store(project.host(), plan.store):
+        raise ConfigError(
+            f"this run was begun with the store {plan.store}, which this host has not used: "
+            "give that store, or another one, with --store"
+        )
+    return plan.store
 
 
 def refuse_repro(plan: Plan, place: str) -> None:
@@ -144,20 +156,17 @@ def _asks_for(request: RunRequest, plan: Plan) -> bool:
     )
 
 
-def _with_options(plan: Plan, request: RunRequest) -> Plan:
+def _with_options(project: Project, plan: Plan, request: RunRequest) -> Plan:
     shard = request.shard if request.shard and request.shard.count > 1 else None
     return replace(
         plan,
         shard=shard,
         part="-".join(filter(None, [plan.part, f"{shard.index}of{shard.count}" if shard else ""])),
         rerun_disabled=request.rerun_disabled,
-        runtime=request.runtime or "auto",
-        store=_absolute(request.store),
+        runtime=request.runtime or AUTO,
+        store=chosen_store(project.host(), request.store),
+        try_id=new_run()[0],
     )
-
-
-def _absolute(store: str) -> str:
-    return os.path.abspath(os.path.expanduser(store)) if store and "://" not in store else store
 
 
 def _default_folder(plan: Plan) -> Path:

@@ -13,6 +13,7 @@ from nightrig.errors import ConfigError
 from nightrig.store import Store, open_store
 from nightrig.values.base import FORMAT, Value, decode, encode
 from nightrig.values.events import Event, parse_events
+from nightrig.values.history import HistorySummary
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan
@@ -76,10 +77,11 @@ class StoredRun:
         for name in (plan.id, plan.part or "whole", *(job.id for job in plan.jobs)):
             if not _FOLDER_NAME.fullmatch(name):
                 raise self._damaged("plan.json", f"{name!r} cannot be a folder's name")
-        try:
-            datetime.fromisoformat(plan.started)
-        except ValueError:
-            raise self._damaged("plan.json", f"{plan.started!r} is not a time") from None
+        for started in (plan.started, *(job.started for job in plan.jobs if job.started)):
+            try:
+                datetime.fromisoformat(started)
+            except ValueError:
+                raise self._damaged("plan.json", f"{started!r} is not a time") from None
         return plan
 
     def result(self) -> RunResult | None:
@@ -100,6 +102,10 @@ class StoredRun:
             self.store.read_into(job_key(job, "events.jsonl"), copy)
             copy.seek(0)
             yield from parse_events(copy)
+
+    def history(self, job: str) -> HistorySummary | None:
+        """Returns the history by which the job is judged. Runs of the first release have none."""
+        return self._read(job_key(job, "history.json"), HistorySummary)
 
     def durations(self, job: str) -> dict[str, float]:
         """Returns the seconds of each test, as saved with the plan so that every host splits alike."""

@@ -31,6 +31,8 @@ class Begin(_Event, frozen=True, tag="begin", kw_only=True, omit_defaults=False)
     time: float = 0
     facts: dict[str, str] = {}
     """`runtime`, `arch`, `driver`, `chips`, `image`."""
+    fingerprint: str = ""
+    """The fingerprint of the lock that the attempt ran with. It is empty in runs of the first release."""
     notes: tuple[str, ...] = ()
 
 

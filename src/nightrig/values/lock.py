@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec.structs import asdict
+import msgspec
 
 from nightrig.values.base import FORMAT, Value, digest
 from nightrig.values.device import Device
@@ -98,7 +98,25 @@ class Lock(Value, frozen=True, kw_only=True):
         It covers every field but `HOST_FIELDS`, so a field that is added later counts too. A wheel counts
         by its content, wherever it came from. Wheels that a host builds, and its stack readers, do not count.
         """
-        fields = {name: value for name, value in asdict(self).items() if name not in HOST_FIELDS}
+        fields = {name: value for name, value in _set_fields(self).items() if name not in HOST_FIELDS}
         tested = (wheel for wheel in self.wheels if not wheel.built and wheel.layer != "tools")
         fields["wheels"] = sorted(wheel.sha256 for wheel in tested)
         return digest(fields)
+
+
+def _set_fields(value: Value) -> dict[str, object]:
+    """Returns the fields that differ from their defaults. A new field then changes no old fingerprint."""
+    found: dict[str, object] = {}
+    for field in msgspec.structs.fields(value):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if (item := getattr(value, field.name)) != default:
+            found[field.name] = _plain(item)
+    return found
+
+
+def _plain(item: object) -> object:
+    if isinstance(item, Value):
+        return _set_fields(item)
+    if isinstance(item, dict):
+        return {key: _plain(each) for key, each in item.items()}
+    return list(map(_plain, item)) if isinstance(item, tuple) else item

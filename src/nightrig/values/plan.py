@@ -1,5 +1,8 @@
 """`plan.json`: which jobs a run answers for, written before any of them starts."""
 
+import datetime
+from typing import Literal
+
 from nightrig.values.attempt import Shard
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.job import Axes
@@ -36,6 +39,12 @@ class Planned(Value, frozen=True):
     """The error is in the configuration, not the infrastructure."""
     check: str = ""
     """The error is in the software under test, and is shown as this failed set-up check."""
+    history: Literal["", "local", "store"] = ""
+    """Where the job's `history.json` comes from: the host's cache or a store. Empty if it has none."""
+    started: str = ""
+    """When the job's own plan was made, in a run that merges several plans."""
+    notes: tuple[str, ...] = ()
+    """What merging found, such as the failures of an earlier try."""
 
 
 class Plan(Value, frozen=True, kw_only=True):
@@ -48,8 +57,14 @@ class Plan(Value, frozen=True, kw_only=True):
     """Of `--shard I/N`."""
     part: str = ""
     """Names a run of only some of a saved plan's work. `report` makes the parts whole."""
+    try_id: str = ""
+    """Tells two runs of one saved plan apart, and sorts by time. A resumed run keeps it."""
     rerun_disabled: bool = False
     matrix: str = ""
     runtime: str = ""
     store: str = ""
     """These three are the defaults of `--resume`."""
+
+    def day_of(self, job: Planned) -> datetime.date:
+        """Returns the day by which a baseline's entries expire for the job, whenever it is judged."""
+        return datetime.datetime.fromisoformat(job.started or self.started).date()

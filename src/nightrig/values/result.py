@@ -135,6 +135,8 @@ class RunResult(Value, frozen=True, kw_only=True):
     started: str = ""
     """ISO 8601, in UTC."""
     cancelled: bool = False
+    store_failed: bool = False
+    """Some results did not reach the store. A run that would have passed is then an error."""
     location: str = ""
     """What `nightrig repro` takes as RUN: the store URL, else the folder."""
     notes: tuple[str, ...] = ()

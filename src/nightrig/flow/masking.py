@@ -1,3 +1,0 @@
-from nightrig.masking import Mask
-
-__all__ = ["Mask"]
