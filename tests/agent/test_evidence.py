@@ -1,13 +1,18 @@
 import resource
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import zstandard
 
 from nightrig.agent.crashes import cores, stacks
 from nightrig.agent.crashes.cores import read_core
-from nightrig.values.events import Crash
+from nightrig.agent.crashes.debug_tools import DebugTools
+from nightrig.agent.crashes.evidence import CrashInfo, CrashWriter
+from nightrig.agent.events import Events
+from nightrig.values.events import Crash, parse_events
 from nightrig.values.host import Cores
 from nightrig.values.suite import Command, Timeouts
 from support.faults import FAULT, FILE, between
@@ -76,6 +81,44 @@ def test_a_command_that_crashes_elsewhere_has_its_core(run, tools):
     done = run({"sub/x": ""}, tools=tools, commands={"boom": command})
     crash = done.one(Crash)
     assert (done.outcomes, crash.cause, crash.core) == ({"boom": "crashed"}, "SIGSEGV", "core.zst")
+
+
+@needs_cores
+def test_cores_of_children_leave_the_disk_while_their_test_runs(run):
+    body = """
+    def test_fault():
+        for number in range(6):
+            os.mkdir(f"child{number}")
+            subprocess.run([sys.executable, "-c", "import os; os.abort()"], cwd=f"child{number}")
+        assert list(pathlib.Path().glob("child*/core*"))
+        while list(pathlib.Path().glob("child*/core*")):
+            time.sleep(0.1)
+    """
+    done = run({FILE: between(body)}, cores=Cores(budget=1000), timeout=Timeouts(test=60))
+    assert done.outcomes[FAULT] == "passed"
+    crashes = done.all(Crash)
+    assert [(crash.child, crash.test, crash.cause) for crash in crashes] == [(True, FAULT, "SIGABRT")] * 4
+    assert "3 more core(s)" in crashes[-1].note
+
+
+def test_the_cores_of_children_make_room_for_the_core_of_a_test(tmp_path):
+    class CopyingTools(DebugTools):
+        def has(self, name):
+            return name == "zstandard"
+
+        def compress(self, core, target, limit):
+            return core.stat().st_size <= limit and bool(shutil.copy(core, target))
+
+    order = SimpleNamespace(attempt="a", cores={"keep": "all", "budget": 100}, known_signatures=[])
+    writer = CrashWriter(tmp_path, order, Events(tmp_path / "events"), CopyingTools(None), None)
+    for size, child in [(40, True), (40, True), (40, True), (50, False), (60, False)]:
+        (tmp_path / "core").write_bytes(bytes(size))
+        core = cores.Core(tmp_path / "core", size, 0, True, 1, 1, 1, 1, 6)
+        writer.report(writer.save(CrashInfo("SIGABRT", "t", "", 0, core=core, child=child)))
+    latest = {crash.name: crash for crash in parse_events((tmp_path / "events").read_bytes().splitlines())}
+    kept = sorted(path.parent.name for path in tmp_path.glob("*/core.zst"))
+    assert kept == [name for name, crash in latest.items() if crash.core] == ["a-1", "a-4"]
+    assert "the core of a-4" in latest["a-2"].note and "does not fit" in latest["a-5"].note
 
 
 def test_a_native_stack_where_cores_are_forbidden(attempt, tools):

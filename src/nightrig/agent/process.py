@@ -1,7 +1,8 @@
-"""One supervised process: its messages, its time limits and how it ended."""
+"""Runs one supervised process, and reports its messages and how it ended."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
@@ -10,7 +11,7 @@ import socket
 import subprocess
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,24 +22,23 @@ from nightrig.agent.runners import CHANNEL_VARIABLE
 
 Message = dict[str, Any]
 
-_PARKING_POLL = 0.1
-_LONGEST_POLL = 3600
+_HANDLER_CHECK_INTERVAL = 0.1
+_TASK_INTERVAL = 1.0
 
 
 class ProcessExit(NamedTuple):
+    """How a process ended. After a timeout, or with a paused thread, the process still exists."""
+
     code: int = 0
     signal: int = 0
-    dumped: bool = False
+    dumped_core: bool = False
     timed_out: bool = False
-    parked_thread: int = 0
+    paused_thread: int = 0
+    """The thread that waits in the handler of `fatal_handler`."""
 
     @property
     def clean(self) -> bool:
         return self == ProcessExit()
-
-    @property
-    def alive(self) -> bool:
-        return self.timed_out or bool(self.parked_thread)
 
     @property
     def cause(self) -> str:
@@ -55,7 +55,10 @@ def signal_name(number: int) -> str:
 
 
 def child_alarm() -> int:
-    """A descriptor that becomes readable when a child ends. Pipes cannot tell: daemons keep them open."""
+    """Returns a descriptor that becomes readable when a child ends.
+
+    The end of a child's output does not show that, because a daemon may keep the pipe open.
+    """
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -63,6 +66,8 @@ def child_alarm() -> int:
 
 
 class Process:
+    """A test runner, which sends messages over a socket, or a shell, which only prints."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -75,26 +80,29 @@ class Process:
         has_fatal_handler: bool,
     ) -> None:
         self._output, self._alarm, self._has_fatal_handler = output, alarm, has_fatal_handler
-        self._looked = 0.0
         self.is_runner = is_runner
         self.started = time.time()
-        self._ending: ProcessExit | None = None
+        self.periodic_task: Callable[[], None] | None = None
+        """Called about once a second while the agent waits for this process."""
+        self._task_ran_at = time.monotonic()
+        self._handler_checked_at = 0.0
+        self._exit: ProcessExit | None = None
         self._messages: deque[Message] = deque()
-        self._partial = bytearray()
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._unfinished_line = bytearray()
+        self._socket, childs_socket = socket.socketpair()
+        with childs_socket:
             self._popen = subprocess.Popen(
                 command,
                 cwd=cwd,
-                env={**env, CHANNEL_VARIABLE: str(theirs.fileno())} if is_runner else env,
+                env={**env, CHANNEL_VARIABLE: str(childs_socket.fileno())} if is_runner else env,
                 stdin=subprocess.DEVNULL,
                 stdout=output.writer,
                 stderr=output.writer,
-                pass_fds=[theirs.fileno()] if is_runner else [],
+                pass_fds=[childs_socket.fileno()] if is_runner else [],
                 start_new_session=True,
                 preexec_fn=process_tree.tie_to_agent,
             )
-        # `tree.reap` collects every status; Popen must not take this one first.
+        # `process_tree.reap` collects every exit status. This keeps Popen from taking this one first.
         self._popen.returncode = 0
         self.pid = self._popen.pid
         self._poll = select.poll()
@@ -102,42 +110,63 @@ class Process:
             self._poll.register(descriptor, select.POLLIN)
 
     def next(self, deadline: float) -> Message | ProcessExit:
-        """What happens next. After a timeout, or once parked, the process is still there to look at."""
+        """Waits until `deadline`, a `time.monotonic()`, for the next message or the end of the process."""
+        longest_wait = _HANDLER_CHECK_INTERVAL if self._has_fatal_handler else _TASK_INTERVAL
         while not self._messages:
-            if self._ending is not None:
-                return self._ending
-            left = deadline - time.monotonic()
-            self._wait(max(0, min(left, _PARKING_POLL if self._has_fatal_handler else _LONGEST_POLL)))
-            if self._ending is None and self._has_fatal_handler and (found := self._parked()):
-                self._ending = ProcessExit(signal=found[1], parked_thread=found[0])
-                self._receive_all()
-                if found[0] != self.pid:
-                    self._messages.clear()  # the main thread ran on, and reported as if nothing had happened
-            if left <= 0 and self._ending is None and not self._messages:
-                return ProcessExit(timed_out=True)
+            if self._exit is not None:
+                return self._exit
+            time_left = deadline - time.monotonic()
+            self._wait(max(0, min(time_left, longest_wait)))
+            if self._exit is None and self._has_fatal_handler:
+                self._check_fatal_handler()
+            if self._exit is None and not self._messages:
+                if time_left <= 0:
+                    return ProcessExit(timed_out=True)
+                deadline += self._run_periodic_task()
         return self._messages.popleft()
 
     def wait(self, deadline: float) -> ProcessExit:
+        """Waits for the end of the process, and ignores its messages."""
         while not isinstance(step := self.next(deadline), ProcessExit):
             pass
         return step
 
     def answer(self, line: bytes = b"") -> None:
-        try:  # noqa: SIM105 (once for each test)
+        """Sends a line to the runner. If the runner has died, `next` reports that."""
+        with contextlib.suppress(ConnectionError):
             self._socket.sendall(line + b"\n")
-        except ConnectionError:
-            pass
 
     def close(self) -> None:
         self._socket.close()
 
-    def _parked(self) -> tuple[int, int] | None:
-        """Other threads run on beside a parked one, so no result is believed without a look."""
-        reporting = any(message["kind"] != "start" for message in self._messages)
-        if not reporting and time.monotonic() - self._looked < _PARKING_POLL:
-            return None
-        self._looked = time.monotonic()
-        return fatal_handler.parked(self.pid)
+    def _run_periodic_task(self) -> float:
+        """Runs the task if it is due. Returns the seconds to add to the process's time limit.
+
+        Nobody reads the output during the task, so a long task may have blocked the process.
+        """
+        started = time.monotonic()
+        if self.periodic_task is None or started - self._task_ran_at < _TASK_INTERVAL:
+            return 0
+        self.periodic_task()
+        self._task_ran_at = time.monotonic()
+        duration = self._task_ran_at - started
+        return duration if duration > _TASK_INTERVAL else 0
+
+    def _check_fatal_handler(self) -> None:
+        """Treats the process as crashed if one of its threads waits in the handler.
+
+        Other threads keep running beside that one, so this checks before any result is accepted.
+        """
+        has_news = any(message["kind"] != "start" for message in self._messages)
+        if not has_news and time.monotonic() - self._handler_checked_at < _HANDLER_CHECK_INTERVAL:
+            return
+        self._handler_checked_at = time.monotonic()
+        if paused := fatal_handler.paused_thread(self.pid):
+            thread, number = paused
+            self._exit = ProcessExit(signal=number, paused_thread=thread)
+            self._receive_all()
+            if thread != self.pid:
+                self._messages.clear()  # The main thread went on, and reported as if nothing had happened.
 
     def _wait(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):
@@ -155,28 +184,32 @@ class Process:
             return
         self._receive_all()
         if os.WIFSIGNALED(status):
-            self._ending = ProcessExit(signal=os.WTERMSIG(status), dumped=os.WCOREDUMP(status))
+            self._exit = ProcessExit(signal=os.WTERMSIG(status), dumped_core=os.WCOREDUMP(status))
         else:
-            self._ending = ProcessExit(code=os.WEXITSTATUS(status))
+            self._exit = ProcessExit(code=os.WEXITSTATUS(status))
 
     def _receive_all(self) -> None:
         while self._receive():
             pass
 
     def _receive(self) -> bool:
+        """Reads what the socket holds now. Returns False if that was nothing."""
         try:
             data = self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
         except (BlockingIOError, ConnectionError):
             return False
-        self._partial += data
+        self._unfinished_line += data
         if b"\n" in data:
-            *lines, self._partial = self._partial.split(b"\n")
-            self._messages.extend(filter(None, map(_parsed, filter(None, lines))))
+            *lines, self._unfinished_line = self._unfinished_line.split(b"\n")
+            self._messages.extend(message for line in lines if line and (message := _parse(line)))
         return bool(data)
 
 
-def _parsed(line: bytearray) -> Message | None:
-    """A test may write to any descriptor. Whatever that garbles ends as a test without a result."""
+def _parse(line: bytearray) -> Message | None:
+    """Returns the message in the line, or None if there is none.
+
+    A test can write to any descriptor. If that damages a message, the test is left without a result.
+    """
     try:
         message = json.loads(line.decode())
     except ValueError:

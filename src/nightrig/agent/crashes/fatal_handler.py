@@ -46,7 +46,7 @@ def install() -> None:
     os.register_at_fork(after_in_child=lambda: _set_action(_SigAction()))
 
 
-def parked(pid: int) -> tuple[int, int] | None:
+def paused_thread(pid: int) -> tuple[int, int] | None:
     """Returns the thread that waits in the handler and its signal, or None if no thread does."""
     for status in Path(f"/proc/{pid}/task").glob("*/status"):
         with contextlib.suppress(OSError):
