@@ -136,7 +136,7 @@ def docker(work: Path) -> None:
     job = next_night()
     try:
         job.prepare()
-        job.runtime.engine.settle(threading.Event())
+        job.runtime.engine.wait_for_removals(threading.Event())
         job = next_night()
         for folder in ("wheels", "source"):
             shutil.copytree(work / folder, context / folder)

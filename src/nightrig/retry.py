@@ -1,4 +1,4 @@
-"""The one backoff policy for transient failures of an index, a registry or the store."""
+"""Retries the transient failures of an index, a registry, a cluster or the store."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def with_backoff(action: Callable[[], T], transient: Callable[[BaseException], bool]) -> T:
-    """Call `action` until it works, for up to NIGHTRIG_RETRY_SECONDS; then raise its last error.
+    """Calls `action` until it works, for up to NIGHTRIG_RETRY_SECONDS, and then raises its last error.
 
     There is always a second try, since one large transfer can use up that time by itself.
     """

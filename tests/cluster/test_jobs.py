@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from nightrig.concurrency import in_background
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.runtime.kubernetes.api import Refused
-from nightrig.runtime.kubernetes.jobs import RIGHTS
+from nightrig.runtime.kubernetes import RIGHTS
+from nightrig.runtime.kubernetes.api import ApiError
 from nightrig.values.attempt import AttemptExit
 from nightrig.values.device import Access, Reading
 from nightrig.values.host import Kubernetes
@@ -192,7 +192,7 @@ def test_a_job_that_someone_deletes_is_not_started_again(rig, lock, space):
 def test_a_server_that_denies_access_for_a_moment_ends_no_job(rig, lock, node, tmp_path, monkeypatch):
     host = rig()
     job = Running(host, lock, WAITS).until_waiting()
-    execute, refusals = host.runtime._api.execute, [Refused("restarting", 403)]
+    execute, refusals = host.runtime._api.execute, [ApiError("restarting", 403)]
 
     def refuse_once(*arguments):
         if refusals:
@@ -209,7 +209,7 @@ def test_a_server_that_denies_access_for_a_moment_ends_no_job(rig, lock, node, t
 def test_a_watch_that_stays_refused_is_reported_and_then_ends_the_job(rig, lock, space, monkeypatch):
     def refuse(*_):
         monkeypatch.setattr(host.runtime._api, "pods", refuse)
-        raise Refused("could not list pods: forbidden", 403)
+        raise ApiError("could not list pods: forbidden", 403)
 
     host = rig({"node_selector": {"rack": "none"}})
     monkeypatch.setattr(host.runtime._api, "watch_pods", refuse)

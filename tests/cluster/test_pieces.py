@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.runtime.kubernetes import courier, manifests
-from nightrig.runtime.kubernetes.api import Api
-from nightrig.runtime.kubernetes.transfer import Mirror
+from nightrig.runtime.kubernetes import manifests, sidecar
+from nightrig.runtime.kubernetes.api import ClusterApi
+from nightrig.runtime.kubernetes.transfer import OutputCopy
 from nightrig.values.host import Kubernetes
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
@@ -27,7 +27,7 @@ def sent(outbox, have):
     finished, stream = threading.Event(), io.TextIOWrapper(io.BytesIO())
     finished.set()
     with contextlib.redirect_stdout(stream):
-        courier.Sender(outbox, have).follow(finished)
+        sidecar.OutputSender(outbox, have).follow(finished)
     return stream.buffer.getvalue()
 
 
@@ -43,17 +43,15 @@ def contents(folder):
 )
 def test_the_copy_is_exact_wherever_connections_break(files, breaks, step):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(courier, "CHUNK", 16)
+        patch.setattr(sidecar, "CHUNK", 16)
         pod, here = Path(name, "pod"), Path(name, "here")
         for path, data in {**{pod / k: v for k, v in files.items()}, here / "crashes/dropped": b"x"}.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         for cut in [*breaks, None]:
-            mirror = Mirror(here)
-            stream = sent(pod, mirror.sizes())[:cut]
-            words = [
-                word for at in range(0, len(stream), step) for word in mirror.feed(stream[at : at + step])
-            ]
+            copy = OutputCopy(here)
+            stream = sent(pod, copy.sizes())[:cut]
+            words = [word for at in range(0, len(stream), step) for word in copy.feed(stream[at : at + step])]
         assert words[-1] == "done"
         assert contents(here) == contents(pod)
 
@@ -75,7 +73,7 @@ def test_the_copy_is_exact_wherever_connections_break(files, breaks, step):
 def test_a_pod_writes_only_its_own_output(tmp_path, message):
     (tmp_path / "begin.json").write_text("ours")
     with pytest.raises(InfrastructureError, match="not its output"):
-        list(Mirror(tmp_path / "out").feed(json.dumps(message).encode() + b"\n"))
+        list(OutputCopy(tmp_path / "out").feed(json.dumps(message).encode() + b"\n"))
     assert (tmp_path / "begin.json").read_text() == "ours"
 
 
@@ -90,7 +88,7 @@ def test_any_id_gives_a_valid_name_and_a_label_of_its_own(text):
 def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "kubernetes", None)
     with pytest.raises(ConfigError, match=r"pip install .*\[kubernetes\]"):
-        Api(Kubernetes())
+        ClusterApi(Kubernetes())
 
 
 @pytest.mark.parametrize("text", [None, "", "just words", "a: [", "contexts: []", "- a"])
@@ -101,4 +99,4 @@ def test_an_unusable_kubeconfig_is_named(tmp_path, monkeypatch, text):
     monkeypatch.setenv("KUBECONFIG", str(file))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ConfigError, match=re.escape(str(file))):
-        Api(Kubernetes())
+        ClusterApi(Kubernetes())

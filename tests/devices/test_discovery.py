@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from nightrig.config.project import Project
-from nightrig.devices import host_device, require, survey
-from nightrig.devices.npu_smi import troubled
+from nightrig.devices.discovery import host_device, require, survey
+from nightrig.devices.npu_smi import unusable_chips
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.templates import device_for
 from nightrig.values.device import Access, Reading
@@ -43,14 +43,14 @@ def test_every_npu_smi_layout(layout, states):
         health={chip: "Alarm" for chip in chips if states[chip] == "u"},
         processes={chip: 1000 + chip for chip in chips if states[chip] == "b"},
     )
-    found = troubled(text, [str(chip) for chip in chips])
+    found = unusable_chips(text, [str(chip) for chip in chips])
     assert {int(id): "b" if chip.busy else "u" for id, chip in found.items()} == {
         chip: state for chip, state in states.items() if state != "-"
     }
 
 
 def test_npu_smi_in_a_container_numbers_from_zero():
-    assert list(troubled(npu_smi("310p", [0, 1], processes={1: 9}), ["4", "6"])) == ["6"]
+    assert list(unusable_chips(npu_smi("310p", [0, 1], processes={1: 9}), ["4", "6"])) == ["6"]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_npu_smi_in_a_container_numbers_from_zero():
     ],
 )
 def test_npu_smi_errors(output, busy):
-    assert [chip.busy for chip in troubled(output, ["0", "1"]).values()] == [True, True] * busy
+    assert [chip.busy for chip in unusable_chips(output, ["0", "1"]).values()] == [True, True] * busy
 
 
 def test_nvidia_smi(tmp_path, monkeypatch):

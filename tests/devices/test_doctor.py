@@ -11,7 +11,7 @@ import types
 import pytest
 
 from nightrig.cli import main
-from nightrig.doctor import machine
+from nightrig.doctor import host_checks
 from support.ascend import AscendHost
 from support.services import free_port
 
@@ -54,7 +54,7 @@ def project(tmp_path, site, monkeypatch):
     )
     (tmp_path / "kernel" / "yama").mkdir(parents=True)
     (tmp_path / "kernel" / "core_pattern").write_text("core\n")
-    monkeypatch.setattr(machine, "KERNEL", tmp_path / "kernel")
+    monkeypatch.setattr(host_checks, "KERNEL", tmp_path / "kernel")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=50 << 30))
     for name in list(os.environ):
         if name.startswith(("PIP_", "UV_")):
@@ -151,7 +151,7 @@ def test_kernel_settings_and_disks(doctor, tmp_path, monkeypatch):
 def test_no_core_is_promised_where_the_agent_would_keep_none(project, monkeypatch, hard_limit, free, cause):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (0, hard_limit))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
-    (found,) = machine.crash_evidence(local=True)
+    (found,) = host_checks.check_cores(local=True)
     assert found.state == "warning" and cause in found.detail and found.fix
 
 
@@ -168,7 +168,7 @@ def test_base_images(doctor, project, base_image):
     with (project / "nightrig.yaml").open("a") as file:
         file.write(f"base_images: {{cpu: '{base_image}', sim: '{absent}'}}\n")
     assert doctor("--device", "cpu,sim", runtime="docker") == [
-        f"problem image: {absent} is neither on this host nor to be had from its registry"
+        f"problem image: {absent} is not on this host, and cannot be pulled from its registry"
     ]
     assert f"ok image: {base_image} is on this host" in doctor.all
 

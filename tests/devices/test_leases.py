@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from nightrig.devices import Leases, leases
+from nightrig.devices import leases
+from nightrig.devices.leases import Leases
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.values.device import Access
 from support.ascend import AscendHost
@@ -64,7 +65,7 @@ class Waiter:
 def other_process(chips, count):
     program = f"""if True:
         import sys, threading
-        from nightrig.devices import Leases
+        from nightrig.devices.leases import Leases
         from nightrig.values.device import Access
         with Leases("sim", Access(simulated_chips={chips})).hold({count}, threading.Event(), print) as chips:
             print(*chips)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from nightrig.concurrency import in_background
 from nightrig.errors import Cancelled, InfrastructureError
-from nightrig.prepare import owner
+from nightrig.runtime import owner
 from nightrig.values.attempt import Order
 from nightrig.values.device import Access
 from nightrig.values.suite import Suite

@@ -15,12 +15,11 @@ from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError
 from nightrig.prepare import system, variables
-from nightrig.prepare.container import Mount
-from nightrig.prepare.registry import Registry
 from nightrig.prepare.variables import secret_values
 from nightrig.runtime.base import fill_inbox
-from nightrig.runtime.description import describe
-from nightrig.runtime.settings import host_mounts, inherited
+from nightrig.runtime.docker.containers import Mount, host_mounts, inherited
+from nightrig.runtime.docker.description import describe
+from nightrig.runtime.docker.images import ImageRegistry
 from nightrig.values.attempt import Order
 from nightrig.values.host import Host
 from nightrig.values.plan import Choice
@@ -104,7 +103,7 @@ def test_a_package_name_is_never_a_command(name):
 @pytest.mark.parametrize("address", ["https://hub.example/ci", "hub.example:5000", "hub.example/ci:latest"])
 def test_a_registry_is_a_repository(address):
     with pytest.raises(ConfigError, match="HOST/REPOSITORY"):
-        Registry(None, address, [], print, None)
+        ImageRegistry(None, address, [], print, None)
 
 
 def described(folder, device, axes="", **host):

@@ -120,7 +120,7 @@ class Rig:
             return self.runtime.prepare(lock, self.said.append, cancel or threading.Event())
         finally:
             if self.runtime.name == "docker":
-                self.runtime.engine.settle(threading.Event())  # Another rig may prune next.
+                self.runtime.engine.wait_for_removals(threading.Event())  # Another rig may prune next.
 
     def plain(self):
         """A prepared job with one package and a source."""

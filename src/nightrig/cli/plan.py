@@ -89,7 +89,7 @@ def _emit(jobs: list["Job"], plan: "Plan | None") -> None:
 
 
 def _show(project: "Project", jobs: list["Job"]) -> None:
-    from nightrig.runtime.description import describe
+    from nightrig.runtime.docker.description import describe
 
     host = project.host()
     for job in jobs:

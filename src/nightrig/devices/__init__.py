@@ -4,13 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nightrig.devices.chip import Chip, Survey
     from nightrig.devices.discovery import host_device, require, survey
     from nightrig.devices.leases import Leases
 
-__all__ = ["Chip", "Leases", "Survey", "host_device", "require", "survey"]
+__all__ = ["Leases", "host_device", "require", "survey"]
 
-_HOMES = {"Chip": "chip", "Survey": "chip", "Leases": "leases"}
+_HOMES = {"Leases": "leases"}
 
 
 def __getattr__(name: str) -> object:

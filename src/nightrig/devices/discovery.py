@@ -6,19 +6,31 @@ import re
 from collections.abc import Sequence
 
 from nightrig.devices import npu_smi
-from nightrig.devices.chip import Chip, Survey
 from nightrig.devices.driver import satisfies
-from nightrig.devices.readings import Reader
+from nightrig.devices.readings import Chip, HostReader
 from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.values.base import Value
 from nightrig.values.device import Access, Device
 
 
+class Survey(Value, frozen=True):
+    """What this host has of one device."""
+
+    chips: tuple[Chip, ...] = ()
+    driver: str = ""
+    missing: tuple[str, ...] = ()
+    """The device nodes and mounts that the profile needs and the host lacks."""
+    failures: tuple[str, ...] = ()
+    """Files that could not be read, and commands that failed."""
+
+
 def has_chips(access: Access) -> bool:
-    """False for the CPU, and for any other device that jobs share without leases."""
+    """Says whether jobs lease chips of this device. For the CPU they do not."""
     return bool(access.node or access.chips or access.simulated_chips)
 
 
-def chip_ids(access: Access, reader: Reader) -> tuple[str, ...]:
+def chip_ids(access: Access, reader: HostReader) -> tuple[str, ...]:
+    """Returns the ids of this host's chips, in numeric order."""
     if access.simulated_chips:
         ids = [str(number) for number in range(access.simulated_chips)]
     elif access.chips:
@@ -31,9 +43,7 @@ def chip_ids(access: Access, reader: Reader) -> tuple[str, ...]:
 def _from_nodes(node: str) -> list[str]:
     before, marker, after = node.partition("{chip}")
     if not marker:
-        raise ConfigError(
-            f"a device profile's host.node is {node!r}: put {{chip}} where a chip's number goes"
-        )
+        raise ConfigError(f"host.node is {node!r} in a device profile: write {{chip}} for the chip's number")
     numbers = (
         path[len(before) : len(path) - len(after)]
         for path in glob.glob(f"{glob.escape(before)}*{glob.escape(after)}")
@@ -41,11 +51,11 @@ def _from_nodes(node: str) -> list[str]:
     return [number for number in numbers if re.fullmatch("[0-9]+", number)]
 
 
-def examine(access: Access, ids: Sequence[str], reader: Reader) -> tuple[Chip, ...]:
-    """The state of these chips. A chip that is both unhealthy and busy is unhealthy."""
+def chip_states(access: Access, ids: Sequence[str], reader: HostReader) -> tuple[Chip, ...]:
+    """Returns the state of these chips. A chip that is both unhealthy and busy counts as unhealthy."""
     listed = {}
     if access.status_format == "npu-smi":
-        listed = npu_smi.troubled(reader.output(access.status), chip_ids(access, reader))
+        listed = npu_smi.unusable_chips(reader.output(access.status), chip_ids(access, reader))
 
     def state(id: str) -> Chip:
         if signs := reader.values(access.unhealthy, id):
@@ -58,20 +68,20 @@ def examine(access: Access, ids: Sequence[str], reader: Reader) -> tuple[Chip, .
 
 
 def survey(access: Access) -> Survey:
-    reader = Reader()
-    reader.output(access.status)
+    reader = HostReader()
+    reader.output(access.status)  # If this command fails, `failures` says so.
     return Survey(
-        chips=examine(access, chip_ids(access, reader), reader),
+        chips=chip_states(access, chip_ids(access, reader), reader),
         driver=next(iter(reader.values(access.driver)), ""),
         missing=tuple(path for path in (*access.nodes, *access.mounts) if not os.path.exists(path)),
         failures=tuple(dict.fromkeys(reader.failures)),
     )
 
 
-def allowed(
+def allowed_chips(
     name: str, access: Access, ids: Sequence[str], device_ids: Sequence[str] | None
 ) -> tuple[str, ...]:
-    """The chips of `--device-ids`; else those that a scheduler left visible to us; else all."""
+    """Returns the chips of `--device-ids`, or else those that a scheduler left visible, or else all."""
     source, wanted = "--device-ids", device_ids
     if not wanted:
         if access.simulated_chips or access.visible not in os.environ:
@@ -95,7 +105,7 @@ def require(
     *,
     containers: bool = True,
 ) -> Survey:
-    """Survey the host, and raise unless it can run the device's jobs. Only containers need the mounts."""
+    """Surveys the host, and raises unless it can run the device's jobs. Only containers need the mounts."""
     access = device.host
     found = survey(access)
     failures = "".join(f"; {failure}" for failure in found.failures)
@@ -105,10 +115,10 @@ def require(
             raise InfrastructureError(
                 f"this host has no {name} chip{where}{failures}. {access.missing}".strip()
             )
-        ids = allowed(name, access, [chip.id for chip in found.chips], device_ids)
+        ids = allowed_chips(name, access, [chip.id for chip in found.chips], device_ids)
         chips = [chip for chip in found.chips if chip.id in ids]
         if all(chip.problem and not chip.busy for chip in chips):
-            raise InfrastructureError(f"no {name} chip is healthy: {described(chips)}")
+            raise InfrastructureError(f"no {name} chip is healthy: {describe_problems(chips)}")
     if missing := [path for path in found.missing if containers or path in access.nodes]:
         raise InfrastructureError(
             f"this host lacks {', '.join(missing)}, which {name} jobs need. Install the driver's missing"
@@ -127,11 +137,11 @@ def require(
     return found
 
 
-def described(chips: Sequence[Chip]) -> str:
+def describe_problems(chips: Sequence[Chip]) -> str:
     return "; ".join(f"chip {chip.id} is {chip.problem}" for chip in chips if chip.problem)
 
 
 def host_device(profiles: dict[str, Device]) -> str:
-    """The first profile whose real chips this host has, or `cpu`."""
+    """Returns the name of the first profile whose real chips this host has, or `cpu`."""
     real = (name for name, device in profiles.items() if not device.simulated)
-    return next((name for name in real if chip_ids(profiles[name].host, Reader())), "cpu")
+    return next((name for name in real if chip_ids(profiles[name].host, HostReader())), "cpu")

@@ -1,4 +1,4 @@
-"""Driver versions, such as 24.1.rc2.2, which PEP 440 cannot read, and constraints on them."""
+"""Compares driver versions with constraints. PEP 440 cannot read versions such as 24.1.rc2.2."""
 
 import operator
 import re
@@ -21,12 +21,15 @@ _LONGEST = 200
 
 
 def check_constraint(constraint: str) -> None:
-    """Raise ConfigError unless this is a constraint, such as `>=25.2,<26`."""
+    """Raises ConfigError unless this is a valid constraint, such as `>=25.2,<26`."""
     _clauses(constraint)
 
 
 def satisfies(version: str, constraint: str) -> bool:
-    """Only as many parts count as a clause gives, so 24.1.rc2 is `==24.1` and `>=24.1`, but `<24.1.0`."""
+    """Says whether the version meets every clause. A clause compares only as many parts as it gives.
+
+    So 24.1.rc2 meets `==24.1` and `>=24.1`, but also `<24.1.0`.
+    """
     clauses, have = _clauses(constraint), _parts(version[:_LONGEST])
     if clauses and not have:
         return False
@@ -49,6 +52,6 @@ def _clauses(constraint: str) -> list[tuple[str, list[_Part]]]:
 
 
 def _parts(version: str) -> list[_Part]:
-    """A lettered part, such as rc2, sorts before any number in its place."""
+    """Splits a version into parts that sort correctly: one with letters, such as rc2, before any number."""
     found = re.findall(r"([a-z]+)([0-9]*)|([0-9]+)", version.lower())
     return [(1, "", int(number)) if number else (0, word, int(step or 0)) for word, step, number in found]

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from nightrig.devices.chip import Chip
+from nightrig.devices.readings import Chip
 
 _IN_USE = re.compile(r"(?<![\w-])-80(?:20|05)\b")
 _BUS_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]|NA", re.I)
@@ -12,12 +12,12 @@ _NUMBERS = re.compile(r"([0-9]+)(?:\s+([0-9]+))?")
 # `Warning` is a minor alarm, under which a chip still computes.
 _HEALTHY = {"ok", "warning"}
 
-_Place = tuple[str, str]
+_Position = tuple[str, str]
 """A card's number, and a chip's on that card."""
 
 
-def troubled(output: str, ids: Sequence[str]) -> dict[str, Chip]:
-    """The busy and unhealthy ones among all of a host's chips. An unknown layout names none."""
+def unusable_chips(output: str, ids: Sequence[str]) -> dict[str, Chip]:
+    """Returns the busy and the unhealthy chips among `ids`. Output in an unknown layout gives none."""
     rows = [[cell.strip() for cell in line.strip().split("|")[1:-1]] for line in output.splitlines()]
     rows = [row for row in rows if len(row) >= 3]
     if not rows and (code := _IN_USE.search(output)):
@@ -32,27 +32,31 @@ def troubled(output: str, ids: Sequence[str]) -> dict[str, Chip]:
         match = _NUMBERS.fullmatch(row[0])
         if match and row[1].isdecimal() and (id := nodes.get((match[1], match[2]))):
             found[id] = Chip(id, f"in use by process {row[1]}", busy=True)
-    for place, id in nodes.items():
-        if health[place].lower() not in _HEALTHY:
-            found[id] = Chip(id, f"unhealthy ({health[place]})")
+    for position, id in nodes.items():
+        if health[position].lower() not in _HEALTHY:
+            found[id] = Chip(id, f"unhealthy ({health[position]})")
     return found
 
 
-def _chip_rows(rows: list[list[str]]) -> tuple[dict[_Place, str], dict[_Place, str]]:
-    """A chip has two rows: card, name and health; then chip, on some models a device number, and bus."""
+def _chip_rows(rows: list[list[str]]) -> tuple[dict[_Position, str], dict[_Position, str]]:
+    """Returns each chip's health and device number.
+
+    A chip has two rows. The first has its card, name and health. The second has its number on the card, on
+    some models a device number, and its bus id.
+    """
     health, numbers = {}, {}
     for first, second in itertools.pairwise(rows):
         card = re.fullmatch(r"([0-9]+)\s+\S.*", first[0])
         chip = _NUMBERS.fullmatch(second[0])
         if card and chip and _BUS_ID.fullmatch(second[1]) and not _BUS_ID.fullmatch(first[1]):
-            place = (card[1], chip[1])
-            health[place] = first[1]
-            numbers[place] = chip[2] or card[1]
+            position = (card[1], chip[1])
+            health[position] = first[1]
+            numbers[position] = chip[2] or card[1]
     return health, numbers
 
 
-def _nodes(numbers: dict[_Place, str], ids: Sequence[str]) -> dict[_Place, str]:
-    """Where npu-smi's numbers are not those of the nodes, as inside a container, their order still is."""
+def _nodes(numbers: dict[_Position, str], ids: Sequence[str]) -> dict[_Position, str]:
+    """Returns each chip's id. In a container npu-smi's numbers differ from the ids, but their order fits."""
     if len(numbers) == len(ids) and set(numbers.values()) != set(ids):
         return dict(zip(numbers, ids, strict=True))
-    return {place: number for place, number in numbers.items() if number in ids}
+    return {position: number for position, number in numbers.items() if number in ids}

@@ -1,16 +1,26 @@
-"""Takes a profile's readings from this host's files and commands."""
+"""Reads facts about chips from this host's files and commands, as a device's profile describes them."""
 
 import re
 import subprocess
 from pathlib import Path
 
 from nightrig.errors import ConfigError
+from nightrig.values.base import Value
 from nightrig.values.device import Reading
 
-_PATIENCE = 30
+_COMMAND_SECONDS = 30
+
+
+class Chip(Value, frozen=True):
+    id: str
+    problem: str = ""
+    """Why the chip cannot be used now. It is empty if the chip can be used."""
+    busy: bool = False
+    """Whether the problem is only that another program uses the chip."""
 
 
 def matches(reading: Reading, text: str, chip: str = "") -> list[str]:
+    """Returns the first group of every match in `text`, or the whole match if the pattern has no group."""
     try:
         pattern = re.compile(reading.pattern.replace("{chip}", re.escape(chip)), re.MULTILINE)
     except re.error as error:
@@ -18,8 +28,8 @@ def matches(reading: Reading, text: str, chip: str = "") -> list[str]:
     return [(match[min(1, pattern.groups)] or "").strip() for match in pattern.finditer(text)]
 
 
-class Reader:
-    """One look at the host: each command runs once, however many chips are asked about."""
+class HostReader:
+    """Reads the host once: each command runs a single time, however many chips are asked about."""
 
     def __init__(self) -> None:
         self._outputs: dict[tuple[str, ...], str] = {}
@@ -31,7 +41,6 @@ class Reader:
         return self._outputs[command]
 
     def values(self, reading: Reading | None, chip: str = "") -> list[str]:
-        """The first group of every match, or the whole match if the pattern has no group."""
         if reading is None:
             return []
         if reading.file:
@@ -58,13 +67,13 @@ class Reader:
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="replace",
-                timeout=_PATIENCE,
+                timeout=_COMMAND_SECONDS,
             )
         except OSError as error:
             self.failures.append(f"cannot run {command[0]}: {error.strerror}")
             return ""
         except subprocess.TimeoutExpired:
-            self.failures.append(f"{command[0]} did not answer in {_PATIENCE} s")
+            self.failures.append(f"{command[0]} did not answer in {_COMMAND_SECONDS} s")
             return ""
         if done.returncode:
             self.failures.append(f"{command[0]} failed: {' '.join(done.stdout.split())[:300]}")

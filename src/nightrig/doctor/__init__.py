@@ -1,17 +1,20 @@
-"""Checks a host against the jobs that it is to run. Like `flow`, it joins the stages."""
+"""Checks a host, its indexes and its store against the jobs that it is to run."""
 
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from nightrig import devices, paths
+from nightrig import paths
 from nightrig.cache import Cache
+from nightrig.cache.urls import scrub
 from nightrig.concurrency import in_parallel
 from nightrig.config.jobs import find_jobs, host_arch
 from nightrig.config.matrix import load_matrix
 from nightrig.config.project import Project
-from nightrig.doctor import chips, machine, services
-from nightrig.errors import ConfigError, NightrigError
+from nightrig.devices.discovery import host_device
+from nightrig.doctor import host_checks
+from nightrig.errors import ConfigError, InfrastructureError, NightrigError
+from nightrig.flow.stores import history_store
 from nightrig.runtime import AUTO, FALLBACK, PREFERRED, runtime_class
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.templates import device_for, filled
@@ -20,11 +23,11 @@ from nightrig.values.host import Host
 from nightrig.values.job import Indexes, Job
 from nightrig.values.plan import Choice
 
-__all__ = ["Diagnosis", "examine"]
+_NETWORK = "Set HTTPS_PROXY, or `ca_bundle` or `mirrors` in nightrig.yaml"
 
 
 def examine(project: Project, names: Sequence[str], runtime: str, store: str) -> list[Diagnosis]:
-    """It needs no matrix. With one, it checks just what the chosen devices' jobs need."""
+    """Runs all checks for these devices. With a matrix, it checks only what their jobs need."""
     host = project.host()
     cache = Cache(paths.cache_folder(), host)
     grids, indexes = load_matrix(project) if project.matrix_file.exists() else ({}, Indexes())
@@ -32,31 +35,31 @@ def examine(project: Project, names: Sequence[str], runtime: str, store: str) ->
         name: find_jobs(project, Choice(devices=(name,))) if name in grids else []
         for name in names or [_own_device(project, list(grids))]
     }
-    cells = {
-        name: [(j.device, j.indexes) for j in own] or [_default(project, name, indexes)]
+    profiles = {
+        name: [(j.device, j.indexes) for j in own] or [_default_profile(project, name, indexes)]
         for name, own in jobs.items()
     }
     all_jobs = [job for own in jobs.values() for job in own]
 
     base_images = dict.fromkeys(
         (name, host.base_images.get(name, device.base_image))
-        for name, own in cells.items()
+        for name, own in profiles.items()
         for device, _ in own
     )
     kind, of_runtime = _check_runtime(runtime, host, cache, list(base_images))
     checks: list[Iterable[Diagnosis]] = [of_runtime]
     if not kind.schedules:
-        for name, own in cells.items():
+        for name, own in profiles.items():
             constraints = sorted({job.settings.get("driver", "") for job in jobs[name]} - {""})
-            checks.append(chips.check(name, own[0][0], constraints, local=not kind.contained))
-        checks.append(machine.crash_evidence(local=not kind.contained))
-    checks += [machine.programs(all_jobs), machine.disks(cache.folder)]
-    defaults = dict.fromkeys(urls.default for own in cells.values() for _, urls in own)
-    checks += [services.default_index(cache, url) for url in defaults]
+            checks.append(host_checks.check_device(name, own[0][0], constraints, local=not kind.contained))
+        checks.append(host_checks.check_cores(local=not kind.contained))
+    checks += [host_checks.check_git(all_jobs), host_checks.check_disks(cache.folder)]
+    defaults = dict.fromkeys(urls.default for own in profiles.values() for _, urls in own)
+    checks += [_check_default_index(cache, url) for url in defaults]
     needs = [_torch_index(job) for job in all_jobs if job.settings["torch"] != "none"]
-    needs += [("nightly", cells[name][0][1].nightly, False) for name, own in jobs.items() if not own]
-    checks += [services.torch_index(cache, *need) for need in dict.fromkeys(needs)]
-    checks.append(services.store(project, store))
+    needs += [("nightly", profiles[name][0][1].nightly, False) for name, own in jobs.items() if not own]
+    checks += [_check_torch_index(cache, *need) for need in dict.fromkeys(needs)]
+    checks.append(_check_store(project, store))
     # The checks are generators, so each waits for its server in a thread of its own.
     return list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
 
@@ -79,11 +82,11 @@ def _check_runtime(
 def _own_device(project: Project, in_matrix: list[str]) -> str:
     if len(in_matrix) == 1:
         return in_matrix[0]
-    return devices.host_device({name: project.device(name) for name in in_matrix or project.names("images")})
+    return host_device({name: project.device(name) for name in in_matrix or project.names("images")})
 
 
-def _default(project: Project, name: str, indexes: Indexes) -> tuple[Device, Indexes]:
-    """A profile and the indexes, filled in with default axes, for a device that has no job."""
+def _default_profile(project: Project, name: str, indexes: Indexes) -> tuple[Device, Indexes]:
+    """Returns the profile and the indexes, filled in with default axes, for a device that has no job."""
     if name not in project.names("images"):
         raise ConfigError(f"--device: {project.unknown('images', name)}")
     profile = project.device(name)
@@ -94,7 +97,49 @@ def _default(project: Project, name: str, indexes: Indexes) -> tuple[Device, Ind
 
 
 def _torch_index(job: Job) -> tuple[str, str, bool]:
-    """Its key under `indexes`, its URL, and whether the job cannot do without it."""
+    """Returns the key under `indexes` of the job's torch index, its URL, and whether the job needs it."""
     if job.settings["torch"].startswith("nightly"):
         return "nightly", job.indexes.nightly, True
     return "release", job.indexes.release, not job.device.default_index
+
+
+def _check_default_index(cache: Cache, url: str) -> Iterator[Diagnosis]:
+    """Resolves pytest, which every job gets, in the same way as a job's requirements."""
+    try:
+        cache.solver.compile(["pytest"], ["--no-deps", "--refresh"], cache.solver.sources(url))
+    except (NightrigError, OSError) as error:
+        fix = f"{_NETWORK}; or choose an index with PIP_INDEX_URL, or `wheelhouses` with PIP_NO_INDEX=1."
+        yield Diagnosis("index", "problem", f"pytest cannot be found: {error}", fix)
+    else:
+        yield Diagnosis("index", "ok", f"{scrub(url) or 'the default index or a wheelhouse'} has pytest")
+
+
+def _check_torch_index(cache: Cache, kind: str, url: str, needed: bool) -> Iterator[Diagnosis]:
+    public = cache.network.remember(url)
+    try:
+        found = cache.network.page(f"{public.rstrip('/')}/torch/", fail_fast=True)
+        trouble = "" if found and b".whl" in found[1] else f"{public} lists no torch"
+    except (NightrigError, OSError) as error:
+        trouble = str(error)
+    if not trouble:
+        yield Diagnosis("index", "ok", f"{public} lists torch")
+        return
+    cost = "releases must come from a wheelhouse or the default index"
+    if kind == "nightly":
+        cost = "no nightly can be tested"
+    fix = f"{_NETWORK}; or correct indexes.{kind} or the device's axes in the matrix."
+    yield Diagnosis("index", "problem" if needed else "warning", f"{trouble}: {cost}", fix)
+
+
+def _check_store(project: Project, url: str) -> Iterator[Diagnosis]:
+    if not (url or project.host().store):
+        yield Diagnosis("store", "ok", "none is set: runs stay in their folders, and history in the cache")
+        return
+    try:
+        opened = history_store(project, url)
+        opened.check()
+    except (InfrastructureError, OSError) as error:
+        fix = "Correct --store or `store`; for S3 also AWS_ENDPOINT_URL, the keys and s3.addressing_style."
+        yield Diagnosis("store", "problem", str(error), fix)
+    else:
+        yield Diagnosis("store", "ok", f"{opened.url} takes writes")

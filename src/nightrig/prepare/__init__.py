@@ -1,1 +1,1 @@
-"""Turns a lock into an image or an environment. Both are made by the same steps, from cached wheels."""
+"""Holds what all runtimes share to make a job's environment: steps, wheel builds and variables."""

@@ -1,18 +1,20 @@
-"""The bash steps that make and enter a job's root, on the host and in a container alike.
+"""Defines the bash steps that make and enter a job's root folder, on the host and in a container.
 
-A root holds `env` (the tested packages), `tools` (stack readers) and `bin` (uv, and pip by way of uv).
+A root holds `env` (the tested packages), `tools` (stack readers) and `bin` (uv, and a pip that calls uv).
 """
 
 import platform
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightrig.errors import InfrastructureError
+from nightrig.prepare import variables
+from nightrig.values.host import Host
 
 UNFIT = 97
-"""The exit status of a step that found the host or the image unfit for the job."""
+"""The exit status of a step that finds that the host or the image cannot run the job."""
 
 LOG_LIMIT = 1 << 20
 """How many bytes are kept, from the end, of a step's output."""
@@ -32,9 +34,9 @@ activate() {{
 }}
 """
 
-# CANN's image and scripts leave an empty entry in these. It stands for the current folder, so a suite's
-# source would hide the installed package.
-_TIDY = """\
+# CANN's image and scripts leave an empty entry in these variables. It stands for the current folder, so a
+# suite's source would hide the installed package.
+_DROP_EMPTY_ENTRIES = """\
 tidy() {
     local list=:${!1-}:
     while [[ $list == *::* ]]; do list=${list//::/:}; done
@@ -51,8 +53,8 @@ export VIRTUAL_ENV=$NIGHTRIG_ROOT/env PATH=$NIGHTRIG_ROOT/env/bin:$NIGHTRIG_ROOT
 unset PYTHONHOME PYTHONDONTWRITEBYTECODE
 """
 
-# Standard input is a pipe from the orchestrator, so a step ends with it, however it dies.
-_LIFELINE = """\
+# Standard input is a pipe from the orchestrator. It closes when that dies, and the step is then killed.
+_END_WITH_ORCHESTRATOR = """\
 exec 9<&0 </dev/null
 { read -r -u 9 _; kill -KILL 0; } >/dev/null 2>&1 &
 exec 9<&-
@@ -104,19 +106,25 @@ fi
 _INSTALL = f'if (($#)); then {INSTALL} "$@"; fi\n'
 
 RECIPE = _ENTER + _CREATE + _INSTALL
-"""Part of every image's and environment's hash, so that a change here makes new ones."""
+"""These scripts are part of every image's and environment's hash, so that a change rebuilds them."""
 
 
 @dataclass(frozen=True)
 class Step:
     script: str
     arguments: Sequence[str | Path] = ()
-    """A path is the host's. A container is given it read-only, unless it is `writable`."""
+    """Paths are the host's. A container gets them read-only, except for the one in `writable`."""
     writable: Path | None = None
 
-    def command(self, activate: Sequence[str], locate: Callable[[Path], str] = str) -> list[str]:
-        arguments = [locate(each) if isinstance(each, Path) else each for each in self.arguments]
-        return ["bash", "-c", _LIFELINE + preamble(activate) + self.script, "nightrig", *arguments]
+    def command(self, activate: Sequence[str], path_inside: Callable[[Path], str] = str) -> list[str]:
+        arguments = [path_inside(each) if isinstance(each, Path) else each for each in self.arguments]
+        return [
+            "bash",
+            "-c",
+            _END_WITH_ORCHESTRATOR + preamble(activate) + self.script,
+            "nightrig",
+            *arguments,
+        ]
 
 
 @dataclass(frozen=True)
@@ -125,10 +133,14 @@ class StepResult:
     log: str
     out_of_memory: bool = False
 
-    def tail(self, lines: int = 15) -> str:
-        return "\n".join(self.log.strip().splitlines()[-lines:])[-4000:]
+    def tail(self) -> str:
+        return "\n".join(self.log.strip().splitlines()[-15:])[-4000:]
+
+    def masked(self, host: Host) -> "StepResult":
+        return replace(self, log=variables.masked(self.log, host))
 
     def require(self, what: str) -> None:
+        """Raises InfrastructureError, which names the step as `what`, if the step failed."""
         if self.status:
             raise InfrastructureError(f"{what} failed with status {self.status}:\n{self.tail()}")
 
@@ -142,12 +154,13 @@ def require_arch(arch: str) -> None:
 
 
 def preamble(activate: Sequence[str]) -> str:
-    """Sources the toolkit's scripts, then puts the environment ahead of whatever they added to PATH."""
+    """Returns bash that sources the toolkit's scripts, and then puts the environment first on PATH."""
     calls = "".join(f"activate {shlex.quote(script)}\n" for script in activate)
-    return (_ACTIVATE + calls if calls else "") + _TIDY + _ENTER
+    return (_ACTIVATE + calls if calls else "") + _DROP_EMPTY_ENTRIES + _ENTER
 
 
 def create(python: str, interpreter: str, tools: Sequence[Path]) -> Step:
+    """Returns the step that makes a root with an empty environment."""
     import uv
 
     return Step(_CREATE, [python, interpreter, Path(uv.find_uv_bin()).resolve(), *tools])
@@ -158,5 +171,8 @@ def install(wheels: Sequence[Path]) -> Step:
 
 
 def build(work: Path, command: str, version: str, requirements: Sequence[Path]) -> Step:
-    """From `work/source` to `work/built`. `version` is for a project that would ask the absent .git."""
+    """Returns the step that builds `work/source` into a wheel in `work/built`.
+
+    `version` is given to a project that would read its version from .git, which the copy lacks.
+    """
     return Step(_BUILD, [work, command, version, *requirements], writable=work)

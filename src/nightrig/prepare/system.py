@@ -1,4 +1,4 @@
-"""System packages: their names under apt and yum, and whether this host has them."""
+"""Names system packages for apt and yum, and checks whether this host has them."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from nightrig.templates import suite_for
 from nightrig.values.lock import Lock
 
 
-class Library(NamedTuple):
+class SystemLibrary(NamedTuple):
     apt: tuple[str, ...]
     yum: tuple[str, ...]
     linked_as: tuple[str, ...]
@@ -19,8 +19,8 @@ class Library(NamedTuple):
 
 LIBRARIES = {
     # OpenCV, the usual reason to ask for libGL, needs GLib and XCB with it.
-    "libgl": Library(("libgl1", "libglib2.0-0"), ("mesa-libGL", "glib2"), ("GL", "gthread-2.0", "xcb")),
-    "libsndfile": Library(("libsndfile1",), ("libsndfile",), ("sndfile",)),
+    "libgl": SystemLibrary(("libgl1", "libglib2.0-0"), ("mesa-libGL", "glib2"), ("GL", "gthread-2.0", "xcb")),
+    "libsndfile": SystemLibrary(("libsndfile1",), ("libsndfile",), ("sndfile",)),
 }
 
 # What a build says when it finds no such tool, and the packages that bring it under apt and yum.
@@ -41,7 +41,7 @@ _PACKAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+:=~-]*")
 
 
 def packages(names: Sequence[str], manager: str) -> list[str]:
-    """Sorted, so that their order in a file does not change an image's hash."""
+    """Returns the manager's package names, sorted so that their order does not change an image's hash."""
     if manager not in _INSTALL:
         raise ConfigError(f"package_manager is {manager!r}; write apt or yum")
     found: set[str] = set()
@@ -54,11 +54,12 @@ def packages(names: Sequence[str], manager: str) -> list[str]:
 
 
 def wanted(lock: Lock) -> tuple[str, ...]:
+    """Returns the system packages that the job's profile and suite ask for."""
     return lock.device.system + suite_for(lock.suite, lock.device.type, lock.settings).system
 
 
 def missing_tool(last_lines: str) -> str:
-    """Advice, if a build that ended with these lines lacked a tool."""
+    """Returns advice if a build that ended with these lines lacked a tool, and "" if not."""
     for tool, (pattern, names) in _TOOLS.items():
         if re.search(pattern, last_lines):
             return (
@@ -69,23 +70,26 @@ def missing_tool(last_lines: str) -> str:
 
 
 def check_host(names: Sequence[str]) -> list[str]:
-    """Raises if a known library cannot be loaded. Other packages only earn a note: conda may supply them."""
+    """Returns a note on the packages that this host lacks; conda may still supply them.
+
+    Raises InfrastructureError if one of LIBRARIES cannot be loaded.
+    """
     if not names:
         return []
     manager = "yum" if shutil.which("rpm") and not shutil.which("apt-get") else "apt"
 
-    def advice(missing: list[str]) -> str:
-        command = " ".join([_INSTALL[manager], *packages(missing, manager)])
-        return f"this host lacks {', '.join(missing)}. Use --runtime docker, or run: {command}"
-
-    packages(names, manager)
-    missing = [name for name in dict.fromkeys(names) if not _present(name, manager)]
+    packages(names, manager)  # This refuses a name that is not safe in a command.
+    missing = [name for name in dict.fromkeys(names) if not _is_installed(name, manager)]
+    if not missing:
+        return []
+    command = " ".join([_INSTALL[manager], *packages(missing, manager)])
+    advice = f"this host lacks {', '.join(missing)}. Use --runtime docker, or run: {command}"
     if any(name.lower() in LIBRARIES for name in missing):
-        raise InfrastructureError(advice(missing))
-    return [advice(missing)] if missing else []
+        raise InfrastructureError(advice)
+    return [advice]
 
 
-def _present(name: str, manager: str) -> bool:
+def _is_installed(name: str, manager: str) -> bool:
     if library := LIBRARIES.get(name.lower()):
         import ctypes.util
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nightrig.values.host import Host
 
 RUNTIMES = {
-    "docker": "nightrig.runtime.containers:DockerRuntime",
+    "docker": "nightrig.runtime.docker:DockerRuntime",
     "local": "nightrig.runtime.local:LocalRuntime",
     "kubernetes": "nightrig.runtime.kubernetes:KubernetesRuntime",
 }

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 from nightrig.cache import Cache
 from nightrig.paths import PACKAGE
-from nightrig.runtime import launch
+from nightrig.prepare import variables
 from nightrig.values.attempt import Attempt, AttemptExit, Order, Prepared
 from nightrig.values.base import Say, Value, encode
 from nightrig.values.host import Host
@@ -45,7 +45,9 @@ class Runtime(ABC):
     def __init__(self, host: Host, cache: Cache) -> None:
         self.host = host
         self.cache = cache
-        self.notes = launch.notes(host)
+        self.notes = tuple(
+            f"jobs never inherit {name}, whatever nightrig.yaml says" for name in variables.refused(host)
+        )
         """What the user should know about running this way."""
 
     def pin(self, lock: Lock) -> Lock:

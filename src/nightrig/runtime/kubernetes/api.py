@@ -1,4 +1,4 @@
-"""The API server. No other module imports kubernetes, and only nightrig's errors leave this one."""
+"""Talks to the API server. No other module imports kubernetes, or sees its exceptions."""
 
 # The client's hand-written parts have no annotations.
 # mypy: allow-untyped-calls
@@ -27,7 +27,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _STDIN, _STDOUT = b"\0", b"\1"
 
 
-class Refused(InfrastructureError):
+class ApiError(InfrastructureError):
     """A request failed. `status` is 0 if the server did not answer."""
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -36,12 +36,13 @@ class Refused(InfrastructureError):
 
     @property
     def denied(self) -> bool:
-        """Whether access was denied. A server that has just restarted does that for a moment too."""
+        """Says whether access was denied, which also happens for a moment after a server restarts."""
         return self.status in (401, 403)
 
 
 @contextlib.contextmanager
-def _asking(what: str) -> Iterator[None]:
+def _request(what: str) -> Iterator[None]:
+    """Turns the client's exceptions into ApiError, with a message that says we could not do `what`."""
     import urllib3
     import websocket
     from kubernetes.client.exceptions import ApiException
@@ -49,22 +50,22 @@ def _asking(what: str) -> Iterator[None]:
     try:
         yield
     except ApiException as error:
-        raise _refusal(what, error.status or 0, error.body or error.reason) from None
+        raise _api_error(what, error.status or 0, error.body or error.reason) from None
     except websocket.WebSocketBadStatusException as error:
-        raise _refusal(what, error.status_code, error.resp_body or str(error)) from None
+        raise _api_error(what, error.status_code, error.resp_body or str(error)) from None
     except (OSError, urllib3.exceptions.HTTPError, websocket.WebSocketException) as error:
-        raise Refused(f"could not {what}: no answer from the cluster ({error})") from None
+        raise ApiError(f"could not {what}: no answer from the cluster ({error})") from None
 
 
-def _refusal(what: str, status: int, body: str | bytes) -> Refused:
+def _api_error(what: str, status: int, body: str | bytes) -> ApiError:
     text = body if isinstance(body, str) else body.decode(errors="replace")
     with contextlib.suppress(ValueError, KeyError, TypeError):
         text = json.loads(text)["message"]
-    return Refused(f"could not {what}: {text}", status)
+    return ApiError(f"could not {what}: {text}", status)
 
 
 def _configuration(settings: Kubernetes) -> tuple[Any, str]:
-    """The client's settings and their namespace: from a kubeconfig, else from the pod that we are in."""
+    """Returns the client's settings and namespace, from a kubeconfig or from the pod that we run in."""
     try:
         from kubernetes import client, config
     except ImportError:
@@ -90,8 +91,8 @@ def _configuration(settings: Kubernetes) -> tuple[Any, str]:
     return found, chosen["context"].get("namespace") or "default"
 
 
-class Api:
-    """Of one namespace. Answers stay plain JSON: the client's models cost more than the requests do."""
+class ClusterApi:
+    """Makes requests in one namespace. It returns plain JSON, because the client's models are slow."""
 
     def __init__(self, settings: Kubernetes) -> None:
         self._configuration, namespace = _configuration(settings)
@@ -107,7 +108,7 @@ class Api:
         self._core: Any = client.CoreV1Api(shared)
         self._batch: Any = client.BatchV1Api(shared)
         self._authorization = client.AuthorizationV1Api(shared)
-        self._turns = threading.Semaphore(_CONNECTIONS)
+        self._connections = threading.Semaphore(_CONNECTIONS)
 
     def allows(self, verb: str, group: str, resource: str) -> bool:
         kind, _, part = resource.partition("/")
@@ -119,29 +120,29 @@ class Api:
         )
 
     def create_job(self, job: Object, cancel: threading.Event) -> Object:
-        """Its name is random, so a conflict means that an earlier try got through."""
+        """Creates the Job. Its name is random, so a conflict means that an earlier try succeeded."""
         try:
             return self._call(
-                "create the Job", self._batch.create_namespaced_job, self.namespace, job, unless=cancel
+                "create the Job", self._batch.create_namespaced_job, self.namespace, job, cancel=cancel
             )
-        except Refused as error:
+        except ApiError as error:
             if error.status == 409 and (made := self.job(job["metadata"]["name"])):
                 return made
             raise
 
     def create_secret(self, secret: Object) -> None:
-        with _passing(409):
+        with _ignoring(409):
             self._call("create the Job's Secret", self._core.create_namespaced_secret, self.namespace, secret)
 
     def job(self, name: str) -> Object | None:
-        with _passing(404):
+        with _ignoring(404):
             return self._call("read the Job", self._batch.read_namespaced_job, name, self.namespace)
         return None
 
     def delete_job(self, name: str) -> None:
-        """Its pod and its Secret follow it."""
+        """Deletes the Job, and with it its pod and its Secret."""
         delete = self._batch.delete_namespaced_job
-        with _passing(404):
+        with _ignoring(404):
             self._call("delete the Job", delete, name, self.namespace, propagation_policy="Background")
 
     def delete_jobs(self, labels: str) -> None:
@@ -157,15 +158,15 @@ class Api:
         return list(found["items"] or ())
 
     def pods(self, labels: str) -> tuple[list[Object], str]:
-        """The pods, and the version from which to watch them."""
+        """Returns the pods, and the resource version from which to watch them."""
         found = self._call("list pods", self._core.list_namespaced_pod, self.namespace, label_selector=labels)
         return found["items"] or [], found["metadata"]["resourceVersion"]
 
     def watch_pods(self, labels: str, version: str) -> Iterator[tuple[str, Object]]:
-        """Each change's type and pod, for some minutes. The type ERROR means that `version` is too old."""
+        """Yields each change's type and pod, for some minutes. The type ERROR means `version` is too old."""
         from kubernetes.watch.watch import iter_resp_lines
 
-        with _asking("watch pods"):
+        with _request("watch pods"):
             response = self._core.list_namespaced_pod(
                 self.namespace,
                 label_selector=labels,
@@ -180,36 +181,37 @@ class Api:
                     change = json.loads(line)
                     yield change["type"], change["object"]
 
-    def execute(self, pod: str, container: str, command: Sequence[str]) -> "Channel":
+    def execute(self, pod: str, container: str, command: Sequence[str]) -> "ExecStream":
+        """Starts a command in a container, as `kubectl exec` does."""
         from kubernetes.stream import ws_client
 
         query = {"container": container, "command": command, "stdin": 1, "stdout": 1, "stderr": 1}
         address = f"{self.server}/api/v1/namespaces/{self.namespace}/pods/{pod}/exec"
         # The client's own stream class cannot bound what one read keeps in memory, and a core is gigabytes.
-        headers = {"sec-websocket-protocol": "v4.channel.k8s.io"}
-        with _asking(f"reach pod {pod}"):
+        headers = {"sec-websocket-protocol": "v4.stream.k8s.io"}
+        with _request(f"reach pod {pod}"):
             headers |= {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
             url = f"ws{address.removeprefix('http')}?{urlencode(query, doseq=True)}"
-            return Channel(ws_client.create_websocket(self._configuration, url, headers), pod)
+            return ExecStream(ws_client.create_websocket(self._configuration, url, headers), pod)
 
     def _call(
         self,
         what: str,
         method: Callable[..., Any],
         *arguments: object,
-        unless: threading.Event | None = None,
+        cancel: threading.Event | None = None,
         retry_denied: bool = True,
         **options: object,
     ) -> Object:
         def once() -> Object:
-            with self._turns, _asking(what):
-                if unless and unless.is_set():
+            with self._connections, _request(what):
+                if cancel and cancel.is_set():
                     raise Cancelled
                 response = method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
                 return dict(json.loads(response.data))
 
         def transient(error: BaseException) -> bool:
-            if not isinstance(error, Refused):
+            if not isinstance(error, ApiError):
                 return False
             return error.status in (0, 429) or error.status >= 500 or (error.denied and retry_denied)
 
@@ -217,34 +219,34 @@ class Api:
 
 
 @contextlib.contextmanager
-def _passing(status: int) -> Iterator[None]:
+def _ignoring(status: int) -> Iterator[None]:
     try:
         yield
-    except Refused as error:
+    except ApiError as error:
         if error.status != status:
             raise
 
 
-class Channel:
+class ExecStream:
     """The standard streams of a command in a container."""
 
     def __init__(self, socket: Any, pod: str) -> None:
         self._socket = socket
         self._what = f"follow pod {pod}"
-        self.complaints = ""
-        """The end of its standard error, and how it exited."""
+        self.errors = ""
+        """The end of the command's standard error, and its exit status."""
 
     def send(self, data: bytes) -> None:
-        with _asking(self._what):
+        with _request(self._what):
             self._socket.settimeout(_TIMEOUT)
             for start in range(0, len(data), 1 << 15):
                 self._socket.send_binary(_STDIN + data[start : start + (1 << 15)])
 
     def receive(self) -> bytes | None:
-        """Some of its output; empty if none came within a moment, and None at its end."""
+        """Returns some output, or b"" if none came within a moment, or None at the end of the output."""
         import websocket
 
-        with _asking(self._what):
+        with _request(self._what):
             self._socket.settimeout(_READ_SECONDS)
             try:
                 kind, data = self._socket.recv_data(control_frame=True)
@@ -256,7 +258,7 @@ class Channel:
             return None if kind == websocket.ABNF.OPCODE_CLOSE else b""
         if data[:1] == _STDOUT:
             return bytes(data[1:])
-        self.complaints = (self.complaints + data[1:].decode(errors="replace"))[-2000:]
+        self.errors = (self.errors + data[1:].decode(errors="replace"))[-2000:]
         return b""
 
     def close(self) -> None:

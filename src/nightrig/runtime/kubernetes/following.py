@@ -1,4 +1,4 @@
-"""Follows one Job from its creation to its ending, and names whatever goes wrong on the way."""
+"""Follows one Job from its creation to its end, and explains whatever goes wrong on the way."""
 
 import contextlib
 import re
@@ -8,86 +8,96 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightrig.devices.driver import satisfies
+from nightrig.devices.readings import matches
 from nightrig.errors import Cancelled, InfrastructureError
+from nightrig.prepare import variables
 from nightrig.prepare.steps import LOG_LIMIT, StepResult
+from nightrig.retry import with_backoff
 from nightrig.runtime import launch
 from nightrig.runtime.kubernetes import manifests, transfer
-from nightrig.runtime.kubernetes.api import Api, Refused
-from nightrig.runtime.kubernetes.manifests import COURIER, JOB
-from nightrig.runtime.kubernetes.pods import Pod, Pods
+from nightrig.runtime.kubernetes.api import ApiError, ClusterApi
+from nightrig.runtime.kubernetes.manifests import JOB, SIDECAR
+from nightrig.runtime.kubernetes.pods import Pod, PodWatch
 from nightrig.values.attempt import Attempt, AttemptExit
 from nightrig.values.base import Say
+from nightrig.values.events import Facts, event_line
 from nightrig.values.host import Host
 
 _POLL_SECONDS = 0.2
 _RECONNECT_SECONDS = 1
-_PULSE_SECONDS = 10
+_HEARTBEAT_SECONDS = 10
 _CREATE_SECONDS = 2
-"""For a Job to get its pod, before we ask why it has none."""
+"""How long a Job may be without a pod before we ask why."""
 _PULL_SECONDS = 300
-"""For the node to try a pull again that may yet work."""
+"""How long a node may retry a pull that might still succeed."""
 _REACH_SECONDS = 60
-"""For the first connection to a new pod."""
+"""How long the first connection to a new pod may take."""
 _DENIED_SECONDS = 60
+"""How long the server may deny access, as it does while it restarts."""
+_COMMAND_SECONDS = 30
 _REASON_SECONDS = 5
-"""A node stops a pod's containers first, and says that it evicted the pod afterwards."""
+"""How long to wait for a reason. A node first stops a pod's containers, and then reports the eviction."""
 
 _SIGNALLED = (130, 137, 143)
-_PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
-_HOPELESS = re.compile(r"not found|manifest unknown|denied|unauthorized|authoriz|no match|invalid", re.I)
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+_PERMANENT = re.compile(r"not found|manifest unknown|denied|unauthorized|authoriz|no match|invalid", re.I)
 
 
 @dataclass
-class Follower:
-    api: Api
-    pods: Pods
+class JobFollower:
+    api: ClusterApi
+    pods: PodWatch
     host: Host
     attempt: Attempt
     name: str
     outbox: Path
     say: Say
     cancel: threading.Event
-    _said: str = ""
+    _last_report: str = ""
 
     def wait_for_start(self) -> None:
-        """Until the pod's containers run, or never will."""
+        """Waits until the pod's containers run, or until it is clear that they never will."""
         stage, since = "", time.monotonic()
-        while not ((pod := self.pods.of(self.name)) and (pod.started or pod.over)):
+        while True:
+            pod = self.pods.of(self.name)
+            if pod and (pod.started or pod.over):
+                return
             now = _stage(pod)
-            if now != stage or (pod and now == "queued" and self.pods.has_rival(pod)):
+            if now != stage or (pod and now == "queued" and self.pods.waits_behind_own_pod(pod)):
                 stage, since = now, time.monotonic()
             waited = time.monotonic() - since
             if not pod:
-                self._await_pod(waited)
+                self._check_creation(waited)
             elif not pod.node:
-                self._await_node(pod, waited)
+                self._check_scheduling(pod, waited)
             else:
-                self._await_containers(pod, waited)
-            self._pause(self.pods.pace)
+                self._check_start(pod, waited)
+            self._pause(self.pods.poll_seconds)
 
-    def ending(self, parcel: Callable[[Pod], bytes] | None) -> AttemptExit:
-        """Hands over the input if the pod lacks it, and fetches the output until there is no more."""
-        fetched = self._fetch((lambda: parcel(self._pod())) if parcel else None)
+    def follow_to_end(self, inbox: Path | None) -> AttemptExit:
+        """Sends `inbox` if the pod still needs it, fetches all output, and says how the attempt ended."""
+        fetched = self._fetch((lambda: self._pack_input(inbox)) if inbox else None)
         ended = self._pod().state(JOB, "terminated")
         if fetched and ended and (ended["exitCode"] not in _SIGNALLED or ended.get("reason") == "OOMKilled"):
-            return self._own_ending()
+            return self._agent_exit()
         deadline = time.monotonic() + _REASON_SECONDS
-        while not _explained(self._pod()) and time.monotonic() < deadline:
+        while not _cluster_gave_reason(self._pod()) and time.monotonic() < deadline:
             self._pause(_POLL_SECONDS)
-        if fetched and not _explained(self._pod()):
-            return self._own_ending()
-        return self._loss(self._pod())
+        if fetched and not _cluster_gave_reason(self._pod()):
+            return self._agent_exit()
+        return self._explain_loss(self._pod())
 
-    def _await_pod(self, waited: float) -> None:
+    def _check_creation(self, waited: float) -> None:
         refusal = self.pods.refusal(self.name) if waited > _CREATE_SECONDS else ""
-        self._tell("waiting for the namespace's quota" if refusal else f"created Job {self.name}")
+        self._report("waiting for the namespace's quota" if refusal else f"created Job {self.name}")
         if waited > self.host.kubernetes.schedule_timeout or (refusal and "exceeded quota" not in refusal):
             raise InfrastructureError(
                 f"Job {self.name} got no pod: {refusal or 'the cluster gave no reason'}"
             )
 
-    def _await_node(self, pod: Pod, waited: float) -> None:
-        self._tell(f"waiting for a node: {pod.unschedulable}".removesuffix(": "))
+    def _check_scheduling(self, pod: Pod, waited: float) -> None:
+        self._report(f"waiting for a node: {pod.unschedulable}".removesuffix(": "))
         if waited > (limit := self.host.kubernetes.schedule_timeout):
             why = pod.unschedulable or "no scheduler took it"
             raise InfrastructureError(
@@ -95,9 +105,9 @@ class Follower:
                 "Check the nodes, and node_selector, tolerations, cpu and schedule_timeout in nightrig.yaml"
             )
 
-    def _await_containers(self, pod: Pod, waited: float) -> None:
-        self._tell(f"starting on node {pod.node}")
-        if (problem := _pull_problem(pod)) and (_HOPELESS.search(problem) or waited > _PULL_SECONDS):
+    def _check_start(self, pod: Pod, waited: float) -> None:
+        self._report(f"starting on node {pod.node}")
+        if (problem := _pull_problem(pod)) and (_PERMANENT.search(problem) or waited > _PULL_SECONDS):
             raise InfrastructureError(
                 f"node {pod.node} could not pull the job's image: {problem}\n"
                 "Check that the nodes reach `registry`, and kubernetes.image_pull_secrets in nightrig.yaml"
@@ -107,75 +117,115 @@ class Follower:
             why = warnings[-1]["message"] if warnings else "the node gave no reason"
             raise InfrastructureError(f"pod {pod.name} did not start on node {pod.node}: {why}")
 
-    def _fetch(self, parcel: Callable[[], bytes] | None) -> bool:
-        """Whether all the output came."""
-        inside, patience = manifests.places(self.host), self.host.kubernetes.orphan_timeout
+    def _pack_input(self, inbox: Path) -> bytes:
+        """Returns the pod's input. With it go the first files of its output, which describe the node."""
+        pod, attempt = self._pod(), self.attempt
+        facts, files = {"node": pod.node}, {}
+        if attempt.devices and not pod.state(JOB, "terminated"):
+            if driver := self._require_driver(pod):
+                facts["driver"] = driver
+            if attempt.access.status:
+                files[f"out/{launch.status_file(attempt)}"] = self._output_of(pod, attempt.access.status)
+        files["out/events.jsonl"] = event_line(Facts(facts))
+        if bundle := variables.ca_bundle(self.host):
+            files[f"in/{manifests.CA_FILE}"] = Path(bundle).read_bytes()
+        return transfer.pack(inbox, files)
+
+    def _require_driver(self, pod: Pod) -> str:
+        """Returns the node's driver version, if the pod can read it. Raises unless it fits the job."""
+        settings, version = self.attempt.lock.settings, ""
+        if reading := self.attempt.access.driver:
+            output = self._output_of(pod, ("cat", reading.file) if reading.file else reading.command)
+            version = next(iter(matches(reading, output.decode("utf-8-sig", "replace"))), "")
+        if satisfies(version, settings.get("driver", "")):
+            return version
+        fix = "Choose the nodes with kubernetes.node_selector in nightrig.yaml"
+        if not version:
+            fix = f"Correct host.driver in images/{settings['device']}.yaml, or remove the `driver` axis"
+        raise InfrastructureError(
+            f"the job needs {settings['device']} driver {settings['driver']}, and node {pod.node} has "
+            f"{version or 'none that the pod can see'}. {fix}"
+        )
+
+    def _output_of(self, pod: Pod, command: tuple[str, ...]) -> bytes:
+        """Runs a command in the job's container, which is the only place that sees the node's driver."""
+
+        def run() -> bytes:
+            output, deadline = b"", time.monotonic() + _COMMAND_SECONDS
+            with contextlib.closing(self.api.execute(pod.name, JOB, command)) as stream:
+                while (data := stream.receive()) is not None and time.monotonic() < deadline:
+                    output += data
+            return output
+
+        return with_backoff(run, lambda error: isinstance(error, ApiError))
+
+    def _fetch(self, pack_input: Callable[[], bytes] | None) -> bool:
+        """Fetches the output, and reconnects as needed. Returns whether all of it arrived."""
+        inside, orphan_timeout = manifests.job_paths(self.host), self.host.kubernetes.orphan_timeout
         command = transfer.command(f"{inside.root}/env/bin/python", inside.inbox, inside.outbox)
-        pulse = min(_PULSE_SECONDS, patience / 4)
-        deadline = time.monotonic() + (_REACH_SECONDS if parcel else patience)
+        heartbeat = min(_HEARTBEAT_SECONDS, orphan_timeout / 4)
+        deadline = time.monotonic() + (_REACH_SECONDS if pack_input else orphan_timeout)
         failing_since = None
         while not (pod := self._pod()).over:
-            talk = transfer.Conversation(self.outbox, parcel, pulse)
+            connection = transfer.SidecarConnection(self.outbox, pack_input, heartbeat)
             try:
-                with contextlib.closing(self.api.execute(pod.name, COURIER, command)) as channel:
-                    talk.open(channel)
-                    return self._listen(talk)
-            except Refused as error:
-                deadline = time.monotonic() + patience if talk.established else deadline
-                if talk.established or not error.denied or failing_since is None:
+                with contextlib.closing(self.api.execute(pod.name, SIDECAR, command)) as stream:
+                    connection.open(stream)
+                    return self._receive(connection)
+            except ApiError as error:
+                deadline = time.monotonic() + orphan_timeout if connection.established else deadline
+                if connection.established or not error.denied or failing_since is None:
                     failing_since = time.monotonic()
                 if time.monotonic() > min(deadline, failing_since + _DENIED_SECONDS):
                     raise
                 self._pause(_RECONNECT_SECONDS)
                 if not self._pod().over:
-                    self._tell(f"reconnecting: {error}")
+                    self._report(f"reconnecting: {error}")
         return False
 
-    def _listen(self, talk: transfer.Conversation) -> bool:
-        """A pod that is being taken away gets a few seconds for its last events."""
+    def _receive(self, connection: transfer.SidecarConnection) -> bool:
+        """Receives output on one connection. A pod that is being removed gets a few more seconds."""
         alive = time.monotonic()
         while time.monotonic() - alive < _REASON_SECONDS:
             self._pause(0)
-            if talk.advance(ended=self._pod().state(JOB, "terminated") is not None):
+            if connection.advance(ended=self._pod().state(JOB, "terminated") is not None):
                 return True
             if not (pod := self._pod()).over:
                 alive = time.monotonic()
-            if talk.established:
-                self._tell(f"running on node {pod.node}")
+            if connection.established:
+                self._report(f"running on node {pod.node}")
         return False
 
-    def _own_ending(self) -> AttemptExit:
+    def _agent_exit(self) -> AttemptExit:
         ended = self._pod().state(JOB, "terminated") or {}
         log = ended.get("message", "")
         with contextlib.suppress(FileNotFoundError), (self.outbox / manifests.LAUNCH_LOG).open("rb") as file:
             log += file.read(LOG_LIMIT).decode(errors="replace")
-        outcome = StepResult(ended["exitCode"], log, ended.get("reason") == "OOMKilled")
-        return launch.ending(self.attempt, outcome, self.host)
+        result = StepResult(ended["exitCode"], log, ended.get("reason") == "OOMKilled")
+        return launch.attempt_exit(self.attempt, result, self.host)
 
-    def _loss(self, pod: Pod) -> AttemptExit:
-        where = f"pod {pod.name}" + f" on node {pod.node}" * bool(pod.node)
+    def _explain_loss(self, pod: Pod) -> AttemptExit:
+        where = f"pod {pod.name} on node {pod.node}" if pod.node else f"pod {pod.name}"
         if pod.disruption:
             return AttemptExit(error=f"{where} was evicted ({pod.disruption})", resumable=True)
         if pod.deleted:
-            return self._deletion(where)
+            return self._explain_deletion(where)
         if pod.failure and pod.failure[0]:
-            # If a node turns a pod away, say because a chip has just failed, another may take it.
+            # If one node rejects a pod, for example because a chip has just failed, another may accept it.
             return AttemptExit(error=f"{where} failed ({': '.join(pod.failure)})", resumable=not pod.started)
-        ended = pod.state(COURIER, "terminated") or {}
+        ended = pod.state(SIDECAR, "terminated") or {}
         if ended.get("exitCode") == manifests.ORPHANED:
-            error = (
-                f"{where} stopped itself, having heard nothing from nightrig for kubernetes.orphan_timeout"
-            )
+            error = f"{where} stopped, because nightrig did not contact it for kubernetes.orphan_timeout"
             return AttemptExit(error=error, resumable=True)
         how = f"{ended.get('reason', 'no reason given')} {ended.get('message', '')}".strip()
-        return AttemptExit(error=f"{where} lost its {COURIER} container before the output was fetched: {how}")
+        return AttemptExit(error=f"{where} lost its sidecar container before the output was fetched: {how}")
 
-    def _deletion(self, where: str) -> AttemptExit:
+    def _explain_deletion(self, where: str) -> AttemptExit:
         job = self.api.job(self.name)
         if not job or "deletionTimestamp" in job["metadata"]:
             return AttemptExit(error=f"Job {self.name} was deleted from the cluster")
         if any(each.get("reason") == "DeadlineExceeded" for each in job["status"].get("conditions", ())):
-            return AttemptExit(error=f"Job {self.name} passed its deadline, which counts its wait for a node")
+            return AttemptExit(error=f"Job {self.name} passed its deadline, which includes its queue time")
         return AttemptExit(error=f"{where} was deleted", resumable=True)
 
     def _pod(self) -> Pod:
@@ -184,6 +234,7 @@ class Follower:
         return pod
 
     def _pause(self, seconds: float) -> None:
+        """Sleeps. Raises on a cancel, and if the pods' state has been unknown for too long."""
         if self.cancel.wait(seconds):
             raise Cancelled
         if outage := self.pods.outage:
@@ -191,16 +242,17 @@ class Follower:
             limit = _DENIED_SECONDS if error.denied else self.host.kubernetes.orphan_timeout
             if time.monotonic() - since > limit:
                 raise InfrastructureError(f"gave up following Job {self.name} after {limit:g} s: {error}")
-            self._tell(f"retrying for up to {limit:g} s: {error}", urgent=True)
+            self._report(f"retrying for up to {limit:g} s: {error}", urgent=True)
 
-    def _tell(self, text: str, *, urgent: bool = False) -> None:
-        if text != self._said and (urgent or not self.pods.outage):
-            self._said = text
+    def _report(self, text: str, *, urgent: bool = False) -> None:
+        """Tells the user a new state. While the watch is failing, only `urgent` text is shown."""
+        if text != self._last_report and (urgent or not self.pods.outage):
+            self._last_report = text
             self.say(text)
 
 
 def _stage(pod: Pod | None) -> str:
-    """Each has its own time limit."""
+    """Returns how far a pod is from running. Each stage has its own time limit."""
     if not pod:
         return "created"
     if not pod.node:
@@ -209,11 +261,12 @@ def _stage(pod: Pod | None) -> str:
 
 
 def _pull_problem(pod: Pod) -> str:
-    waiting = (pod.state(name, "waiting") or {} for name in (JOB, COURIER))
-    return next(
-        (f"{w['reason']}: {w.get('message', '')}" for w in waiting if w.get("reason") in _PULLING), ""
-    )
+    for container in (JOB, SIDECAR):
+        waiting = pod.state(container, "waiting") or {}
+        if waiting.get("reason") in _PULL_FAILURES:
+            return f"{waiting['reason']}: {waiting.get('message', '')}"
+    return ""
 
 
-def _explained(pod: Pod) -> bool:
+def _cluster_gave_reason(pod: Pod) -> bool:
     return bool(pod.disruption or pod.deleted or pod.failure)

@@ -1,4 +1,4 @@
-"""The orchestrator's end of the courier: packs the input, and keeps a copy of the output up to date."""
+"""Talks to a pod's sidecar: it sends the input, and keeps a copy of the output up to date."""
 
 import io
 import json
@@ -10,32 +10,33 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nightrig.errors import InfrastructureError
-from nightrig.runtime.kubernetes import courier
-from nightrig.runtime.kubernetes.api import Channel, Refused
+from nightrig.runtime.kubernetes import sidecar
+from nightrig.runtime.kubernetes.api import ApiError, ExecStream
 
-_SOURCE = Path(courier.__file__).read_bytes()
+_SOURCE = Path(sidecar.__file__).read_bytes()
 _LONGEST_HEADER = 1 << 16
 
 
 def command(python: str, inbox: str, outbox: str) -> list[str]:
+    """Returns the command that reads the sidecar's program from standard input, and runs it."""
     load = f"import sys; exec(sys.stdin.buffer.read({len(_SOURCE)}))"
     return [python, "-I", "-S", "-c", load, inbox, outbox]
 
 
-def pack(inbox: Path, more: Mapping[str, bytes]) -> bytes:
-    """`more` has names that start with in/ or out/."""
+def pack(inbox: Path, files: Mapping[str, bytes]) -> bytes:
+    """Returns a .tar.gz of `inbox` and of `files`, whose names start with in/ or out/."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
         archive.add(inbox, "in")
-        for name, data in more.items():
+        for name, data in files.items():
             member = tarfile.TarInfo(name)
             member.size, member.mtime = len(data), time.time()
             archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 
 
-class Mirror:
-    """Writes what the courier sends. The pod is the suite's, so nothing in it is believed."""
+class OutputCopy:
+    """Writes the files that the sidecar sends. It checks each message, since tests can change the pod."""
 
     def __init__(self, outbox: Path) -> None:
         self._outbox = outbox
@@ -46,7 +47,7 @@ class Mirror:
         return {name: path.stat().st_size for name, path in files.items() if path.is_file()}
 
     def feed(self, data: bytes) -> Iterator[str]:
-        """The word of each message that is now whole."""
+        """Applies each message that `data` completes, and yields its kind."""
         self._pending += data
         try:
             while message := self._next():
@@ -58,10 +59,10 @@ class Mirror:
         start = self._pending.find(b"\n", 0, _LONGEST_HEADER) + 1
         if not start:
             if len(self._pending) >= _LONGEST_HEADER:
-                raise ValueError("a line without end")
+                raise ValueError("a line that is too long")
             return None
         match words := json.loads(self._pending[:start]):
-            case ["data", str(), int(), int(size)] if 0 <= size <= courier.CHUNK:
+            case ["data", str(), int(), int(size)] if 0 <= size <= sidecar.CHUNK:
                 end = start + size
             case ["gone", str()] | ["input" | "idle" | "done"]:
                 end = start
@@ -88,48 +89,47 @@ class Mirror:
 
     def _path(self, name: str) -> Path:
         top, *rest = PurePosixPath(name).parts
-        if ".." in rest or top not in (courier.FOLDERS if rest else courier.LOGS):
+        if ".." in rest or top not in (sidecar.FOLDERS if rest else sidecar.LOGS):
             raise ValueError(f"the path {name!r}")
         return self._outbox / name
 
 
-class Conversation:
-    """One connection to the courier. The next one goes on at the byte where this one broke."""
+class SidecarConnection:
+    """One connection to the sidecar. If it breaks, the next one continues at the same byte."""
 
-    def __init__(self, outbox: Path, parcel: Callable[[], bytes] | None, pulse: float) -> None:
-        """`parcel` gives the input, and `pulse` is the time between our signs of life."""
-        self._mirror, self._parcel, self._pulse = Mirror(outbox), parcel, pulse
+    def __init__(self, outbox: Path, pack_input: Callable[[], bytes] | None, heartbeat: float) -> None:
+        self._copy, self._pack_input, self._heartbeat = OutputCopy(outbox), pack_input, heartbeat
         self.established = False
 
-    def open(self, channel: Channel) -> None:
-        self._channel, self._heard = channel, time.monotonic()
-        self._said = ("here", self._heard)
-        self._channel.send(_SOURCE + _line(self._mirror.sizes()))
+    def open(self, stream: ExecStream) -> None:
+        self._stream, self._last_received = stream, time.monotonic()
+        self._last_sent = ("here", self._last_received)
+        self._stream.send(_SOURCE + _line(self._copy.sizes()))
 
     def advance(self, ended: bool) -> bool:
-        """Takes in what comes within a moment. True once all the output of an ended job is here."""
-        data, now = self._channel.receive(), time.monotonic()
-        self._heard = now if data else self._heard
-        if data is None or now - self._heard > courier.SILENCE_SECONDS:
-            raise Refused(f"the connection to the pod broke. {self._channel.complaints}".strip())
-        for word in self._mirror.feed(data):
+        """Receives what arrives within a moment. Returns True once all output of an ended job is here."""
+        data, now = self._stream.receive(), time.monotonic()
+        self._last_received = now if data else self._last_received
+        if data is None or now - self._last_received > sidecar.SILENCE_SECONDS:
+            raise ApiError(f"the connection to the pod broke. {self._stream.errors}".strip())
+        for word in self._copy.feed(data):
             if word == "done":
                 return True
             if word == "input":
-                self._deliver()
+                self._send_input()
             else:
                 self.established = True
         wanted = "finish" if ended else "here"
-        if self.established and (wanted != self._said[0] or now - self._said[1] > self._pulse):
-            self._channel.send(_line(wanted))
-            self._said = (wanted, now)
+        if self.established and (wanted != self._last_sent[0] or now - self._last_sent[1] > self._heartbeat):
+            self._stream.send(_line(wanted))
+            self._last_sent = (wanted, now)
         return False
 
-    def _deliver(self) -> None:
-        if not self._parcel:
+    def _send_input(self) -> None:
+        if not self._pack_input:
             raise InfrastructureError("nightrig was stopped before the job's pod got its input")
-        parcel = self._parcel()
-        self._channel.send(_line(len(parcel)) + parcel)
+        pack_input = self._pack_input()
+        self._stream.send(_line(len(pack_input)) + pack_input)
 
 
 def _line(value: object) -> bytes:

@@ -1,6 +1,6 @@
-"""Runs in the pod, on the job's Python: takes the input in, and sends the output out as it grows.
+"""Runs in the pod, on the job's Python. It receives the input, and sends the output as that grows.
 
-The orchestrator sends this file's text first, so both ends are always of one version. Then, as lines of JSON:
+The orchestrator sends this file's text first, so both ends have the same version. Lines of JSON follow:
 
     in    {path: size}                  what it already has of the output
     out   ["input"]                     only if the job has not started; answered by a size and a .tar.gz
@@ -30,70 +30,73 @@ LOGS = ("events.jsonl", "output.log", "launch.log")
 FOLDERS = ("crashes", "artifacts")
 CHUNK = 1 << 18
 SILENCE_SECONDS = 120
-"""After this, either end takes the connection for dead."""
+"""After this long without a message, either end treats the connection as broken."""
 
 _TICK_SECONDS = 0.2
 _IDLE_SECONDS = 10
 
 
-class Sender:
-    def __init__(self, outbox: Path, have: dict[str, int]) -> None:
+class OutputSender:
+    def __init__(self, outbox: Path, sent_sizes: dict[str, int]) -> None:
         self._outbox = outbox
-        self._have = have
-        self._spoke = time.monotonic()
+        self._sent_sizes = sent_sizes
+        self._last_sent = time.monotonic()
 
-    def say(self, *words: object, data: bytes = b"") -> None:
+    def send(self, *words: object, data: bytes = b"") -> None:
         sys.stdout.buffer.write(json.dumps(words).encode() + b"\n" + data)
         sys.stdout.buffer.flush()
-        self._spoke = time.monotonic()
+        self._last_sent = time.monotonic()
 
     def follow(self, finish: threading.Event) -> None:
-        """A crash's files go before its event, so that an eviction leaves no event without its evidence."""
+        """Sends output until `finish` is set. A crash's files go before its event, in case of eviction."""
         while not finish.wait(_TICK_SECONDS):
-            self._folder("crashes")
-            self._logs()
-            if time.monotonic() - self._spoke > _IDLE_SECONDS:
-                self.say("idle")
+            self._send_folder("crashes")
+            self._send_logs()
+            if time.monotonic() - self._last_sent > _IDLE_SECONDS:
+                self.send("idle")
         for name in FOLDERS:
             _make_readable(self._outbox / name)
-            self._folder(name)
-        self._logs()
-        self.say("done")
+            self._send_folder(name)
+        self._send_logs()
+        self.send("done")
 
-    def _logs(self) -> None:
+    def _send_logs(self) -> None:
         for name in LOGS:
-            self._file(name)
+            self._send_file(name)
 
-    def _folder(self, name: str) -> None:
-        present = set(self._within(name))
-        for path in [path for path in self._have if path.startswith(f"{name}/") and path not in present]:
-            del self._have[path]
-            self.say("gone", path)
+    def _send_folder(self, name: str) -> None:
+        present = set(self._files_in(name))
+        for path in [
+            path for path in self._sent_sizes if path.startswith(f"{name}/") and path not in present
+        ]:
+            del self._sent_sizes[path]
+            self.send("gone", path)
         for path in sorted(present):
-            self._file(path)
+            self._send_file(path)
 
-    def _within(self, name: str) -> Iterator[str]:
+    def _files_in(self, name: str) -> Iterator[str]:
         if not (self._outbox / name).is_symlink():
             for folder, _, files in os.walk(self._outbox / name):
-                whole = (file for file in files if file != ".partial")  # A core that is being compressed.
-                yield from (os.path.relpath(os.path.join(folder, file), self._outbox) for file in whole)
+                # A file named .partial is a core that is still being compressed.
+                finished = (file for file in files if file != ".partial")
+                yield from (os.path.relpath(os.path.join(folder, file), self._outbox) for file in finished)
 
-    def _file(self, path: str) -> None:
-        """A plain file is taken to grow only at its end, unless it has shrunk."""
+    def _send_file(self, path: str) -> None:
+        """Sends the new part of a plain file, or all of it if it has shrunk."""
         try:
             status = os.lstat(self._outbox / path)
-            if not stat.S_ISREG(status.st_mode) or status.st_size == self._have.get(path):
+            if not stat.S_ISREG(status.st_mode) or status.st_size == self._sent_sizes.get(path):
                 return
             descriptor = os.open(self._outbox / path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             return
-        start = self._have.get(path, 0) if self._have.get(path, 0) < status.st_size else 0
+        start = self._sent_sizes.get(path, 0) if self._sent_sizes.get(path, 0) < status.st_size else 0
         with open(descriptor, "rb") as file:
             file.seek(start)
             while True:
                 data = file.read(min(CHUNK, status.st_size - start))
-                self.say("data", path, start, len(data), data=data)
-                start = self._have[path] = start + len(data)
+                self.send("data", path, start, len(data), data=data)
+                start = self._sent_sizes[path] = start + len(data)
                 if not data or start == status.st_size:
                     return
 
@@ -109,7 +112,7 @@ def _make_readable(top: Path) -> None:
                 pending += path.iterdir() if path.is_dir() else []
 
 
-def _signal(pipe: Path) -> None:
+def _write_line(pipe: Path) -> None:
     with contextlib.suppress(BlockingIOError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
         file.write(b"\n")
 
@@ -123,18 +126,16 @@ def _take_input(inbox: Path, outbox: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             if source := archive.extractfile(member):
                 target.write_bytes(source.read())
-                os.utime(
-                    target, (member.mtime, member.mtime)
-                )  # Bytecode is valid for one time of its source.
+                os.utime(target, (member.mtime, member.mtime))  # This keeps the bytecode valid.
     (inbox / "started").touch()
-    _signal(inbox / "lifeline")
+    _write_line(inbox / "lifeline")
 
 
 def _listen(contact: Path, finish: threading.Event) -> None:
     try:
         for line in sys.stdin.buffer:
             signal.alarm(SILENCE_SECONDS)
-            _signal(contact)
+            _write_line(contact)
             if json.loads(line) == "finish":
                 finish.set()
     finally:
@@ -145,16 +146,16 @@ def main(inbox: Path, outbox: Path) -> None:
     signal.alarm(SILENCE_SECONDS)
     while not (inbox / "lifeline").exists():
         time.sleep(_TICK_SECONDS)
-    sender = Sender(outbox, json.loads(sys.stdin.buffer.readline()))
+    sender = OutputSender(outbox, json.loads(sys.stdin.buffer.readline()))
     if not (inbox / "started").exists():
-        sender.say("input")
+        sender.send("input")
         _take_input(inbox, outbox)
-    _signal(inbox / "contact")
+    _write_line(inbox / "contact")
     finish = threading.Event()
     threading.Thread(target=_listen, args=(inbox / "contact", finish), daemon=True).start()
-    sender.say("idle")
+    sender.send("idle")
     sender.follow(finish)
-    signal.pause()  # Hanging up first could reset the connection while the last bytes are on their way.
+    signal.pause()  # Closing first could reset the connection before the last bytes have arrived.
 
 
 if __name__ == "__main__":

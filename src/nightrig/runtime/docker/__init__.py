@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nightrig.cache import Cache
-from nightrig.errors import Cancelled, InfrastructureError
-from nightrig.paths import make_accessible
-from nightrig.prepare import owner
-from nightrig.prepare.engine import Engine
-from nightrig.prepare.images import Images
-from nightrig.runtime import launch, settings
+from nightrig.errors import InfrastructureError
+from nightrig.prepare.steps import StepResult
+from nightrig.runtime import launch, owner
 from nightrig.runtime.base import Diagnosis, Runtime
+from nightrig.runtime.docker import containers
+from nightrig.runtime.docker.engine import Engine
+from nightrig.runtime.docker.images import Images
 from nightrig.values.attempt import Attempt, AttemptExit, Prepared
 from nightrig.values.base import Say
 from nightrig.values.host import Host
@@ -24,9 +24,8 @@ class DockerRuntime(Runtime):
     setup_advice = "Start Docker or Podman, join the engine's group, or set DOCKER_HOST."
 
     def __init__(self, host: Host, cache: Cache) -> None:
-        """Raises InfrastructureError if no engine answers."""
-        settings.host_mounts(host)
         super().__init__(host, cache)
+        containers.host_mounts(host)  # A wrong entry is reported before any work.
         self.engine = Engine()
         self.images = Images(self.engine, host, cache)
 
@@ -45,15 +44,13 @@ class DockerRuntime(Runtime):
         say: Say,
         cancel: threading.Event,
     ) -> AttemptExit:
-        try:
+        def run_agent() -> StepResult:
             image = prepared.place
             if attempt.order.interactive in ("gdb", "core"):
                 image = self.images.with_gdb(prepared, say, cancel)
             models = launch.model_cache(self.host, self.cache.folder)
-            for folder in (models, outbox):
-                folder.mkdir(parents=True, exist_ok=True)
-            launch.save_device_status(attempt, outbox)
-            container = settings.container(
+            models.mkdir(parents=True, exist_ok=True)
+            container = containers.for_attempt(
                 attempt,
                 self.host,
                 image=image,
@@ -62,16 +59,14 @@ class DockerRuntime(Runtime):
                 outbox=outbox.absolute(),
                 models=models,
                 wheelhouses=self.cache.wheels.wheelhouses(),
-                bytecode=self.images.folder(prepared.place),
+                bytecode=self.images.mark_used(prepared.place),
             )
-            return launch.ending(attempt, self.engine.run(container, cancel), self.host)
-        except Cancelled:
-            return AttemptExit()
-        except (InfrastructureError, OSError) as error:
-            return AttemptExit(error=str(error))
+            return self.engine.run(container, cancel)
+
+        try:
+            return launch.run_on_this_host(attempt, outbox, self.host, run_agent)
         finally:
-            make_accessible(outbox)
-            self.engine.settle(cancel)
+            self.engine.wait_for_removals(cancel)
 
     def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
         yield Diagnosis("engine", "ok", "a container engine answers")
@@ -83,7 +78,7 @@ class DockerRuntime(Runtime):
                 elif self.engine.remote_digest(name):
                     yield Diagnosis("image", "ok", f"{name} can be pulled")
                 else:
-                    detail = f"{name} is neither on this host nor to be had from its registry"
+                    detail = f"{name} is not on this host, and cannot be pulled from its registry"
                     yield Diagnosis("image", "problem", detail, fix)
             except InfrastructureError as error:
                 yield Diagnosis("image", "problem", str(error), fix)

@@ -8,14 +8,14 @@ from pathlib import Path
 from nightrig.values.base import digest
 
 
-def _started(pid: int) -> str:
-    """When the process began, which tells it from a later one with its id. Empty for a zombie."""
+def _start_time(pid: int) -> str:
+    """Returns when the process began, or "" for a zombie. A later process may get the same id."""
     state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     return "" if state == b"Z" else fields[18].decode()
 
 
 def _here() -> tuple[str, str, str]:
-    """The machine, its boot, and the namespace in which process ids mean something."""
+    """Returns ids of this machine, of its current boot, and of our namespace of process ids."""
     machine = ""
     with contextlib.suppress(OSError):
         machine = Path("/etc/machine-id").read_text()
@@ -24,11 +24,11 @@ def _here() -> tuple[str, str, str]:
 
 
 def me() -> str:
-    return ".".join([*_here(), str(os.getpid()), _started(os.getpid())])
+    return ".".join([*_here(), str(os.getpid()), _start_time(os.getpid())])
 
 
 def is_dead(owner: str) -> bool:
-    """False wherever there is doubt, as for an orchestrator in a container that shares this engine."""
+    """Says whether `owner` has surely ended. One that we cannot see, as in another container, has not."""
     parts = owner.split(".")
     machine, boot, namespace = _here()
     if len(parts) != 5 or parts[0] != machine or not parts[3].isdecimal():
@@ -44,6 +44,6 @@ def is_dead(owner: str) -> bool:
     except PermissionError:
         pass
     try:
-        return _started(int(parts[3])) != parts[4]
+        return _start_time(int(parts[3])) != parts[4]
     except OSError:  # /proc hides other users' processes.
         return False

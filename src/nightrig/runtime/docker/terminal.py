@@ -1,4 +1,4 @@
-"""Joins the user's terminal to a container."""
+"""Connects the user's terminal to a container."""
 
 import contextlib
 import os
@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator
 from nightrig.concurrency import POLL, in_background
 
 
-def present() -> bool:
+def is_present() -> bool:
     return os.isatty(0) and os.isatty(1)
 
 
 @contextlib.contextmanager
-def typing_into(descriptor: int, resize: Callable[[int, int], object]) -> Iterator[None]:
-    """Sends standard input to a socket. On a terminal that is every key, Ctrl-C included, and the size."""
+def forwarding_input(descriptor: int, resize: Callable[[int, int], object]) -> Iterator[None]:
+    """Sends standard input to a socket. A terminal sends every key, even Ctrl-C, and reports its size."""
     done = threading.Event()
-    saved = termios.tcgetattr(0) if present() else None
+    saved = termios.tcgetattr(0) if is_present() else None
 
     def forward(stream: socket.socket) -> None:
         size = os.terminal_size((0, 0))

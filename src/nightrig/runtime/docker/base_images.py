@@ -1,49 +1,52 @@
-"""Pins base images, and finds the pinned one again."""
+"""Pins base images, and finds the pin_or_pull one again."""
 
 import threading
 
 from msgspec.structs import replace
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.prepare.engine import Engine, Image, Refused, repository
+from nightrig.runtime.docker.engine import Engine, EngineError, Image, repository
 from nightrig.values.base import Say
 from nightrig.values.lock import Lock
 
 
-class Bases:
-    """A pin is `repository@digest` for an image from a registry, and else the image's id."""
+class BaseImages:
+    """Pins a base image as `repository@digest` if it came from a registry, and otherwise by its id."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._remote: dict[str, str] = {}
 
     def pin(self, lock: Lock) -> Lock:
+        """Returns the lock with its base image pinned, if that is possible without a pull."""
         name = lock.base_image
         if lock.base_digest or not name:
             return lock
         if image := self._engine.image(name):
-            own = (each for each in sorted(image.digests) if _short(each) == _short(name))
+            own = (
+                each for each in sorted(image.digests) if _short_repository(each) == _short_repository(name)
+            )
             return replace(lock, base_digest=next(own, image.id))
         if name not in self._remote:
             self._remote[name] = self._engine.remote_digest(name)
         digest = self._remote[name]
         return replace(lock, base_digest=f"{repository(name)}@{digest}") if digest else lock
 
-    def pinned(self, lock: Lock, say: Say, cancel: threading.Event) -> Lock:
-        """As `pin`, but pulls the image if that is what it takes."""
+    def pin_or_pull(self, lock: Lock, say: Say, cancel: threading.Event) -> Lock:
+        """Returns the lock with its base image pinned, and pulls the image if that is needed."""
         if not lock.base_image:
-            raise ConfigError(f"{_setting(lock)}, or base_image in its profile; or use --runtime local")
+            raise ConfigError(f"{_how_to_set(lock)}, or base_image in its profile; or use --runtime local")
         lock = self.pin(lock)
         if not lock.base_digest:
             self._pull(lock, lock.base_image, say, cancel)
         return self.pin(lock)
 
     def image(self, lock: Lock, say: Say, cancel: threading.Event) -> Image:
-        """The pinned image, never one that has since taken its name."""
+        """Returns the pinned image, and never one that has since taken its name."""
         if "@" in lock.base_digest and not self._find(lock.base_digest):
             self._pull(lock, lock.base_digest, say, cancel)
             current = lock.base_digest.endswith(f"@{self._remote.get(lock.base_image)}")
-            if current and "@" not in lock.base_image:  # So that the next run can pin it with no registry.
+            if current and "@" not in lock.base_image:  # The next run can then pin it offline.
                 self._engine.tag(lock.base_digest, lock.base_image)
         image = self._find(lock.base_digest)
         if not image:
@@ -66,7 +69,7 @@ class Bases:
         return [f"{lock.base_image} is another image now; the job used the locked one, {lock.base_digest}"]
 
     def _find(self, pin: str) -> Image | None:
-        """In containerd's store every image has a digest, which is its id and outlasts its name."""
+        """Looks a pin up. In containerd's store an image's digest is also its id, and outlives its name."""
         return self._engine.image(pin) or self._engine.image(pin.rpartition("@")[2])
 
     def _pull(self, lock: Lock, name: str, say: Say, cancel: threading.Event) -> None:
@@ -75,14 +78,16 @@ class Bases:
             if self._engine.pull(name, cancel):
                 return
             problem = f"the base image {name} is not in its registry, or needs `docker login`"
-        except Refused as error:
+        except EngineError as error:
             problem = str(error)
-        raise InfrastructureError(f"{problem}\nFor another image, {_setting(lock)}; or use --runtime local")
+        raise InfrastructureError(
+            f"{problem}\nFor another image, {_how_to_set(lock)}; or use --runtime local"
+        )
 
 
-def _setting(lock: Lock) -> str:
+def _how_to_set(lock: Lock) -> str:
     return f"set `base_images: {{{lock.settings['device']}: IMAGE}}` in nightrig.yaml"
 
 
-def _short(name: str) -> str:
+def _short_repository(name: str) -> str:
     return repository(name).removeprefix("docker.io/").removeprefix("library/")

@@ -5,9 +5,10 @@ import shlex
 from pathlib import Path
 
 from nightrig.paths import cache_folder
-from nightrig.prepare import dockerfile, steps
-from nightrig.prepare.container import ROOT, Container
-from nightrig.runtime import launch, settings
+from nightrig.prepare import steps
+from nightrig.runtime import launch
+from nightrig.runtime.docker.containers import ROOT, Container, for_attempt, inherited
+from nightrig.runtime.docker.layers import system_dockerfile
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Attempt, Order
 from nightrig.values.host import Host
@@ -16,6 +17,7 @@ from nightrig.values.lock import Lock
 
 
 def describe(job: Job, host: Host) -> str:
+    """Returns the job's Dockerfile and container settings. It needs no engine, index or device."""
     lock = Lock(
         job=job.id,
         axes=job.axes,
@@ -25,9 +27,9 @@ def describe(job: Job, host: Host) -> str:
         template=job.template,
     )
     base = host.base_images.get(job.settings["device"]) or job.device.base_image
-    count = job.suite.devices * (job.device.type != "cpu")
+    count = 0 if job.device.type == "cpu" else job.suite.devices
     attempt = Attempt("RUN", lock, Order(attempt="1"), job.device.host, tuple(map(str, range(count))), count)
-    container = settings.container(
+    container = for_attempt(
         attempt,
         host,
         image="IMAGE",
@@ -41,12 +43,12 @@ def describe(job: Job, host: Host) -> str:
     return "\n".join(
         [
             f"# The image of {job.id}",
-            dockerfile.for_system(lock, base).strip(),
+            system_dockerfile(lock, base).strip(),
             "",
             *_layers(job),
             "",
             f"# Its container{leased}",
-            _command(container, set(settings.inherited(host))),
+            _command(container, set(inherited(host))),
             "",
         ]
     )
@@ -77,8 +79,8 @@ def _layers(job: Job) -> list[str]:
     ]
 
 
-def _command(container: Container, inherited: set[str]) -> str:
-    """Inherited variables appear by name alone, as `docker run` takes them."""
+def _command(container: Container, by_name: set[str]) -> str:
+    """Returns the container as a `docker run` command, without the values of the variables in `by_name`."""
     variables = container.variables
     options = {
         "--user": [container.user],
@@ -90,11 +92,11 @@ def _command(container: Container, inherited: set[str]) -> str:
         "--cap-add": container.capabilities,
         "--security-opt": ["no-new-privileges", *container.security],
         "--device": container.nodes,
-        "--gpus": [f'"device={",".join(container.gpus)}"'] * bool(container.gpus),
+        "--gpus": [f'"device={",".join(container.gpus)}"'] if container.gpus else [],
         "--mount": [
-            f"type=bind,src={m.source},dst={m.target}" + ",ro" * (not m.writable) for m in container.mounts
+            f"type=bind,src={m.source},dst={m.target}{'' if m.writable else ',ro'}" for m in container.mounts
         ],
-        "--env": [name if name in inherited else f"{name}={variables[name]}" for name in sorted(variables)],
+        "--env": [name if name in by_name else f"{name}={variables[name]}" for name in sorted(variables)],
         "--label": [f"{name}={value}" for name, value in container.labels.items()],
     }
     lines = [f"{flag} {shlex.quote(value)}" for flag, values in options.items() for value in values if value]
