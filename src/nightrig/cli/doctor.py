@@ -1,7 +1,6 @@
-"""`nightrig doctor`: can this host run the matrix's jobs?"""
+"""`nightrig doctor` checks whether this host can run the matrix's jobs."""
 
 import argparse
-import sys
 
 from nightrig.cli import arguments
 from nightrig.errors import ExitCode
@@ -30,20 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.doctor import examine
+    from nightrig.report.json_output import print_json
     from nightrig.report.text import counted, plain
-    from nightrig.values.base import FORMAT, encode
+    from nightrig.values.base import FORMAT
 
     findings = examine(Project.find(args.matrix), args.device, args.runtime, args.store)
     states = [finding.state for finding in findings]
     if args.json:
-        sys.stdout.buffer.write(
-            encode({"format": FORMAT, "ok": "problem" not in states, "findings": findings})
-        )
+        print_json({"format": FORMAT, "ok": "problem" not in states, "findings": findings})
     else:
         for finding in findings:
             text = finding.detail + (f"\nfix: {finding.fix}" if finding.fix else "")
             print(plain(f"{finding.state:8} {finding.check:8} {text}").replace("\n", "\n" + " " * 18))
-        print(
-            f"\n{counted(states.count('problem'), 'problem')}, {counted(states.count('warning'), 'warning')}"
-        )
+        problems, warnings = states.count("problem"), states.count("warning")
+        print(f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}")
     return ExitCode.INFRASTRUCTURE if "problem" in states else ExitCode.PASS

@@ -43,7 +43,7 @@ def chip_ids(access: Access, reader: HostReader) -> tuple[str, ...]:
 def _from_nodes(node: str) -> list[str]:
     before, marker, after = node.partition("{chip}")
     if not marker:
-        raise ConfigError(f"host.node is {node!r} in a device profile: write {{chip}} for the chip's number")
+        raise ConfigError(f"a device profile's host.node is {node!r}: write {{chip}} for the chip's id")
     numbers = (
         path[len(before) : len(path) - len(after)]
         for path in glob.glob(f"{glob.escape(before)}*{glob.escape(after)}")

@@ -280,7 +280,7 @@ class Leases:
     def _check_possible(
         self, count: int, chips: Sequence[str], unusable: dict[str, Chip], waited: float
     ) -> None:
-        """Raises if too few chips are healthy, or if other programs have used them for too long."""
+        """Raises if too few chips are healthy, or if other programs use them for too long."""
         faulty = [chip for chip in unusable.values() if not chip.busy]
         if len(chips) - len(faulty) < count:
             why = f" ({describe_problems(faulty)})" if faulty else ""
@@ -291,8 +291,8 @@ class Leases:
         if len(chips) - len(unusable) < count and waited > self._access.busy_timeout:
             raise InfrastructureError(
                 f"gave up waiting for {self._amount(count)} after {waited:.0f} s:"
-                f" {describe_problems(list(unusable.values()))}. Stop those programs, or raise host.busy_timeout"
-                f" in images/{self._name}.yaml"
+                f" {describe_problems(list(unusable.values()))}. Stop those programs,"
+                f" or raise host.busy_timeout in images/{self._name}.yaml"
             )
 
     def _amount(self, count: int) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightrig.errors import InfrastructureError
-from nightrig.prepare import variables
+from nightrig.masking import Mask
+from nightrig.prepare.variables import secret_values
 from nightrig.values.host import Host
 
 UNFIT = 97
@@ -137,7 +138,7 @@ class StepResult:
         return "\n".join(self.log.strip().splitlines()[-15:])[-4000:]
 
     def masked(self, host: Host) -> "StepResult":
-        return replace(self, log=variables.masked(self.log, host))
+        return replace(self, log=Mask(secret_values(host)).text(self.log))
 
     def require(self, what: str) -> None:
         """Raises InfrastructureError, which names the step as `what`, if the step failed."""

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from nightrig.cache import pipsettings
-from nightrig.masking import Mask
 from nightrig.values.host import Host
 
 NEVER = (
@@ -25,7 +24,7 @@ NEVER = (
     "GITHUB_PATH",
     "GITHUB_STATE",
     "GITHUB_STEP_SUMMARY",
-    # The runtime's own.
+    # The runtime sets these itself.
     "HOME",
     "PATH",
     "PYTHONDONTWRITEBYTECODE",
@@ -37,7 +36,7 @@ ONLY_BY_NAME = (
     *("CI", "CI_*", "GH_*", "GITHUB_*", "RUNNER_*", "DOCKER_*", "KUBE*", "SSH_*", "NIGHTRIG_*"),
     *("BASH_*", "CONDA_*", "LD_*", "PIP_*", "PYTEST_*", "PYTHON*", "UV_*", "XDG_*", "PWD", "TMPDIR"),
 )
-"""A glob such as `*` passes these by: they steer the orchestrator's own tools, or tell of its CI job."""
+"""A glob such as `*` does not match these. They control our own tools, or describe our CI job."""
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
 
@@ -46,7 +45,7 @@ _TOKEN_NAME = re.compile(
     r"(?!(.*_)?(PATH|FILE|DIR|HOME|SOCK)$)",
     re.IGNORECASE,
 )
-_SHORTEST_TOKEN = 8  # So that a switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 does not mask every 1.
+_SHORTEST_TOKEN = 8  # A switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1 must not mask every 1.
 _URL_PASSWORD = re.compile(r"\w+://[^:/@]*:([^/]+)@")
 _PROXY_PASSWORD = re.compile(r"(?:\w+://)?+[^:/@]*:(.+)@")
 
@@ -60,7 +59,7 @@ def _is_proxy(name: str) -> bool:
 
 
 def _selected(patterns: tuple[str, ...]) -> dict[str, str]:
-    """A pattern that itself starts like a reserved name, such as `PYTEST_*`, counts as naming it."""
+    """Returns the matching variables. A pattern such as `PYTEST_*` also reaches those in ONLY_BY_NAME."""
     deliberate = [pattern for pattern in patterns if _matches(pattern, ONLY_BY_NAME)]
     return {
         name: value
@@ -75,7 +74,7 @@ def inherited(host: Host) -> dict[str, str]:
 
 
 def refused(host: Host) -> list[str]:
-    """Entries of `forward` and `secrets` that have no effect."""
+    """Returns the entries of `forward` and `secrets` that have no effect."""
     return [pattern for pattern in host.forward + host.secrets if _matches(pattern, NEVER)]
 
 
@@ -90,32 +89,28 @@ def secret_values(host: Host) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def masked(text: str, host: Host) -> str:
-    return Mask(secret_values(host)).text(text)
-
-
 def proxies(host: Host) -> dict[str, str]:
     return {name: value for name, value in inherited(host).items() if _is_proxy(name)}
 
 
 def network(host: Host, ca_bundle: str) -> dict[str, str]:
-    """How to reach the outside. `ca_bundle` is where the job finds the certificates, if there are any."""
+    """Returns the index, proxy and certificate settings. `ca_bundle` is the path that the job sees."""
     trust = dict.fromkeys(CA_VARIABLES, ca_bundle) if ca_bundle else {}
     return {**pipsettings.index_environment(host), **trust, **proxies(host)}
 
 
 def for_build(host: Host, ca_bundle: str) -> dict[str, str]:
-    """No secret, and no backend: a build has no chip, and torch would fail to import."""
+    """Returns a build's variables. It has no chip, so torch must not load the backend."""
     return {"LANG": "C.UTF-8", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **network(host, ca_bundle)}
 
 
 def of_this_machine() -> dict[str, str]:
-    """What a process needs to use the host's own programs and drivers."""
+    """Returns the variables that a process needs to use the host's own programs and drivers."""
     kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
     return {"PATH": os.environ.get("PATH", os.defpath), **kept}
 
 
 def ca_bundle(host: Host) -> str:
-    """A file, or nothing: the variables above cannot name a folder of certificates."""
+    """Returns the path of the host's CA bundle, or "" if it has none or only a folder of certificates."""
     path = pipsettings.ca_bundle(host)
     return os.path.abspath(path) if os.path.isfile(path) else ""

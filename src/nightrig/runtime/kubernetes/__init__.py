@@ -12,7 +12,8 @@ from typing import Any, cast
 from nightrig.cache import Cache
 from nightrig.concurrency import in_background
 from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
-from nightrig.prepare import variables
+from nightrig.masking import Mask
+from nightrig.prepare.variables import secret_values
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.docker.containers import host_mounts
 from nightrig.runtime.docker.engine import Engine
@@ -219,4 +220,4 @@ class KubernetesRuntime(Runtime):
         try:
             return AttemptExit() if interrupted else cast(AttemptExit, working.result())
         except (NightrigError, OSError) as error:
-            return AttemptExit(error=variables.masked(str(error), self.host))
+            return AttemptExit(error=Mask(secret_values(self.host)).text(str(error)))
