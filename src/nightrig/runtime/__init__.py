@@ -7,7 +7,6 @@ import pkgutil
 from typing import TYPE_CHECKING, cast
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.prepare.variables import secret_values as secret_values
 
 if TYPE_CHECKING:
     from nightrig.cache import Cache
