@@ -10,24 +10,10 @@ from support.cluster import Cluster, Namespace, control_plane
 from support.cluster_node import Node
 from support.project import Folder
 from support.services import need
+from support.suites import WAITS_FOR_GO
 
 # One source, and so one image, for every test. A pod sees the host only through the folder NOTES.
-SUITE = """
-import os, time
-
-def note(name):
-    with open(os.environ["NOTES"] + "/ran", "a") as file:
-        print(name, file=file)
-
-def test_first(): note("first")
-
-def test_waits():
-    note("waits")
-    while not os.path.exists(os.environ["NOTES"] + "/go"):
-        time.sleep(0.05)
-
-def test_last(): note("last")
-
+SUITE = f"""{WAITS_FOR_GO}
 def test_segfaults():
     import ctypes
     ctypes.string_at(0)

@@ -14,7 +14,7 @@ from nightrig.config.project import Folder, Project
 from nightrig.errors import ConfigError, suggest
 from nightrig.templates import TemplateError, device_for, filled, suite_for
 from nightrig.values.device import Backend, Device
-from nightrig.values.job import Axes, Grid, Indexes, Job
+from nightrig.values.job import ARCH_OF_ALIAS, Axes, Grid, Indexes, Job
 from nightrig.values.plan import Choice
 
 VERSION = re.compile(r"\d+(\.\d+)+[\w.+]*")
@@ -197,4 +197,4 @@ def _takes(device: Device, backend: str) -> bool:
 
 
 def host_arch() -> str:
-    return {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
+    return ARCH_OF_ALIAS.get(platform.machine().lower(), platform.machine())

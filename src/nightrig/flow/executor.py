@@ -11,9 +11,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from nightrig import devices
 from nightrig.cache import Cache
 from nightrig.config.project import Project
+from nightrig.devices import discovery
+from nightrig.devices.leases import Leases
 from nightrig.errors import Cancelled, ConfigError, NightrigError
 from nightrig.flow.job_folder import JobFolder, untrusted
 from nightrig.masking import Mask
@@ -100,7 +101,7 @@ class Executor:
             return ""
         profile = self.profile(settings)
         name, driver, contained = settings["device"], settings.get("driver", ""), self.runtime.contained
-        return devices.require(name, profile, driver, self._device_ids, containers=contained).driver
+        return discovery.require(name, profile, driver, self._device_ids, containers=contained).driver
 
     def chips(self, settings: Axes) -> int:
         """How many chips this run may lease; 0 where it leases none."""
@@ -164,8 +165,8 @@ class Executor:
     def _seal(self, folder: JobFolder, name: str, ending: AttemptExit) -> None:
         folder.seal(name, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set()))
 
-    def _leases(self, settings: Axes) -> devices.Leases:
-        return devices.Leases(settings["device"], self.profile(settings).host, self._device_ids)
+    def _leases(self, settings: Axes) -> Leases:
+        return Leases(settings["device"], self.profile(settings).host, self._device_ids)
 
     @contextlib.contextmanager
     def _leased(self, attempt: Attempt) -> Iterator[tuple[Attempt, dict[str, str]]]:

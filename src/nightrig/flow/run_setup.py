@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nightrig import devices
 from nightrig.config.jobs import find_jobs, matrix_devices, select
 from nightrig.config.project import Project
+from nightrig.devices.discovery import host_device
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import new_plan
 from nightrig.flow.run_folder import RunFolder, new_run
@@ -80,7 +80,7 @@ def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
         raise ConfigError(f"{project.matrix_file} has no job: add a device under `matrix`")
     if len(profiles) == 1:
         return next(iter(profiles)), ()
-    found = devices.host_device(profiles)
+    found = host_device(profiles)
     real = [name for name, profile in profiles.items() if profile.type != "cpu" and not profile.simulated]
     if found not in profiles:
         return [*real, *profiles][0], ()  # The check of the host then says what is missing.

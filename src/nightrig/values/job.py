@@ -9,6 +9,9 @@ from nightrig.values.suite import Suite
 
 Axes = dict[str, str]
 
+ARCH_OF_ALIAS = {"amd64": "x86_64", "arm64": "aarch64"}
+"""The value of the `arch` axis for each name that images and Kubernetes use."""
+
 
 class Indexes(Value, frozen=True):
     nightly: Annotated[str, doc("PyTorch's nightlies.")] = (

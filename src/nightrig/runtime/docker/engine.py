@@ -22,6 +22,7 @@ from nightrig.retry import with_backoff
 from nightrig.runtime import owner
 from nightrig.runtime.docker import terminal
 from nightrig.runtime.docker.containers import Container
+from nightrig.values.job import ARCH_OF_ALIAS
 
 OWNER_LABEL = "nightrig.owner"
 
@@ -125,7 +126,7 @@ class Engine:
             if error.status == 404:
                 return None
             raise
-        arch = {"amd64": "x86_64", "arm64": "aarch64"}.get(found["Architecture"], found["Architecture"])
+        arch = ARCH_OF_ALIAS.get(found["Architecture"], found["Architecture"])
         labels = (found.get("Config") or {}).get("Labels") or {}
         return Image(found["Id"], arch, labels, found.get("RepoTags") or [], found.get("RepoDigests") or [])
 

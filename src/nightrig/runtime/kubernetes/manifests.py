@@ -20,6 +20,7 @@ from nightrig.runtime.kubernetes.api import Object
 from nightrig.values.attempt import Attempt
 from nightrig.values.base import digest
 from nightrig.values.host import Host, Kubernetes
+from nightrig.values.job import ARCH_OF_ALIAS
 
 JOB = "job"
 SIDECAR = "courier"
@@ -40,7 +41,7 @@ QUEUE_SECONDS = 86400
 _FIRST_CONTACT_SECONDS = 180
 _KEPT_SECONDS = 600
 _GRACE_SECONDS = 3
-_ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}
+_ARCHES = {arch: alias for alias, arch in ARCH_OF_ALIAS.items()}
 
 # On SIGTERM the sidecar waits a moment, so that the job's last events can be sent.
 _SIDECAR_SCRIPT = f"""\
