@@ -149,12 +149,12 @@ jobs:
         if: always()
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: part-${{ needs.plan.outputs.run }}-${{ matrix.name }}
+          # "Re-run failed jobs" adds an artifact and replaces none. `report` reads them all.
+          name: part-${{ needs.plan.outputs.run }}-try${{ github.run_attempt }}-${{ matrix.name }}
           path: |
             results
             !results/**/*.zst
             !results/jobs/*/attempts
-          overwrite: true
 
   report:
     name: report
@@ -210,8 +210,7 @@ jobs:
         if: always() && needs.plan.result == 'success'
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: run-${{ needs.plan.outputs.run }}
+          name: run-${{ needs.plan.outputs.run }}-try${{ github.run_attempt }}
           path: |
             run-${{ needs.plan.outputs.run }}
             !**/*.zst
-          overwrite: true

@@ -1,8 +1,11 @@
 """A lock's fingerprint changes with every field, except those that are the host's own."""
 
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
+from nightrig.flow.run_folder import RunFolder
 from nightrig.values.device import Device
 from nightrig.values.job import Indexes
 from nightrig.values.lock import Lock, Tree, Wheel
@@ -48,3 +51,9 @@ def test_mirrors_builds_and_tools_do_not_count():
     built = Wheel("backend", "1", "backend.whl", "e" * 64, "torch", built=True)
     tool = Wheel("pystack", "1", "pystack.whl", "f" * 64, "tools")
     assert replace(LOCK, wheels=(NUMPY, mirrored, built, tool)).fingerprint() == LOCK.fingerprint()
+
+
+def test_a_stored_locks_fingerprint_never_changes():
+    """Attempts record it. If it changed, stored runs could not be judged or resumed after an upgrade."""
+    (folder,) = Path(__file__).parents[1].glob("formats/1/store/2*")
+    assert RunFolder(folder).lock("cpu-none-sample").fingerprint().startswith("ab0f1210abbfb9cf")

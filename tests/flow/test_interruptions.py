@@ -119,7 +119,7 @@ def test_chaos_leaves_each_test_exactly_one_result(project, notes, s3, seed):
     def ran():
         return [line.split() for line in (notes / "ran").read_text().splitlines()]
 
-    killed_runners = 0
+    killed_runners = interruptions = 0
     for _ in range(3):
         process, before = start(), len(ran())
         if chance.random() < 0.3:
@@ -138,8 +138,10 @@ def test_chaos_leaves_each_test_exactly_one_result(project, notes, s3, seed):
         if "orchestrator" not in victims:
             time.sleep(chance.uniform(0, 0.5))
         process.send_signal(signal.SIGKILL if "orchestrator" in victims else signal.SIGTERM)
-        finish(process)
+        # A signal that comes after the run has ended interrupts nothing.
+        interruptions += finish(process).code in (130, -signal.SIGKILL, -signal.SIGTERM)
         s3.start()
+    assert interruptions, "every run ended before its interruption"
 
     run = finish(start())
     assert sorted(test["id"] for test in run.job["tests"]) == sorted(

@@ -103,3 +103,51 @@ def test_a_shard_of_an_empty_selection_is_not_a_pass(project):
     project.suite("s", TESTS, pytest=["-k", "nothing"])
     project.matrix("s")
     assert project.run("--shard", "1/2").code == 1
+
+
+def test_a_failed_job_that_is_run_again_stays_in_the_store(project, tmp_path):
+    """The commands are those of the nightly workflow, with "Re-run failed jobs" after the first report."""
+    once = f"import os\ndef test_a():\n    assert os.path.exists({str(tmp_path / 'again')!r}), 'first try'"
+    project.suite("s", once)
+    project.suite("other", "def test_a(): pass")
+    project.matrix("s", "other")
+    options = ("--plan", "plan", "--store", "store")
+    run_id = project.nightrig("plan", "--out", "plan", "--store", "store", "--json").json["id"]
+    project.run(*options, "--only", "cpu-none-other", "--out", "parts/other")
+    codes = []
+    for number in (1, 2):
+        project.run(*options, "--only", "cpu-none-s", "--out", f"parts/try{number}")
+        codes.append(project.nightrig("report", f"store/{run_id}/parts", "parts", *options).code)
+        (tmp_path / "again").touch()
+    assert codes == [1, 0]
+    store = project.path / "store"
+    verdicts = {
+        str(file.parent.relative_to(store)).replace(run_id, "RUN"): json.loads(file.read_text())["verdict"]
+        for file in store.rglob("run.json")
+    }
+    assert verdicts == {
+        "RUN": "fail",
+        "RUN-try2": "pass",
+        "RUN/parts/cpu-none-other": "pass",
+        "RUN/parts/cpu-none-s": "fail",
+        "RUN/parts/cpu-none-s-try2": "pass",
+    }
+    assert [len(list(store.glob(f"history/cpu-none-{job}/*"))) for job in ("s", "other")] == [2, 1]
+    assert "flaky" in project.nightrig("history", "--store", "store", "--test", "test_suite.py::test_a").out
+
+
+def test_a_plans_damaged_files_cost_only_their_own_jobs(project, tmp_path):
+    project.write("known.yaml", f"# {tmp_path}, so that no cache has this file\nformat: 1")
+    project.suite("listed", TESTS, baseline="known.yaml")
+    project.suite("damaged", TESTS)
+    project.suite("good", TESTS)
+    project.matrix("listed", "damaged", "good")
+    assert (
+        project.nightrig("plan", "--out", "plan", env={"NIGHTRIG_CACHE": str(tmp_path / "cache")}).code == 0
+    )
+    lock = json.loads((project.path / "plan/jobs/cpu-none-listed/lock.json").read_text())
+    (project.path / "plan/blobs" / lock["baseline"]).unlink()
+    project.write("plan/jobs/cpu-none-damaged/lock.json", "{")
+    run = project.run("--plan", "plan", "--store", "store")
+    assert (run.code, [job["verdict"] for job in run.json["jobs"]]) == (3, ["error", "error", "pass"]), run
+    assert (project.path / "store" / run.json["id"] / "run.json").exists()

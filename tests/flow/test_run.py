@@ -144,6 +144,21 @@ def test_when_the_store_fails_the_printed_command_finishes_the_upload(project, s
     assert f"late/history/cpu-none-s/{run.json['id']}.json" in s3.keys("late/")
 
 
+def test_a_short_outage_of_the_store_costs_no_job_its_history_or_upload(project):
+    store = project.path / "store"
+    project.suite("s", "".join(f"def test_{n}(): pass\n" for n in range(8)))
+    project.matrix("s")
+    assert project.run("--store", store).code == 0
+    project.write("pipelines/away.yaml", {"commands": {"away": f"mv {store} {store}.away; touch {store}"}})
+    project.write("pipelines/back.yaml", {"commands": {"back": f"rm {store}; mv {store}.away {store}"}})
+    project.suite("s", PASSING)
+    project.matrix("away", "s", "back")
+    run = project.run("--store", store, "-j", "1")
+    assert [job["verdict"] for job in run.json["jobs"]] == ["pass", "fail", "pass"], run
+    assert len(list(store.glob(f"{run.json['id']}/jobs/*/events.jsonl"))) == 3
+    assert json.loads((store / run.json["id"] / "run.json").read_text()) == run.json
+
+
 def test_when_the_reports_cannot_be_written_the_message_says_how_to_go_on(project):
     obstacle = project.path / "out" / "junit.xml"
     project.suite("s", f"import os\ndef test_a(): os.mkdir({str(obstacle)!r})")

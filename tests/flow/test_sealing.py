@@ -66,3 +66,39 @@ def test_artifacts_are_masked_by_name_and_inside_compressed_files(folder):
     (kept,) = folder.path.rglob("*.zst")
     assert kept.name.endswith("-***.zst")
     assert zstandard.open(kept).read() == b"*** " * 9
+
+
+def seal_with_artifacts(folder, attempt, files):
+    artifacts = folder.begin(Begin(attempt=attempt)) / "artifacts"
+    for name, text in files.items():
+        (artifacts / name).parent.mkdir(parents=True, exist_ok=True)
+        (artifacts / name).write_text(text)
+    artifacts.chmod(0o500)
+    folder.seal(attempt, Exit())
+    kept = folder.path / "artifacts"
+    return {str(file.relative_to(kept)): file.read_text() for file in kept.rglob("*") if file.is_file()}
+
+
+def test_no_attempt_replaces_the_artifacts_of_another(folder):
+    first = {"rows.csv": "1", "file": "1", "folder/x": "1"}
+    seal_with_artifacts(folder, "1", first)
+    second = {"rows.csv": "2", "file/x": "2", "folder": "2"}
+    moved = {f"attempt-2/{name}": "2" for name in second}
+    assert seal_with_artifacts(folder, "2", second | {"own": "2"}) == first | moved | {"own": "2"}
+    assert not (folder.path / "attempts").exists()
+
+
+def test_a_path_that_is_too_long_for_a_store_is_shortened(folder):
+    deep = "/".join(["d" * 200] * 6)
+    kept = seal_with_artifacts(folder, "1", {f"{deep}/1/rows.csv": "1", f"{deep}/2/rows.csv": "2"})
+    assert sorted(kept.values()) == ["1", "2"]
+    assert all(len(name) < 200 and name.endswith("rows.csv") for name in kept)
+
+
+def test_an_attempts_name_from_someone_else_leads_nowhere(folder, tmp_path):
+    begin = folder.begin(Begin(attempt="1")).with_name("begin.json")
+    begin.write_bytes(event_line(Begin(attempt="../../outside")))
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "outside" / "begin.json").touch()
+    folder.recover()
+    assert os.listdir(tmp_path / "outside") == ["begin.json"]
