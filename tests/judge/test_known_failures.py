@@ -45,6 +45,10 @@ def after_recording(before, now):
         ("OSError: /tmp/pytest-of-a/pytest-1/w.pt is cut", "OSError: /var/tmp/tmpab_c12de/w.pt is cut"),
         ("assert 0.002 < 0.001", "assert 3e-02 < 0.001"),
         ("assert tensor([0.1, 0.2e-0...5, 7.]) is None", "assert tensor([-1.5, 2., 3...ice='npu:0') is None"),
+        (
+            "assert [0.5] == approx([1.0 ± 1e-06])",
+            "AssertionError: assert [7.5] == approx([-2....2 ± 3e-04])",
+        ),
         ("assert [nan, 1.0] == [1.0, 1.0]", "assert [2.0, nan] == [1.0, 1.0]"),
         (CLOSE.format(0.01, 0.5), CLOSE.format(0.3, "inf")),
         (CLOSE.format("nan", "nan"), CLOSE.format("nan", 0.1)),
@@ -86,8 +90,8 @@ def test_harmless_variation_stays_known(before, now):
         ("any", "KeyError: 'a'"),
         (failed("exit 1", output="KeyError: 'a'\nbye"), failed("exit 1", output="OSError: b\nbye")),
         (
-            failed("assert False", detail="    assert allclose(a, b)\nE   assert False"),
-            failed("assert False", detail="    assert a.is_contiguous()\nE   assert False"),
+            failed("assert False", detail=">   if a: assert allclose(a, b)\nE   assert False"),
+            failed("assert False", detail=">   if a: assert a.is_contiguous()\nE   assert False"),
         ),
         (
             failed("RuntimeError: no", detail=CHAINED.format("KeyError: 'a'")),

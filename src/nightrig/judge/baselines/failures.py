@@ -30,7 +30,7 @@ _CHAINED = re.compile(
     r"^(?:The above exception was the direct cause|During handling of the above)", re.MULTILINE
 )
 _ONLY_VALUES = re.compile(r"(?:AssertionError: )?assert |AssertionError(?::?$|: \w+ is not (?:true|false)$)")
-_ASSERTION = re.compile(r"^>? +((?:self\.)?assert.*?)(?:  #.*)?$", re.MULTILINE)
+_ASSERTION = re.compile(r"^>? +(?:.*?[:;] )??((?:self\.)?assert.*?)(?:  #.*)?$", re.MULTILINE)
 _EXPLAINED_BY_CASES = re.compile(r"exit \d+, with failed cases")
 # A relative difference is infinite whenever the expected value is zero.
 _NOT_FINITE = re.compile(r"\bnan\b|(?<!relative difference: )(?<!violations: )\binf\b", re.IGNORECASE)
@@ -216,6 +216,8 @@ def _reduce(line: str) -> str:
     """Removes what varies between runs. A subtest's label and an exit status keep their numbers."""
     line = line.removesuffix(_CUT)[: 2 * _LINE_LIMIT]
     label = _subtest_label(line)
-    error = _EXIT_STATUS.sub("exit status ", line.removeprefix(label))
+    # pytest names the exception before `assert` only if the explanation happens to hold a quote.
+    error = line.removeprefix(label).replace("AssertionError: assert ", "assert ", 1)
+    error = _EXIT_STATUS.sub("exit status ", error)
     error = without_variation(_ABBREVIATED_OR_LISTED.sub("0", error))
     return _ADDRESS.sub("", label) + _NUMBERS.sub(" <n> ", error).strip()
