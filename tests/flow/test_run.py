@@ -68,6 +68,15 @@ def test_a_source_whose_metadata_does_not_build_is_a_failed_check(project):
     assert "no compiler" in run.job["tests"][0]["detail"]
 
 
+def test_a_mistake_that_is_found_while_preparing_exits_2(project, base_image):
+    project.in_containers(base_image)
+    project.write("images/cpu.yaml", {"extends": "cpu", "package_manager": "none-such", "system": ["git"]})
+    project.suite("s", PASSING)
+    project.matrix("s")
+    run = project.run(runtime="docker")
+    assert (run.code, "none-such" in run.job["reasons"][0]) == (2, True), run
+
+
 def test_a_nightly_with_no_index_is_an_infrastructure_error(project):
     project.suite("s", PASSING)
     project.matrix("s", torch="nightly")
