@@ -37,7 +37,7 @@ _NOT_FINITE = re.compile(r"\bnan\b|(?<!relative difference: )(?<!violations: )\b
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{5,}\b")
 _EXIT_STATUS = re.compile(r"\bexit (?=\d)")
-_ABBREVIATED_OR_LISTED = re.compile(r"\S*\.\.\.\S*|(?<=[\[ ])-?(?:nan|inf)(?=[,\]])")
+_ABBREVIATED_OR_LISTED = re.compile(r"[\w.+-]*\.\.\.\S*|(?<=[\[ ])-?(?:nan|inf)(?=[,\]])")
 _NUMBERS = re.compile(r"[\s,\[(]*<n>(?:[\s,.\[\]()±]*<n>)*[\s,.\])]*")
 
 
