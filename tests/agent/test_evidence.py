@@ -15,6 +15,7 @@ from nightrig.agent.events import Events
 from nightrig.values.events import Crash, parse_events
 from nightrig.values.host import Cores
 from nightrig.values.suite import Command, Timeouts
+from support import judging
 from support.faults import FAULT, FILE, between
 
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
@@ -115,7 +116,10 @@ def test_the_cores_of_children_make_room_for_the_core_of_a_test(tmp_path):
         (tmp_path / "core").write_bytes(bytes(size))
         core = cores.Core(tmp_path / "core", size, 0, True, 1, 1, 1, 1, 6)
         writer.report(writer.save(CrashInfo("SIGABRT", "t", "", 0, core=core, child=child)))
-    latest = {crash.name: crash for crash in parse_events((tmp_path / "events").read_bytes().splitlines())}
+    events = parse_events((tmp_path / "events").read_bytes().splitlines())
+    crashes = judging.judged(judging.attempt({"t": "crashed"}, *events)).crashes
+    latest = {crash.name: crash for crash in crashes}
+    assert len(crashes) == 5
     kept = sorted(path.parent.name for path in tmp_path.glob("*/core.zst"))
     assert kept == [name for name, crash in latest.items() if crash.core] == ["a-1", "a-4"]
     assert "the core of a-4" in latest["a-2"].note and "does not fit" in latest["a-5"].note

@@ -81,7 +81,7 @@ class _CommandRunner:
         context.output.searches.remove(expected)
         result = result._replace(duration=duration, used_device=context.device.used_since(started))
         tests.count(crashed=result.outcome in ("crashed", "timeout"))
-        cases, self._problem = [], ""
+        cases: list[Result] = []
         if self._reports:
             cases, self._problem = self._report_cases(self._reports)
             result = self._in_light_of_cases(result, ending, expected, cases)

@@ -196,7 +196,7 @@ class JobRunner:
         budget = max(0, order.cores.budget - self._folder.core_bytes()) // shard_count
         cores = replace(order.cores, budget=budget, keep=order.cores.keep if self._keep_cores else "none")
         crashes = (event for event in self._folder.sealed_events() if isinstance(event, Crash))
-        with_core = tuple(crash.signature for crash in crashes if crash.core)
+        with_core = tuple(crash.signature for crash in crashes if crash.core and not crash.child)
         return replace(order, retries=retries, cores=cores, known_signatures=with_core)
 
     def _record_failure(self, error: NightrigError) -> None:

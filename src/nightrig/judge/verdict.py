@@ -64,7 +64,8 @@ def judge_job(
     collections = [event for attempt in attempts for event in attempt.all(Collected)]
     ran_to_end = bool(collections) and not errors and not checks
 
-    crashes = tuple(crash for attempt in attempts for crash in attempt.all(Crash))
+    latest = {(attempt, crash.name): crash for attempt in attempts for crash in attempt.all(Crash)}
+    crashes = tuple(latest.values())
     results = fold_tests(attempts)
     interrupted_tests = {test for attempt in unfinished for test in attempt.collected()}
     set_statuses(results, known, history, interrupted_tests, {crash.name: crash for crash in crashes})

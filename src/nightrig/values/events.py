@@ -116,6 +116,8 @@ class Infrastructure(_Event, frozen=True, tag="infrastructure"):
 
 
 class Crash(_Event, frozen=True, tag="crash"):
+    """A crash or a hang. If its core is deleted later, a second event of the same name replaces it."""
+
     name: str
     """Its folder under `crashes/`."""
     cause: str

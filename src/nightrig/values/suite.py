@@ -28,7 +28,9 @@ class Timeouts(Value, frozen=True):
 
 class Command(Value, frozen=True):
     run: Annotated[str, doc("A bash command. It passes if it exits 0.")]
-    junit: Annotated[str, doc("A JUnit file that it writes, whose cases become tests too.")] = ""
+    junit: Annotated[
+        str, doc("A path or glob of the JUnit files that it writes. Their cases become tests.")
+    ] = ""
     expect: Annotated[tuple[str, ...], doc("Regular expressions that its output must match.")] = ()
 
 
