@@ -166,3 +166,24 @@ def test_torch_npus_own_list(shared):
     assert len(malformed_keys(baseline)) == 3
     assert len(skips_for(baseline, {"chip": "910b"}, TODAY).disabled) == 32_068 - 84
     assert len(skips_for(baseline, {"chip": "910"}, TODAY).disabled) == 32_068 - 265
+
+
+def test_a_small_list_with_the_oddities_of_real_ones():
+    listed = """{
+      "test_a (__main__.TestOpsPRIVATEUSE1)": ["", [""]],
+      "test_a (__main__.TestOpsPRIVATEUSE1)": ["", [""]],
+      "test_b (__main__.TestOps)": ["", ["A2"]],
+      "test_c (__main__.TestOps)": ["", ["910A"]],
+      "test_d (__main__.TestOps": ["", []]
+    }"""
+    baseline = parse_baseline(listed.encode(), "list.json")
+    assert malformed_keys(baseline) == ["test_d (__main__.TestOps"]
+    for chip, names in (("910b", ["test_a", "test_b", "test_d"]), ("910", ["test_a", "test_c", "test_d"])):
+        assert [key.split()[0] for key in skips_for(baseline, {"chip": chip}, TODAY).disabled] == names
+    assert "malformed keys" in judged(attempt({"a": "passed"}), baseline=listed).notes[0]
+
+
+def test_many_expired_entries_make_one_note():
+    baseline = "known:" + "".join(f"\n- {{tests: t{n}, expires: 2020-01-01}}" for n in range(6))
+    (note,) = judged(attempt({"a": "passed"}), baseline=baseline).notes
+    assert note.startswith("6 baseline entries have expired")

@@ -355,3 +355,50 @@ def test_update_never_lists_a_teardown_or_a_problem(capsys):
     main(["baseline", "update", "run"])
     said = capsys.readouterr().err
     assert (entries(), "2 not recorded" in said, "small.xml was not written" in said) == ((), True, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("check", "give a RUN"),
+        ("check run", "ran only a part of its suite"),
+        ("check --file missing.yaml", "missing.yaml: No such file"),
+        ("update plan", "has no run.json"),
+        ("import baselines/smoke.yaml", "is not a .pytorch-disabled-tests.json"),
+        ("export baselines/smoke.yaml --axis npu", "write NAME=VALUE"),
+    ],
+)
+def test_bad_usage_names_the_cause(words, message, capsys):
+    FILE.write_text("known: {tests: t}")
+    record((npu(), FAILED), whole=False)
+    write_atomically(Path("plan/plan.json"), encode(Plan(id="r", started="2026-06-15", jobs=())))
+    assert main(["baseline", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_import_prints_without_a_file(capsys):
+    Path("list.json").write_text('{"test_a (__main__.T)": ["", []]}')
+    assert main(["baseline", "import", "list.json"]) == 0
+    assert parse_baseline(capsys.readouterr().out.encode(), "b").known == (
+        Entry(disabled=("test_a (__main__.T)",)),
+    )
+
+
+def test_tightening_keeps_a_known_not_run():
+    FILE.write_text("known: {tests: t, outcome: [not_run, crashed]}")
+    record((npu(), FAILED))
+    main(["baseline", "update", "run"])
+    assert entries() == (Entry(outcome=("not_run",), tests=("t",), **RECORDED),)
+
+
+def test_a_disabled_key_that_passes_in_one_job_is_limited_to_the_other():
+    FILE.write_text("known: {disabled: test_a (__main__.T)}")
+    jobs = [
+        (npu(torch=torch), attempt({"f.py::T::test_a": outcome}))
+        for torch, outcome in (("nightly", "passed"), ("2.12.0", "failed"))
+    ]
+    record(*jobs, baseline=FILE.read_text(), rerun_disabled=True)
+    main(["baseline", "update", "run"])
+    assert entries() == (
+        Entry(when={"device": ("npu",), "torch": ("2.12.0",)}, disabled=("test_a (__main__.T)",)),
+    )

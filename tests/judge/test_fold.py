@@ -377,3 +377,21 @@ def test_use_that_cannot_be_observed_is_a_note_but_never_meets_a_floor():
     job = judged(events, lock_of("npu"))
     assert (job.verdict, "cannot observe" in job.notes[0]) == ("pass", True)
     assert judged(events, lock_of("npu", min_device_tests=1)).verdict == "fail"
+
+
+def test_a_death_that_nothing_refers_to_fails_the_job():
+    job = judged(attempt(GOOD, Crash("c", "SIGSEGV", "s")))
+    assert job.reasons == ("the runner died outside any test: SIGSEGV",)
+
+
+def test_a_crash_leaves_device_use_in_doubt_but_not_green():
+    events = attempt({"t": "crashed"}, Crash("c", "SIGSEGV", "s", "t"), end=End())
+    job = judged(events, lock_of("npu"), "known: {tests: t, outcome: crashed}")
+    assert (job.verdict, "one that crashed may have" in job.reasons[0]) == ("fail", True)
+
+
+def test_a_shard_may_be_empty_but_not_the_selection():
+    def verdict(total):
+        return judged(attempt({}, shards=[(1, 2)], total=total), part=Shard(1, 2)).verdict
+
+    assert (verdict(1), verdict(0)) == ("pass", "fail")

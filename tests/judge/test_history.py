@@ -148,6 +148,7 @@ def test_the_history_command(night, store, capsys):
         return code, "".join(capsys.readouterr())
 
     assert history()[0] == 2
+    assert "a number from 1" in history("--nights", "0")[1]
     for tries in ("passed", "failed", "passed", ["failed", "passed"]):
         night(attempt({"f.py::t": tries}, facts={"driver": "25.2"}))
     night(attempt({"f.py::t": "crashed"}, facts={"driver": "25.5"}), replace(lock_of(), torch="2.14.0"))

@@ -259,3 +259,21 @@ def test_a_control_claims_only_what_it_showed_and_changes_nothing_else(reruns, e
     job, alone = judged(events + control, lock_of("npu")), judged(events, lock_of("npu"))
     assert [group.control for group in job.groups] == [claim]
     assert (job.tests, job.reasons, job.interrupted) == (alone.tests, alone.reasons, False)
+
+
+def test_failures_with_one_cause_form_one_group():
+    messages = [
+        "FileNotFoundError: Unable to find '/work/data/./train.csv'",
+        "FileNotFoundError: Unable to find '/work/data/images/cat.png'",
+        "AssertionError: nan not less than 12.5",
+        "AssertionError: nan not less than 40",
+        "AssertionError: 0.25 not greater than or equal to 0.8",
+        "UnicodeDecodeError: 'utf-8' codec can't decode byte 0x8b in position 1: invalid start byte",
+    ]
+    job = judged(attempt({str(n): Result(str(n), "failed", message=text) for n, text in enumerate(messages)}))
+    assert sorted((len(group.tests), group.cause) for group in job.groups) == [
+        (1, "accuracy"),
+        (1, "gzip read as text"),
+        (2, "NaN"),
+        (2, "missing file"),
+    ]
