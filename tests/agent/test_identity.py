@@ -31,16 +31,23 @@ def check(dtype):
     assert dtype.name != "bfloat"
 """
 SUITES = {
-    "pytest": DTYPES + '@pytest.mark.parametrize("dtype", FLOATS)\ndef test(dtype): check(dtype)',
-    "unittest": DTYPES
+    "marks": DTYPES + '@pytest.mark.parametrize("dtype", FLOATS)\ndef test(dtype): check(dtype)',
+    "methods": DTYPES
     + "class T(unittest.TestCase): pass\n"
     + "for n, dtype in enumerate(FLOATS): setattr(T, f'test_{n}', lambda self, dtype=dtype: check(dtype))",
 }
 
 
-@pytest.mark.parametrize(("runner", "second"), [("pytest", "test[dtype1]"), ("unittest", "T::test_1")])
-def test_parameters_from_a_set_survive_crashes_retries_and_later_attempts(run, runner, second):
-    files, order, second = {FILE: SUITES[runner]}, {runner: (FILE,)}, f"{FILE}::{second}"
+@pytest.mark.parametrize(
+    ("runner", "suite", "second"),
+    [
+        ("pytest", "marks", "test[dtype1]"),
+        ("pytest", "methods", "T::test_1"),
+        ("unittest", "methods", "T::test_1"),
+    ],
+)
+def test_parameters_from_a_set_survive_crashes_retries_and_later_attempts(run, runner, suite, second):
+    files, order, second = {FILE: SUITES[suite]}, {runner: (FILE,)}, f"{FILE}::{second}"
     done = run(files, retries=1, **order)
     assert list(done.tries.values()) == [["crashed"] * 2, ["failed"] * 2, ["passed"]]
     first = done.one(Collected)

@@ -7,7 +7,9 @@ process. Such a test also gets a hash of its parameters, by which a later proces
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import inspect
 import os
 import re
 import sys
@@ -65,6 +67,20 @@ def without_addresses(test: str, file: Path) -> str:
         return test
     written = file.read_text(errors="replace") if file.is_file() else ""
     return _ADDRESS.sub(lambda address: address[0] if address[0] in written else "", test)
+
+
+def generated_from(name: str, owner: object) -> tuple[str, list[object]]:
+    """Returns the name without its number, and the parameters, of a generated test such as `test_add_0`.
+
+    Libraries such as parameterized and ddt keep the parameters in the function that they add to `owner`.
+    """
+    base, *rest = re.split(r"_\d+(?:_|$)", name, maxsplit=1)
+    function = getattr(owner, name, None) if rest else None
+    values = list(getattr(function, "__defaults__", None) or ())
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values.append(cell.cell_contents)
+    return base, [value for value in values if not inspect.isfunction(value)]
 
 
 class Descriptions:

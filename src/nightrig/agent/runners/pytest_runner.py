@@ -16,7 +16,13 @@ import pytest
 from nightrig.agent.events import FAILING
 from nightrig.agent.runners import Settings, device, forking, pytest_config, pytest_reports
 from nightrig.agent.runners.channel import Channel
-from nightrig.agent.runners.identity import CollectedTests, Descriptions, FileNames, without_addresses
+from nightrig.agent.runners.identity import (
+    CollectedTests,
+    Descriptions,
+    FileNames,
+    generated_from,
+    without_addresses,
+)
 from nightrig.agent.runners.outcomes import Outcome, error_summary
 
 _Wrapper = Generator[None, Any, None]
@@ -69,7 +75,7 @@ class _Collector:
         self._positions: dict[int, int] = {}
         self.files: list[str] = []
 
-    def name(self, node: pytest.Item | pytest.Collector) -> str:
+    def name(self, node: Any) -> str:
         return "".join((self._names(node.path), *node.nodeid.partition("::")[1:]))
 
     def identify(self, items: list[pytest.Item]) -> CollectedTests[pytest.Item]:
@@ -77,9 +83,13 @@ class _Collector:
         found = CollectedTests[pytest.Item](self._earlier_parameters)
         for item in sorted(items, key=lambda item: self._positions.get(id(item), sys.maxsize)):
             name = without_addresses(self.name(item), item.path)
-            parameters = item.callspec.params if hasattr(item, "callspec") else {}
-            function = f"{self._names(item.path)}::{item.nodeid.partition('::')[2].partition('[')[0]}"
-            found.add(name, item, function, dict(parameters))
+            parameters: object
+            if hasattr(item, "callspec"):
+                function, parameters = getattr(item, "originalname", ""), item.callspec.params
+            else:
+                owner = getattr(item, "cls", None) or getattr(item, "module", None)
+                function, parameters = generated_from(item.name, owner)
+            found.add(name, item, f"{self.name(item.parent or item)}::{function}", parameters)
         places = {id(item): place for place, item in enumerate(items)}
         found.tests = dict(sorted(found.tests.items(), key=lambda pair: places[id(pair[1])]))
         return found

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import inspect
 import os
 import re
 import sys
@@ -18,7 +17,7 @@ from typing import Any
 
 from nightrig.agent.runners import Settings
 from nightrig.agent.runners.channel import Channel
-from nightrig.agent.runners.identity import CollectedTests, FileNames, without_addresses
+from nightrig.agent.runners.identity import CollectedTests, FileNames, generated_from, without_addresses
 from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
 
 _PATTERN = "test*.py"
@@ -150,18 +149,8 @@ class _Collector:
                 path = own
         method = suite.id().removeprefix(f"{kind.__module__}.{kind.__qualname__}.")
         owner = f"{self._names(path)}::{kind.__name__}::"
-        function, *number = re.split(r"_\d+(?:_|$)", method, maxsplit=1)
-        parameters = _bound_values(getattr(suite, method, None)) if number else None
+        function, parameters = generated_from(method, kind)
         self.found.add(without_addresses(owner + method, path), suite, owner + function, parameters)
-
-
-def _bound_values(method: Any) -> list[object]:
-    """Returns the values that a generated method, such as `test_add_0`, was made with."""
-    values = list(getattr(method, "__defaults__", None) or ())
-    for cell in getattr(method, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            values.append(cell.cell_contents)
-    return [value for value in values if not inspect.isfunction(value)]
 
 
 def _import_root(path: Path) -> Path:
