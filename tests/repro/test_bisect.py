@@ -158,7 +158,7 @@ def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, in
         assert ends(bisect(project, "--repeat", "1")) == ("backend source", commits[0], commits[1])
         (repository.folder / "fine").write_text("True")
         mended = project.nightrig("repro", "night", "--test", TEST, "--backend", repository.folder)
-        assert mended.code == 0 and "backend source: " in mended.err, mended
+        assert mended.code == 0 and "\n  backend source " in mended.err, mended
 
         index.add_nightly(day(2), code="BREAKS_BUILDS = True")
         night(project, 1)

@@ -118,7 +118,7 @@ def test_a_checkout_replaces_the_source_and_another_failure_is_told_apart(projec
     fixed = repro(project, "--test", "b", "--source", "fixed")
     assert (fixed.code, fixed.json["repro"]["same_failure"]) == (0, False), fixed
     assert [change["name"] for change in fixed.json["repro"]["differences"]] == ["suite source"]
-    assert fixed.err.startswith("Not the same as in the recorded run:\n  suite source: ")
+    assert fixed.err.startswith("Not the same as in the recorded run:\n  suite source ")
 
     project.write("fixed/b.sh", "echo KeyError: new; false")
     other = repro(project, "--test", "b", "--source", "fixed")

@@ -5,8 +5,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nightrig.repro.nights import torch_named
-from nightrig.repro.search import MISS, find_turn, repeats_for
+from nightrig.repro.endpoints import torch_named
+from nightrig.repro.probes import MISS_CHANCE, find_boundary, repeats_for
 
 
 def search(count, first_bad, broken):
@@ -16,12 +16,12 @@ def search(count, first_bad, broken):
         asked.append(place)
         return "skip" if place in broken else "bad" if place >= first_bad else "good"
 
-    return find_turn(count, probe), asked
+    return find_boundary(count, probe), asked
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.data(), st.integers(2, 80))
-def test_the_answer_holds_the_turn_and_is_as_narrow_as_it_can_be(data, count):
+def test_the_answer_holds_the_boundary_and_is_as_narrow_as_it_can_be(data, count):
     first_bad = data.draw(st.integers(1, count - 1))
     broken = data.draw(st.sets(st.integers(0, count - 1))) - {0, count - 1}
     (good, bad), asked = search(count, first_bad, broken)
@@ -46,8 +46,8 @@ def test_a_long_stretch_of_broken_nights_is_not_walked_through():
 def test_repeats_make_a_missed_failure_unlikely():
     assert repeats_for(4, 4) == 1
     for failures in range(2, 20):
-        assert (1 - failures / 20) ** repeats_for(failures, 20) <= MISS
-    assert repeats_for(10, 20) <= 2 * math.log(MISS) / math.log(0.5)
+        assert (1 - failures / 20) ** repeats_for(failures, 20) <= MISS_CHANCE
+    assert repeats_for(10, 20) <= 2 * math.log(MISS_CHANCE) / math.log(0.5)
 
 
 def test_an_end_is_a_torch_or_else_a_run():

@@ -34,12 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
+    from nightrig.report.json_output import print_json
     from nightrig.report.text import plain
-    from nightrig.repro import culprit
-    from nightrig.repro.bisect import Request, bisect
-    from nightrig.values.base import encode
+    from nightrig.repro.bisect import BisectRequest, bisect
 
-    request = Request(
+    request = BisectRequest(
         run=args.run,
         job=args.job,
         test=args.test,
@@ -51,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
         out=args.out,
     )
     found = bisect(Project.find(args.matrix), request)
-    print(plain("\n".join(["", *culprit.lines(found)])), file=sys.stderr if args.json else sys.stdout)
+    print(plain("\n".join(["", *found.culprit.lines()])), file=sys.stderr if args.json else sys.stdout)
     if args.json:
-        sys.stdout.buffer.write(encode(found).replace(b"##[", rb"#\u0023["))
+        print_json(found)
     return ExitCode.PASS

@@ -19,5 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.repro.debug import debug
+    from nightrig.repro.preview import RecordedRequest
 
-    return debug(Project.find(args.matrix), args.run, args.crash, args.job, args.runtime, args.store)
+    request = RecordedRequest(run=args.run, job=args.job, runtime=args.runtime, store=args.store)
+    return debug(Project.find(args.matrix), request, args.crash)

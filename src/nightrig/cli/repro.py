@@ -14,7 +14,7 @@ nightrig repro runs/20261225-020000-1a2b3c --shell --source ~/src/timm
 
 
 def add_recorded(parser: argparse.ArgumentParser) -> None:
-    """What `repro`, `bisect` and `debug` share."""
+    """Adds the options that `repro`, `bisect` and `debug` share."""
     group = parser.add_argument_group("this host")
     group.add_argument("--runtime", choices=arguments.RUNTIMES, default="", help="default: the recorded one")
     group.add_argument("--store", default="", metavar="URL", help="where history and kept wheels are")
@@ -29,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_run(parser)
     add(
-        "job", nargs="?", default="", metavar="JOB", help="default: the only failed one, or that has the test"
+        "job",
+        nargs="?",
+        default="",
+        metavar="JOB",
+        help="default: the only job that has the test, or that failed",
     )
     add("--test", action="append", default=[], metavar="ID", help="only this test; several run in this order")
     add("--out", type=Path, metavar="DIR", help="the new run's folder; default: runs/<run id>-repro")
@@ -37,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--repeat", type=arguments.positive, default=1, metavar="N", help="try N times, for a failure rate")
     for mode, text in (
-        ("shell", "open a shell inside the job, with the tests' command at hand"),
+        ("shell", "open a shell inside the job, with the test command in its history"),
         ("pdb", "stop in pdb at a failure"),
         ("gdb", "run the tests under gdb"),
     ):
@@ -52,11 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.report.text import plain
-    from nightrig.repro import outcome
-    from nightrig.repro.repro import Request, interact, repro
+    from nightrig.repro.rerun import ReproRequest, interact, repro, summary_lines
 
     project = Project.find(args.matrix)
-    request = Request(
+    request = ReproRequest(
         run=args.run,
         job=args.job,
         tests=tuple(dict.fromkeys(args.test)),
@@ -70,11 +73,11 @@ def main(args: argparse.Namespace) -> int:
     )
     if args.mode:
         if args.json or args.out:
-            raise ConfigError(f"--{args.mode} judges nothing and writes no run: drop --json and --out")
+            raise ConfigError(f"--{args.mode} writes no results: remove --json and --out")
         return interact(project, request, args.mode)
     result, folder, code = repro(project, request, arguments.say)
     arguments.show_run(result, folder, args.json)
     if not result.cancelled:
-        text = "\n".join(["", *outcome.lines(result)])
+        text = "\n".join(["", *summary_lines(result)])
         print(plain(text), file=sys.stderr if args.json else sys.stdout)
     return code

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_DEPTH = 5
 
-_COMPRESSORS: dict[bytes, Callable[[IO[bytes], str], Any]] = {
+_COMPRESSORS: dict[bytes, Callable[[Any, str], Any]] = {
     b"\x1f\x8b\x08": lambda file, mode: gzip.GzipFile("", mode, fileobj=file),
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,

@@ -1,1 +1,1 @@
-"""`repro`, `bisect` and `debug`: more attempts at the lock of a job that has already run."""
+"""The commands that run a recorded job again: `repro`, `bisect` and `debug`."""

@@ -1,15 +1,17 @@
-"""`bisect`: from a failure to the nightly, dependency or commit that brought it."""
+"""The `bisect` command: finds the nightly, dependency or commit that made a test fail."""
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from packaging.version import Version
 
+from nightrig import resolve
 from nightrig.cache.network import OutOfReach
 from nightrig.concurrency import on_signals, unless_cancelled
 from nightrig.config.project import Project
@@ -17,43 +19,82 @@ from nightrig.errors import Cancelled, ConfigError, InfrastructureError, Nightri
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RUNS
-from nightrig.flow.stores import open_run
+from nightrig.flow.stored_run import StoredRun
+from nightrig.report.findings import change_text
 from nightrig.report.progress import Progress
-from nightrig.report.text import counted
-from nightrig.repro import nights, preview, relock
-from nightrig.repro.archive import Archive
-from nightrig.repro.culprit import Bisection, Culprit
-from nightrig.repro.ends import End, Ends
-from nightrig.repro.probes import Probe, Prober
-from nightrig.repro.recorded import Recorded, has_tests, open_job
-from nightrig.repro.search import Answer, find_turn
-from nightrig.repro.sightings import failures
-from nightrig.repro.suspects import TREES, TreeName, moved, suspects
-from nightrig.repro.trials import open_executor
-from nightrig.values.base import digest, encode, write_atomically
+from nightrig.report.text import counted, label
+from nightrig.repro import preview
+from nightrig.repro.endpoints import Endpoint, Endpoints, public_version, torch_named
+from nightrig.repro.lock_changes import TREE_FIELDS, steps_between, with_commit, with_torch_of
+from nightrig.repro.probes import Answer, Probe, Prober, find_boundary
+from nightrig.repro.recorded import RecordedJob, RunSources, has_tests
+from nightrig.repro.tries import failures
+from nightrig.values.base import FORMAT, Value, digest, encode, write_atomically
 from nightrig.values.events import Event
 from nightrig.values.lock import Lock
 
-_FORGE = re.compile(r"(https://(?:github\.com|gitee\.com|gitcode\.com)/[\w.-]+/[\w.-]+?)(?:\.git)?/?")
+_PYTORCH = "https://github.com/pytorch/pytorch"
+_HOSTED_REPOSITORY = re.compile(r"(https://(?:github|gitee|gitcode)\.com/[\w.-]+/[\w.-]+?)(?:\.git)?/?")
 
 
-@dataclass(frozen=True)
-class Request:
-    """The command line of `bisect`."""
+@dataclass(frozen=True, kw_only=True)
+class BisectRequest(preview.RecordedRequest):
+    """The arguments of `bisect`."""
 
-    run: str
     test: str
-    job: str = ""
     good: str = ""
     bad: str = ""
     repeat: int = 0
-    runtime: str = ""
-    store: str = ""
     out: Path | None = None
 
 
-class Quiet(Progress):
-    """Passes on the steps, and not the failures: for a probe, a failure is just an answer."""
+class Culprit(Value, frozen=True):
+    """The change that made the test fail."""
+
+    name: str
+    """`torch`, a package, `suite source`, `backend source` or another part of the lock."""
+    last_good: str
+    first_bad: str
+    link: str = ""
+    untested: tuple[str, ...] = ()
+    """What lies between the two and could not be judged. The cause may be any of these."""
+    notes: tuple[str, ...] = ()
+
+    def summary(self) -> str:
+        """Returns the culprit in one line, for the reports."""
+        others = f", or {len(self.untested)} between them that could not be tested" if self.untested else ""
+        ends = f"last good {self.last_good or '(none)'}, first bad {self.first_bad or '(none)'}"
+        return f"{self.name}: {ends}{others} {self.link}".strip()
+
+    def lines(self) -> Iterator[str]:
+        """Yields the text that ends the command's output."""
+        yield f"Culprit: {label(self.name)}"
+        yield f"  last good  {label(self.last_good or '(none)')}"
+        yield f"  first bad  {label(self.first_bad or '(none)')}"
+        if self.link:
+            yield f"  commits    {self.link}"
+        if self.untested:
+            yield "These lie between the two and could not be judged, so the cause may be any of them too:"
+            yield from (f"  {label(each, 600)}" for each in self.untested)
+        yield from self.notes
+
+
+class Bisection(Value, frozen=True, kw_only=True):
+    """The content of `bisect.json`."""
+
+    format: int = FORMAT
+    run: str
+    job: str
+    test: str
+    culprit: Culprit
+    after: tuple[str, ...]
+    """The tests that ran first in each probe, because the failure depends on order."""
+    repeats: int
+    probes: tuple[Probe, ...]
+
+
+class StepsOnly(Progress):
+    """Shows steps, but no test results. In a probe, a failure is only an answer."""
 
     def __init__(self, shown: Progress) -> None:
         super().__init__(())
@@ -69,41 +110,44 @@ class Quiet(Progress):
         pass
 
 
-def bisect(project: Project, request: Request) -> Bisection:
-    progress = Quiet(Progress(()))
-    recorded = open_job(open_run(request.run, project.host()), request.job, has_tests([request.test]))
-    recorded.require([request.test])
-    archive = Archive(project, recorded.store, recorded.plan, request.store, progress.say)
+def bisect(project: Project, request: BisectRequest) -> Bisection:
+    progress = StepsOnly(Progress(()))
+    run = StoredRun.open(request.run, project.host())
+    recorded = RecordedJob.choose(run, request.job, has_tests([request.test]))
+    recorded.require_tests([request.test])
+    sources = RunSources(project, run, recorded.plan, request.store, progress.say)
     folder = RunFolder(request.out or RUNS / folder_name(recorded, request.test))
     with on_signals() as cancel:
-        executor = open_executor(project, archive.cache, recorded, request.runtime, progress, cancel)
-        hunt = Hunt(executor, recorded, archive, request, folder.path)
-        preview.announce(executor, recorded, recorded.lock)
+        executor = preview.open_executor(project, request, recorded, sources.cache, progress, cancel)
+        bisector = Bisector(executor, recorded, sources, request, folder.path)
+        preview.show(executor, recorded, recorded.lock)
         with folder.held():
-            progress.say(
-                f"probes are saved in {folder.path}; after an interruption, the same command goes on"
-            )
-            return unless_cancelled(hunt.run, cancel)
+            progress.say(f"probes are saved in {folder.path}; to continue later, give the same command")
+            return unless_cancelled(bisector.run, cancel)
 
 
-def folder_name(recorded: Recorded, test: str) -> str:
+def folder_name(recorded: RecordedJob, test: str) -> str:
+    """Returns the name of the bisection's folder, which is the same each time so that it can be continued."""
     return f"{recorded.plan.id}-bisect-{digest([recorded.lock.job, test])[:8]}"
 
 
-class _Place(NamedTuple):
+class _Candidate(NamedTuple):
+    """One place of a search. Its lock is made only if it is probed."""
+
     name: str
-    lock: Callable[[], Lock]
+    make_lock: Callable[[], Lock]
 
 
-class _Turn(NamedTuple):
-    good: int
-    bad: int
-    untested: tuple[str, ...]
+class Bisector:
+    """Runs one bisection: it verifies the ends, tests whether torch is the cause, and then searches."""
 
-
-class Hunt:
     def __init__(
-        self, executor: Executor, recorded: Recorded, archive: Archive, request: Request, folder: Path
+        self,
+        executor: Executor,
+        recorded: RecordedJob,
+        sources: RunSources,
+        request: BisectRequest,
+        folder: Path,
     ) -> None:
         if request.test not in failures(recorded.result):
             raise ConfigError(
@@ -114,106 +158,109 @@ class Hunt:
         self._folder = folder
         self._cache = executor.cache
         self._say = executor.progress.say
-        self._ends = Ends(recorded, archive, request.test, self._say)
-        self._ends.check(request.good)
-        self._prober = Prober(executor, recorded, request.test, folder, self._ends.previous_tables())
+        self._ends = Endpoints(recorded, sources, request.test)
+        if not request.good:
+            self._ends.last_good()  # If there is none, fail before anything is installed.
+        self._prober = Prober(executor, recorded, request.test, folder, self._ends.previous_tables)
 
     def run(self) -> Bisection:
-        good, bad = self._verified_ends()
+        good, bad = self._verify_ends()
         found = Bisection(
             run=self._recorded.plan.id,
             job=self._recorded.lock.job,
             test=self._request.test,
-            culprit=self._culprit(good.lock, bad.lock),
-            after=self._prober.before,
+            culprit=self._find_culprit(good.lock, bad.lock),
+            after=self._prober.earlier_tests,
             repeats=self._prober.repeats,
-            probes=tuple(self._prober.done.values()),
+            probes=tuple(self._prober.probes.values()),
         )
         write_atomically(self._folder / "bisect.json", encode(found))
         return found
 
-    def _verified_ends(self) -> tuple[End, End]:
+    def _verify_ends(self) -> tuple[Endpoint, Endpoint]:
         request, prober = self._request, self._prober
         bad = self._ends.named(request.bad, self._recorded.lock) if request.bad else self._ends.recorded()
         good = self._ends.named(request.good, bad.lock) if request.good else self._ends.last_good()
         old, new = good.lock.torch, bad.lock.torch
-        if nights.torch_named(request.good) and not nights.is_older(old, new):
+        if torch_named(request.good) and public_version(old) >= public_version(new):
             raise ConfigError(f"the good end, torch {old}, is not older than the bad one, {new}")
         prober.calibrate(*bad, request.repeat)
         probe = prober.probe(*good)
         if probe.answer == "bad":
             raise ConfigError(
                 f"the good end, {good.name}, has the same failure. Give an earlier one with --good. "
-                f"If it did pass at the time, the cause is outside the lock: {self._ends.outside_the_lock()}"
+                f"If it passed at the time, the cause is outside the lock: {self._ends.cause_outside_lock()}"
             )
         if probe.answer == "skip":
             raise InfrastructureError(
                 f"the good end, {good.name}, cannot be verified: {probe.reason}\nGive another with --good"
             )
-        # The first bad night differs from the good one in less, if its failure is this one.
+        # If the first bad night has the same failure, it is the better end: fewer things changed until then.
         first = None if request.good or request.bad else self._ends.first_bad()
-        return good, first if first and prober.probe(*first).answer == "bad" else bad
+        if first and prober.probe(*first).answer == "bad":
+            return good, first
+        return good, bad
 
-    def _culprit(self, good: Lock, bad: Lock) -> Culprit:
-        """Swapping torch between the ends tells whether it is the cause. One way round may not install."""
+    def _find_culprit(self, good: Lock, bad: Lock) -> Culprit:
+        """Gives one end the other end's torch, which tells whether torch is the cause, and searches on."""
         if good.torch == bad.torch or not (good.torch and bad.torch):
-            return self._among_the_rest(good, bad)
-        for base, donor, side in ((bad, good, "bad"), (good, bad, "good")):
-            swap = _Place(
-                f"the {side} end with torch {donor.torch}",
-                partial(relock.with_torch_of, base, donor, self._cache),
-            )
-            answer = self._probe(swap).answer
-            if answer != "skip":
-                ends = (swap.lock(), bad) if base is bad else (good, swap.lock())
-                if answer != side:
-                    return self._among_nights(*ends, base)
-                return self._among_the_rest(*((good, swap.lock()) if base is bad else (swap.lock(), bad)))
-        rest = (each for each in suspects(good, bad) if not relock.in_family(each.change.name))
-        note = "Neither end works with the other's torch, so torch cannot be told from the other changes."
-        untested = tuple(preview.change_text(each.change) for each in rest)
-        return Culprit("torch", good.torch, bad.torch, nights.compare_link(good, bad), untested, (note,))
+            return self._search_other_changes(good, bad)
+        swap = partial(with_torch_of, bad, good, self._cache)
+        answer = self._probe(_Candidate(f"the bad end with torch {good.torch}", swap)).answer
+        if answer == "good":
+            return self._search_nightlies(swap(), bad, base=bad)
+        if answer == "bad":
+            return self._search_other_changes(good, swap())
+        swap = partial(with_torch_of, good, bad, self._cache)
+        answer = self._probe(_Candidate(f"the good end with torch {bad.torch}", swap)).answer
+        if answer == "bad":
+            return self._search_nightlies(good, swap(), base=good)
+        if answer == "good":
+            return self._search_other_changes(swap(), bad)
+        changes = (step.change for step in steps_between(good, bad))
+        untested = tuple(change_text(each) for each in changes if not resolve.comes_with_torch(each.name))
+        note = "Neither end works with the other's torch, so the cause may be torch or another change."
+        return Culprit("torch", good.torch, bad.torch, _torch_link(good, bad), untested, (note,))
 
-    def _among_nights(self, good: Lock, bad: Lock, base: Lock) -> Culprit:
-        available = self._ends.nights
-        versions = available.between(good, bad)
+    def _search_nightlies(self, good: Lock, bad: Lock, base: Lock) -> Culprit:
+        """Searches the nightlies between the ends, with everything but torch as in `base`."""
+        versions = self._ends.nightlies_between(good, bad, self._say)
         self._say(f"torch is the cause; {counted(len(versions), 'night')} to search")
-        places = [
-            _Place(f"torch {good.torch}", lambda: good),
-            *(_Place(f"torch {version}", partial(available.moved, base, version)) for version in versions),
-            _Place(f"torch {bad.torch}", lambda: bad),
+        candidates = [
+            _Candidate(f"torch {good.torch}", lambda: good),
+            *(_Candidate(f"torch {each}", partial(self._ends.with_torch, base, each)) for each in versions),
+            _Candidate(f"torch {bad.torch}", lambda: bad),
         ]
-        turn = self._search(places)
-        good, bad = places[turn.good].lock(), places[turn.bad].lock()
-        notes = nights.remarks(good, bad, len(turn.untested))
-        if along := [each.change for each in suspects(good, bad) if each.change.name != "torch"]:
-            notes.append(f"These move with torch: {'; '.join(map(preview.change_text, along))}")
-        link = nights.compare_link(good, bad)
-        return Culprit("torch", good.torch, bad.torch, link, turn.untested, tuple(notes))
+        last_good, first_bad, untested = self._search(candidates)
+        good, bad = candidates[last_good].make_lock(), candidates[first_bad].make_lock()
+        notes = tuple(_torch_notes(good, bad, len(untested)))
+        return Culprit("torch", good.torch, bad.torch, _torch_link(good, bad), untested, notes)
 
-    def _among_the_rest(self, good: Lock, bad: Lock) -> Culprit:
-        steps = suspects(good, bad)
+    def _search_other_changes(self, good: Lock, bad: Lock) -> Culprit:
+        """Applies the differences one after another, and searches for the first one that fails."""
+        steps = steps_between(good, bad)
         if not steps:
             raise ConfigError("the two ends test the same thing, so the test is flaky: raise --repeat")
         self._say(f"torch is not the cause; {counted(len(steps), 'other difference')} to search")
         locks = list(itertools.accumulate(steps, lambda lock, step: step.apply(lock), initial=good))
-        names = ["the good end", *(f"up to {preview.change_text(step.change)}" for step in steps)]
-        turn = self._search(
-            [_Place(name, partial(replace, lock)) for name, lock in zip(names, locks, strict=True)]
-        )
-        change = steps[turn.bad - 1].change
-        if change.name in TREES and not turn.untested:
-            found = self._among_commits(change.name, TREES[change.name], locks[turn.good], locks[turn.bad])
-            if found:
-                return found
-        untested = tuple(each.removeprefix("up to ") for each in turn.untested)
+        names = ["the good end", *(f"up to {change_text(step.change)}" for step in steps)]
+        candidates = [_Candidate(name, partial(locks.__getitem__, at)) for at, name in enumerate(names)]
+        last_good, first_bad, untested = self._search(candidates)
+        change = steps[first_bad - 1].change
+        if change.name in TREE_FIELDS and not untested:
+            culprit = self._search_commits(change.name, locks[last_good], locks[first_bad])
+            if culprit:
+                return culprit
+        untested = tuple(each.removeprefix("up to ") for each in untested)
         return Culprit(change.name, change.before, change.after, untested=untested)
 
-    def _among_commits(self, name: str, tree: TreeName, good: Lock, bad: Lock) -> Culprit | None:
-        """None unless the two trees are commits of one repository, with the same patches."""
-        old, new = getattr(good, tree), getattr(bad, tree)
-        if not (
-            old and new and new.url and new.commit and replace(old, commit=new.commit, ref=new.ref) == new
+    def _search_commits(self, name: str, good: Lock, bad: Lock) -> Culprit | None:
+        """Searches a source's commits. Returns None if the two trees differ in more than their commits."""
+        field = TREE_FIELDS[name]
+        old, new = getattr(good, field), getattr(bad, field)
+        if (
+            not (old and new and new.url and new.commit)
+            or replace(old, commit=new.commit, ref=new.ref) != new
         ):
             return None
         try:
@@ -221,27 +268,48 @@ class Hunt:
         except ConfigError as error:
             return Culprit(name, old.commit, new.commit, notes=(f"Its commits cannot be searched: {error}",))
         self._say(f"the {name} is the cause; {counted(len(commits) - 1, 'commit')} to search")
-        turn = self._search([_Place(f"{name} {c[:12]}", partial(moved, bad, tree, c)) for c in commits])
-        last_good, first_bad, forge = commits[turn.good], commits[turn.bad], _FORGE.fullmatch(new.url)
-        link = f"{forge[1]}/compare/{last_good}...{first_bad}" if forge else ""
-        return Culprit(name, last_good, first_bad, link, turn.untested)
+        last_good, first_bad, untested = self._search(
+            [_Candidate(f"{name} {each[:12]}", partial(with_commit, bad, field, each)) for each in commits]
+        )
+        before, after, site = commits[last_good], commits[first_bad], _HOSTED_REPOSITORY.fullmatch(new.url)
+        return Culprit(name, before, after, f"{site[1]}/compare/{before}...{after}" if site else "", untested)
 
-    def _search(self, places: Sequence[_Place]) -> _Turn:
+    def _search(self, candidates: Sequence[_Candidate]) -> tuple[int, int, tuple[str, ...]]:
+        """Returns the last good place, the first bad place, and a line for each skipped one between them."""
         reasons: dict[int, str] = {}
 
         def answer(place: int) -> Answer:
-            probe = self._probe(places[place])
+            probe = self._probe(candidates[place])
             reasons[place] = probe.reason
             return probe.answer
 
-        good, bad = find_turn(len(places), answer)
-        return _Turn(good, bad, tuple(f"{places[at].name} ({reasons[at]})" for at in range(good + 1, bad)))
+        good, bad = find_boundary(len(candidates), answer)
+        return good, bad, tuple(f"{candidates[at].name} ({reasons[at]})" for at in range(good + 1, bad))
 
-    def _probe(self, place: _Place) -> Probe:
+    def _probe(self, candidate: _Candidate) -> Probe:
         try:
-            lock = place.lock()
+            lock = candidate.make_lock()
         except NightrigError as error:
             if isinstance(error, Cancelled) or (isinstance(error, OutOfReach) and error.transient):
                 raise
-            return self._prober.unusable(place.name, str(error))
-        return self._prober.probe(place.name, lock)
+            return self._prober.skip(candidate.name, str(error))
+        return self._prober.probe(candidate.name, lock)
+
+
+def _torch_link(good: Lock, bad: Lock) -> str:
+    if not (good.torch_commit and bad.torch_commit):
+        return ""
+    return f"{_PYTORCH}/compare/{good.torch_commit}...{bad.torch_commit}"
+
+
+def _torch_notes(good: Lock, bad: Lock, untested: int) -> Iterator[str]:
+    """Yields what the user should know about the last good torch and the first bad one."""
+    first, last = resolve.day_of(Version(good.torch)), resolve.day_of(Version(bad.torch))
+    if first and last:
+        if (missing := (last - first).days - 1 - untested) > 0:
+            days = counted(missing, "day")
+            yield f"Neither the index nor history has a nightly for {days} between the two."
+        if _torch_link(good, bad):
+            yield "Both commits are on PyTorch's nightly branch; each one's subject names its commit of main."
+    if others := [step.change for step in steps_between(good, bad) if step.change.name != "torch"]:
+        yield f"These change together with torch: {'; '.join(map(change_text, others))}"

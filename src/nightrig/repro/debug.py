@@ -1,81 +1,115 @@
-"""`debug`: a crash's core in gdb, beside the very libraries that it was made with."""
+"""Gives the user a terminal inside a recorded job: a shell, pdb, gdb, or gdb on a crash's core (`debug`)."""
 
+import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import zstandard
+from msgspec.structs import replace
 
 from nightrig.concurrency import on_signals, unless_cancelled
 from nightrig.config.project import Project
-from nightrig.errors import ConfigError, ExitCode
-from nightrig.flow.stores import open_run
+from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError
+from nightrig.flow.executor import Executor
+from nightrig.flow.job_folder import JobFolder
+from nightrig.flow.stored_run import StoredRun
 from nightrig.report.progress import Progress
 from nightrig.repro import preview
-from nightrig.repro.archive import Archive
-from nightrig.repro.interactive import hand_over
-from nightrig.repro.recorded import Recorded, listing, open_job
-from nightrig.repro.trials import open_executor
-from nightrig.values.events import Crash
+from nightrig.repro.recorded import RecordedJob, RunSources, listing
+from nightrig.values.attempt import Selection
+from nightrig.values.base import Say
+from nightrig.values.events import Check, Crash, Infrastructure
+from nightrig.values.lock import Lock
+from nightrig.values.result import CHECK_PREFIX
+
+InteractiveMode = Literal["shell", "pdb", "gdb", "core"]
 
 
-def debug(project: Project, location: str, name: str, job: str, runtime: str, store: str) -> ExitCode:
-    """`name` is a crash's folder or its test. It may be empty where the job kept one core."""
-    run, progress = open_run(location, project.host()), Progress(())
-    recorded = open_job(run, job, lambda each: bool(_named(each.crashes, name)))
-    crash = _with_core(recorded, name, progress)
-    cache = Archive(project, run, recorded.plan, store, progress.say).cache
+def debug(project: Project, request: preview.RecordedRequest, name: str) -> ExitCode:
+    """Opens a core in gdb. `name` is a crash's folder or its test, and may be empty if there is one core."""
+    run, progress = StoredRun.open(request.run, project.host()), Progress(())
+    recorded = RecordedJob.choose(run, request.job, lambda job: bool(_crashes_named(job.crashes, name)))
+    crash = _crash_with_core(recorded, name, progress.say)
+    cache = RunSources(project, run, recorded.plan, request.store, progress.say).cache
+    lock = recorded.lock
     with on_signals() as cancel, tempfile.TemporaryDirectory(prefix="nightrig-core-") as scratch:
-        executor = open_executor(project, cache, recorded, runtime, progress, cancel)
-        preview.announce(executor, recorded, recorded.lock, on_device=False)
-        progress.say(f"fetching the core of {_described(crash)}")
-        core = unless_cancelled(lambda: _fetch(recorded, crash, Path(scratch)), cancel, grace=0)
-        return hand_over(executor, recorded.plan.id, recorded.lock, "core", inputs=[core])
+        executor = preview.open_executor(project, request, recorded, cache, progress, cancel)
+        preview.show(executor, recorded, lock, needs_device=False)
+        progress.say(f"fetching the core of {_crash_text(crash)}")
+        core = unless_cancelled(lambda: _fetch_core(recorded, crash, Path(scratch)), cancel, grace=0)
+        return run_interactive(executor, recorded, lock, "core", inputs=[core])
 
 
-def _named(crashes: Sequence[Crash], name: str) -> list[Crash]:
+def run_interactive(
+    executor: Executor,
+    recorded: RecordedJob,
+    lock: Lock,
+    mode: InteractiveMode,
+    tests: Sequence[str] = (),
+    inputs: Sequence[Path] = (),
+) -> ExitCode:
+    """Runs one attempt on the user's terminal. Nothing is judged or kept. Call it within `on_signals`."""
+    prepared = unless_cancelled(lambda: executor.prepare(lock), executor.cancel)
+    for note in prepared.notes:
+        executor.progress.say(note)
+    only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX)) or None
+    order = executor.order(prepared.lock, "1", Selection(only=only), on_cpu=mode == "core")
+    signal.signal(signal.SIGINT, lambda *_: None)  # From here on, Ctrl-C is for the debugger.
+    with tempfile.TemporaryDirectory(prefix="nightrig-out-") as name:
+        folder = JobFolder(Path(name), executor.mask)
+        order = replace(order, interactive=mode)
+        ending = executor.run(prepared, order, folder, recorded.plan.id, inputs=inputs)
+        setup_failed = any(isinstance(event, Check | Infrastructure) for event in folder.events())
+    if executor.cancel.is_set():
+        raise Cancelled
+    if ending.error:
+        raise InfrastructureError(ending.error)
+    return ExitCode.INFRASTRUCTURE if setup_failed else ExitCode.PASS
+
+
+def _crashes_named(crashes: Sequence[Crash], name: str) -> list[Crash]:
+    """Returns the crashes with this folder or test. With no name, it returns those that have a core."""
     if not name:
         return [crash for crash in crashes if crash.core]
     return [crash for crash in crashes if name == crash.test or Path(name).name == crash.name]
 
 
-def _with_core(recorded: Recorded, name: str, progress: Progress) -> Crash:
-    """By default one core is kept for each signature, and stands for the other crashes too."""
-    crashes = recorded.result.crashes
+def _crash_with_core(recorded: RecordedJob, name: str, say: Say) -> Crash:
+    """Returns the named crash, or one with the same signature, since by default only one keeps its core."""
+    job, crashes = recorded.lock.job, recorded.result.crashes
     if not crashes:
-        raise ConfigError(f"{recorded.lock.job} had no crash")
-    named = _named(crashes, name)
+        raise ConfigError(f"{job} had no crash")
+    named = _crashes_named(crashes, name)
     if not named or (not name and len(named) > 1):
         problem = f"has no crash {name!r}" if name else f"kept {len(named)} cores"
-        raise ConfigError(
-            f"{recorded.lock.job} {problem}. Its crashes are:{listing(list(map(_described, crashes)))}"
-        )
+        raise ConfigError(f"{job} {problem}. Its crashes are:{listing(list(map(_crash_text, crashes)))}")
     signatures = {crash.signature for crash in named}
-    for crash in (*named, *(each for each in crashes if each.signature in signatures)):
-        if crash.core:
+    for crash in (*named, *crashes):
+        if crash.core and crash.signature in signatures:
             if crash not in named:
-                progress.say(f"{named[0].name} has no core, but {crash.name} has the same signature")
+                say(f"{named[0].name} has no core, but {crash.name} has the same signature")
             return crash
     raise ConfigError(
         f"{named[0].name} has no core. {named[0].note}\n`nightrig repro --gdb` runs the test under gdb"
     )
 
 
-def _described(crash: Crash) -> str:
+def _crash_text(crash: Crash) -> str:
     return f"{crash.name}: {crash.cause}" + (f" in {crash.test}" if crash.test else "")
 
 
-def _fetch(recorded: Recorded, crash: Crash, folder: Path) -> Path:
-    key = f"jobs/{recorded.lock.job}/crashes/{crash.name}/{crash.core}"
+def _fetch_core(recorded: RecordedJob, crash: Crash, folder: Path) -> Path:
+    """Downloads and unpacks the core into `folder`, and returns its path."""
+    name, url = f"crashes/{crash.name}/{crash.core}", recorded.run.url
     packed, core = folder / "core.zst", folder / "core"
-    if not recorded.store.download(key, packed):
-        raise ConfigError(
-            f"{recorded.store.url} lacks {key}. If this copy has no cores, give the run's URL in the store"
-        )
+    if not recorded.run.download(recorded.lock.job, name, packed):
+        raise ConfigError(f"{url} lacks {name}. If this copy has no cores, give the run's URL in the store")
     try:
         with packed.open("rb") as source, core.open("wb") as target:
             zstandard.ZstdDecompressor().copy_stream(source, target)
     except zstandard.ZstdError as error:
-        raise ConfigError(f"{recorded.store.url}/{key} is damaged: {error}") from None
+        raise ConfigError(f"{name} in {url} is damaged: {error}") from None
     packed.unlink()
     return core

@@ -1,87 +1,123 @@
-"""What the user is told before a recorded lock runs: what cannot be the same, and what it will execute."""
+"""Sets this host up for a recorded job, and shows what will run and what differs from the recorded run."""
 
 import shlex
+import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from nightrig.cache import Cache
 from nightrig.config.jobs import host_arch
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.flow.executor import Executor, effective_suite
 from nightrig.judge.changes import between, differences
+from nightrig.report.findings import change_text
+from nightrig.report.progress import Progress
 from nightrig.report.text import counted, label
-from nightrig.repro.recorded import Recorded
+from nightrig.repro.recorded import RecordedJob
+from nightrig.runtime import open_runtime, runtime_for_repro
 from nightrig.values.device import Device
 from nightrig.values.events import Event, Facts
 from nightrig.values.lock import Lock, Tree
 from nightrig.values.result import Change
 
-_ON_CPU = "`nightrig repro --device cpu` runs the job's tests on this host's processor instead"
-_WHOLE = 100_000
-"""A command is never cut short, since its end could hide anything."""
+_CPU_ADVICE = "`nightrig repro --device cpu` runs the job's tests on this host's processor instead"
 
 
-def announce(executor: Executor, recorded: Recorded, lock: Lock, *, on_device: bool = True) -> list[Change]:
-    """Returns what differs. Raises if this host cannot run the lock at all."""
+@dataclass(frozen=True, kw_only=True)
+class RecordedRequest:
+    """The arguments that `repro`, `bisect` and `debug` share."""
+
+    run: str
+    job: str = ""
+    runtime: str = ""
+    store: str = ""
+
+
+def open_executor(
+    project: Project,
+    request: RecordedRequest,
+    recorded: RecordedJob,
+    cache: Cache,
+    progress: Progress,
+    cancel: threading.Event,
+) -> Executor:
+    """Returns an executor for the requested runtime, or else for the one that suits the recorded job."""
+    try:
+        runtime = open_runtime(request.runtime or runtime_for_repro(recorded.runtime), project.host(), cache)
+    except InfrastructureError as error:
+        if request.runtime:
+            raise
+        raise InfrastructureError(
+            f"the job ran in a container, and {error}\n"
+            "With --runtime local, it runs with the same packages on this host's own system"
+        ) from None
+    runtime.sweep()
+    return Executor(project, cache, runtime, progress, cancel)
+
+
+def show(executor: Executor, recorded: RecordedJob, lock: Lock, *, needs_device: bool = True) -> list[Change]:
+    """Prints what the lock will execute, and returns how this differs from the recorded run.
+
+    It raises InfrastructureError if this host cannot run the lock at all.
+    """
     then, now = recorded.result.facts, {"runtime": executor.runtime.name}
-    if on_device:
-        now["driver"] = _driver(executor, lock)
+    if needs_device:
+        now["driver"] = _require_device(executor, lock)
     changes = [
-        *(Change(name, then[name], now[name]) for name in now if then.get(name, now[name]) != now[name]),
-        *between(recorded.lock, lock),
+        Change(name, then[name], now[name]) for name in now if name in then and then[name] != now[name]
     ]
-    if not executor.runtime.contained:
+    changes += between(recorded.lock, lock)
+    entries = list(_job_entries(lock))
+    if executor.runtime.contained:
+        entries = [*_image_entries(lock, executor.project), *entries]
+    else:
         changes = [change for change in changes if not change.name.startswith("base image")]
     lines = [
-        *section("Not the same as in the recorded run:", map(change_text, changes)),
-        *section(f"{lock.job}, as run {recorded.plan.id} locked it:", _contents(lock, executor)),
+        *difference_lines(changes),
+        f"{lock.job}, as run {recorded.plan.id} locked it:",
+        # A command is never shortened, since its end could hide anything.
+        *(f"  {name:<9}{label(text, 100 * len(text))}" for name, text in entries if text),
+        *executor.runtime.notes,
     ]
-    executor.progress.say(executor.mask.text("\n".join([*lines, *executor.runtime.notes])))
+    executor.progress.say(executor.mask.text("\n".join(lines)))
     return changes
 
 
-def found_inside(recorded: Recorded, events: Iterable[Event], known: list[Change]) -> list[Change]:
-    """Differences that only the running job can see, such as its Python or what its set-up installed."""
+def differences_inside(recorded: RecordedJob, events: Iterable[Event], shown: list[Change]) -> list[Change]:
+    """Returns the differences that only the running job sees, such as a package that its `setup` installs."""
     then, now = _facts(recorded.events), _facts(events)
     if not (then and now):
         return []
-    told = {change.name for change in known if change.name != "python"}
+    known = {change.name for change in shown if change.name != "python"}
     changes = differences(then.facts | then.packages, now.facts | now.packages)
-    return [change for change in changes if change.name not in told]
+    return [change for change in changes if change.name not in known]
 
 
-def change_text(change: Change) -> str:
-    return label(f"{change.name}: {change.before or '(none)'} -> {change.after or '(none)'}")
-
-
-def section(title: str, lines: Iterable[str]) -> list[str]:
-    body = [f"  {line}" for line in lines]
-    return [title, *body] if body else []
+def difference_lines(changes: Iterable[Change]) -> list[str]:
+    """Returns the changes under a heading, or no line if there are none."""
+    lines = [f"  {change_text(change)}" for change in changes]
+    return ["Not the same as in the recorded run:", *lines] if lines else []
 
 
 def _facts(events: Iterable[Event]) -> Facts | None:
     return next((event for event in events if isinstance(event, Facts)), None)
 
 
-def _driver(executor: Executor, lock: Lock) -> str:
-    if not executor.runtime.schedules and lock.settings["arch"] != host_arch():
-        arch = lock.settings["arch"]
-        raise InfrastructureError(f"the job ran on {arch}, and this host is {host_arch()}. {_ON_CPU}")
+def _require_device(executor: Executor, lock: Lock) -> str:
+    """Returns the driver's version, after checking that this host has the lock's architecture and device."""
+    arch = lock.settings["arch"]
+    if not executor.runtime.schedules and arch != host_arch():
+        raise InfrastructureError(f"the job ran on {arch}, and this host is {host_arch()}. {_CPU_ADVICE}")
     try:
         return "" if lock.device.type == "cpu" else executor.require(lock.settings)
     except (ConfigError, InfrastructureError) as error:
-        raise InfrastructureError(f"{error}\n{_ON_CPU}") from None
+        raise InfrastructureError(f"{error}\n{_CPU_ADVICE}") from None
 
 
-def _contents(lock: Lock, executor: Executor) -> Iterator[str]:
-    image = _image(lock, executor.project) if executor.runtime.contained else ()
-    for name, text in (*image, *_entries(lock)):
-        if text:
-            yield f"{name:<9}{label(text, _WHOLE)}"
-
-
-def _image(lock: Lock, project: Project) -> Iterator[tuple[str, str]]:
-    """The Dockerfile is shown unless it is this host's default one."""
+def _image_entries(lock: Lock, project: Project) -> Iterator[tuple[str, str]]:
+    """Yields what the image is made of. The Dockerfile is left out if it is this host's default one."""
     pinned = f" ({lock.base_digest.rpartition(':')[2][:12]})" if lock.base_digest else ""
     yield "image", lock.image or f"built on {lock.base_image}{pinned}"
     yield "system", " ".join((*lock.device.system, *effective_suite(lock).system))
@@ -89,25 +125,31 @@ def _image(lock: Lock, project: Project) -> Iterator[tuple[str, str]]:
         yield from (("template", line) for line in lock.template.splitlines())
 
 
-def _entries(lock: Lock) -> Iterator[tuple[str, str]]:
+def _job_entries(lock: Lock) -> Iterator[tuple[str, str]]:
+    """Yields what the job installs and runs, as pairs of a heading and a text."""
     suite, device = effective_suite(lock), lock.device
-    hosts = sorted({urlsplit(wheel.url).netloc for wheel in lock.wheels if wheel.url})
-    packages = counted(len(lock.packages), "package") + (f" with torch {lock.torch}" if lock.torch else "")
-    yield "packages", packages + (f", from {', '.join(hosts)}" if hosts else "")
-    yield "source", _tree(lock.source)
-    yield "backend", _tree(lock.backend_source)
-    yield "build", device.backend.build if device.backend and lock.backend_source else ""
+    packages = counted(len(lock.packages), "package")
+    if lock.torch:
+        packages += f" with torch {lock.torch}"
+    if hosts := sorted({urlsplit(wheel.url).netloc for wheel in lock.wheels if wheel.url}):
+        packages += f", from {', '.join(hosts)}"
+    yield "packages", packages
+    yield "source", _tree_text(lock.source)
+    yield "backend", _tree_text(lock.backend_source)
+    if device.backend and lock.backend_source:
+        yield "build", device.backend.build
     yield "activate", " ".join(device.activate)
     yield "toolkit", device.toolkit
     yield "env", shlex.join(f"{name}={value}" for name, value in (device.env | suite.env).items() if value)
     yield from (("setup", command) for command in suite.setup)
     for runner, arguments in (("pytest", suite.pytest), ("unittest", suite.unittest)):
-        yield "tests", "" if arguments is None else shlex.join([runner, *arguments])
+        if arguments is not None:
+            yield "tests", shlex.join([runner, *arguments])
     for name, command in (suite.commands or {}).items():
         yield "command", f"{name}: {command if isinstance(command, str) else command.run}"
 
 
-def _tree(tree: Tree | None) -> str:
+def _tree_text(tree: Tree | None) -> str:
     if tree is None:
         return ""
     patched = ", patched" if tree.patches else ""

@@ -1,4 +1,4 @@
-"""`run --bisect`: one bisection for each group of new failures, for as long as the time lasts."""
+"""The option `run --bisect`: bisects one test of each group of new failures, until the time is up."""
 
 import threading
 import time
@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 from nightrig.concurrency import unless_cancelled
 from nightrig.errors import Cancelled, NightrigError
-from nightrig.flow.culprits import read_culprits, save_culprit
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RunFolder
 from nightrig.report.commands import quote
-from nightrig.repro.archive import Archive
-from nightrig.repro.bisect import Hunt, Quiet, Request, folder_name
-from nightrig.repro.recorded import read_job
+from nightrig.repro.bisect import Bisector, BisectRequest, StepsOnly, folder_name
+from nightrig.repro.recorded import RecordedJob, RunSources
 from nightrig.runtime import open_runtime
 from nightrig.values.plan import Plan
 from nightrig.values.result import Group, JobResult
@@ -26,21 +24,23 @@ def bisect_new(
     seconds: float,
     device_ids: tuple[str, ...],
 ) -> None:
-    """Saves each culprit in its job's folder. Whatever goes wrong is said, and changes no verdict."""
+    """Saves each culprit in its job's folder. An error is printed, and changes no verdict."""
     stop = threading.Event()
-    threading.Thread(target=_watch, args=(executor.cancel, stop, seconds), daemon=True).start()
-    progress = Quiet(executor.progress)
-    archive = Archive(executor.project, folder.store, plan, "", progress.say)
+    threading.Thread(target=_stop_in_time, args=(executor.cancel, stop, seconds), daemon=True).start()
+    progress = StepsOnly(executor.progress)
+    sources = RunSources(executor.project, folder, plan, "", progress.say)
     try:
-        for job, group, test in _cases(jobs, folder):
+        for job, group, test in _tests_to_bisect(jobs, folder):
             progress.say(f"{job.id}: bisecting {test}")
             try:
-                recorded = read_job(folder.store, plan, job.id)
+                recorded = RecordedJob(folder, plan, job.id)
                 place = folder.path / "bisections" / folder_name(recorded, test)
-                runtime = open_runtime(executor.runtime.name, executor.host, archive.cache)
-                limited = Executor(executor.project, archive.cache, runtime, progress, stop, device_ids)
-                hunt = Hunt(limited, recorded, archive, Request(str(folder.path), test), place)
-                culprit = unless_cancelled(hunt.run, stop).culprit
+                runtime = open_runtime(executor.runtime.name, executor.host, sources.cache)
+                limited = Executor(executor.project, sources.cache, runtime, progress, stop, device_ids)
+                request = BisectRequest(run=folder.url, test=test)
+                culprit = unless_cancelled(
+                    Bisector(limited, recorded, sources, request, place).run, stop
+                ).culprit
             except Cancelled:
                 if not executor.cancel.is_set():
                     words = (str(folder.path), job.id, "--test", test, "--out", str(place))
@@ -49,18 +49,20 @@ def bisect_new(
             except (NightrigError, OSError) as error:
                 progress.say(executor.mask.text(f"{job.id}: no culprit: {error}"))
             else:
-                save_culprit(folder.store, job.id, group.signature, culprit.summary)
+                folder.save_culprit(job.id, group.signature, culprit.summary())
     finally:
         stop.set()
 
 
-def _cases(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple[JobResult, Group, str]]:
-    """Each group with its quickest test. Those that began tonight come first, then the larger ones."""
+def _tests_to_bisect(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple[JobResult, Group, str]]:
+    """Returns each group with its quickest test. Groups that began tonight come first, then larger ones."""
     cases = []
     for job in jobs:
-        known = read_culprits(folder.store, job.id)
+        if not job.reproducible:
+            continue
+        known = folder.culprits(job.id)
         tests = {test.id: test for test in job.tests if test.status == "new" and test.outcome != "not_run"}
-        for group in job.groups if job.reproducible else ():
+        for group in job.groups:
             members = [tests[test] for test in group.tests if test in tests]
             if members and group.signature not in known:
                 test = min(members, key=lambda test: (bool(test.since), test.duration))
@@ -68,7 +70,8 @@ def _cases(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple[JobResult
     return [case[1:] for case in sorted(cases, key=lambda case: case[0])]
 
 
-def _watch(cancel: threading.Event, stop: threading.Event, seconds: float) -> None:
+def _stop_in_time(cancel: threading.Event, stop: threading.Event, seconds: float) -> None:
+    """Sets `stop` when the run is cancelled, or after `seconds`."""
     deadline = time.monotonic() + seconds
     while not stop.wait(0.05):
         if cancel.is_set() or time.monotonic() >= deadline:

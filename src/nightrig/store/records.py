@@ -1,4 +1,4 @@
-"""History in the store: one key for each job and run, so concurrent runs never overwrite each other."""
+"""Reads and writes history. Each job and run has its own key, so runs never overwrite each other."""
 
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,9 @@ def write_history(store: "Store", record: Record) -> None:
 
 
 def read_history(store: "Store", job_id: str, before: str | None, limit: int) -> list[Record]:
-    """The job's last `limit` records of runs before that one, oldest first.
+    """Returns the job's last `limit` records of the runs before `before`, oldest first.
 
-    A record that is damaged, or from a newer nightrig, is passed over: it must not stop every later night.
+    A record that is damaged, or from a newer nightrig, is skipped, so that it does not stop every later run.
     """
     folder = f"history/{job_id}/"
     records: list[Record] = []
