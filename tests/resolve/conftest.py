@@ -2,7 +2,7 @@ import datetime
 
 import pytest
 
-from nightrig.resolve import nightly
+from nightrig.resolve import torch_versions
 from support import jobs
 from support.gitrepo import GitServer
 from support.index import Index
@@ -17,7 +17,7 @@ def index():
 @pytest.fixture
 def bench(tmp_path, index, monkeypatch):
     jobs.isolate(monkeypatch)
-    monkeypatch.setattr(nightly, "today", lambda: datetime.date(2026, 12, 4))
+    monkeypatch.setattr(torch_versions, "today", lambda: datetime.date(2026, 12, 4))
     return jobs.Bench(tmp_path, index)
 
 

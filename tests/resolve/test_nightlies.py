@@ -148,7 +148,7 @@ def test_nightly_without_its_index_is_never_a_release_or_an_earlier_answer(bench
     bench.stock(torch("2.14.0+cpu"), torch(night(1)))
     bench.lock("nightly")
     index.fail(100, matching="/nightly/")
-    with pytest.raises(InfrastructureError, match=r"no nightly can be had.*503"):
+    with pytest.raises(InfrastructureError, match=r"no nightly is available.*503"):
         bench.lock("nightly")
     bench.indexes["nightly"] = closed_port()
     with pytest.raises(InfrastructureError, match="out of reach"):

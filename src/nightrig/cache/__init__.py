@@ -1,4 +1,4 @@
-"""Each wheel and source is fetched once, and kept under its content hash."""
+"""Fetches each wheel and source once, and keeps it under its content hash."""
 
 from nightrig.cache.cache import Cache
 

@@ -1,4 +1,4 @@
-"""Packs a folder so that equal contents give equal bytes, and unpacks archives inside their folder."""
+"""Packs, checks and unpacks archives. Equal files pack to equal bytes; none unpacks outside its folder."""
 
 import gzip
 import os
@@ -18,7 +18,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, E
 
 
 def inside(name: str) -> str:
-    """A path within a source, in its plain form."""
+    """Returns a path within a source in its normal form, and refuses one that leaves the source."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise ConfigError(f"{name[:200]!r} leaves the source: write a path inside it, without `..`")
@@ -31,7 +31,7 @@ def covers(entry: str, name: str) -> bool:
 
 
 def select(names: Iterable[str], only: Sequence[str]) -> list[str]:
-    """The names that `only` covers. Each of its entries must cover one."""
+    """Returns the names that `only` covers. An entry that covers none is an error."""
     names = list(names)
     chosen: dict[str, None] = {}
     for entry in map(inside, only or ["."]):
@@ -43,7 +43,7 @@ def select(names: Iterable[str], only: Sequence[str]) -> list[str]:
 
 
 def pack(folder: Path, found: Mapping[str, os.stat_result], archive: Path) -> None:
-    """Links are stored as links, and never followed."""
+    """Writes the files in `found` to a .tar.gz. Links are stored as links, and never followed."""
     size = sum(status.st_size for status in found.values())
     if size > MAX_PACKED_BYTES or len(found) > MAX_FILES:
         largest = max(found, key=lambda name: found[name].st_size)
@@ -59,9 +59,7 @@ def pack(folder: Path, found: Mapping[str, os.stat_result], archive: Path) -> No
     ):
         for name, status in found.items():
             member = tarfile.TarInfo(f"source/{name}")
-            member.mtime = (
-                946684800  # A wheel, being a zip file, cannot be built from files dated before 1980.
-            )
+            member.mtime = 946684800  # The year 2000: a wheel cannot hold files dated before 1980.
             member.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
             if stat.S_ISLNK(status.st_mode):
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(folder / name)
@@ -73,23 +71,25 @@ def pack(folder: Path, found: Mapping[str, os.stat_result], archive: Path) -> No
 
 
 def unpack(archive: Path, destination: Path) -> None:
-    """Unpack without the one folder that holds everything. Links are made last, so none is followed."""
+    """Unpacks a tar or zip file without its one top folder. Links are made last, so none is followed."""
     destination.mkdir(parents=True, exist_ok=True)
     try:
         with archive.open("rb") as file:
             is_zip = file.read(2) == b"PK"
-        (_unzip if is_zip else _untar)(archive, destination)
+        extract = _unzip if is_zip else _untar
+        extract(archive, destination)
     except (*_DAMAGE, KeyError, FileExistsError) as error:
         raise ConfigError(f"the source archive {archive.name} is damaged: {error}") from None
 
 
 def _places(sizes: dict[str, int]) -> dict[str, str]:
-    """For each member to unpack, its path in the destination."""
+    """Returns the path in the destination of each member to unpack."""
     if sum(sizes.values()) > MAX_UNPACKED_BYTES or len(sizes) > MAX_FILES:
         raise ConfigError(f"a source archive may hold {MAX_UNPACKED_BYTES >> 30} GiB in {MAX_FILES} files")
     parts = {name: PurePosixPath(inside(name)).parts for name in sizes}
     wrapped = len({p[:1] for p in parts.values()}) == 1 and all(len(p) > 1 for p in parts.values())
-    return {name: "/".join(p[wrapped:]) for name, p in parts.items() if ".git" not in p}
+    start = 1 if wrapped else 0
+    return {name: "/".join(p[start:]) for name, p in parts.items() if ".git" not in p}
 
 
 def _write(path: Path, chunks: Iterable[bytes], mode: int) -> None:
@@ -106,9 +106,7 @@ def _untar(archive: Path, destination: Path) -> None:
         for name, place in places.items():
             if not members[name].issym() and (file := tar.extractfile(members[name])):
                 _write(destination / place, file, members[name].mode)
-        links = {
-            destination / place: members[name] for name, place in places.items() if members[name].issym()
-        }
+        links = {destination / places[name]: members[name] for name in places if members[name].issym()}
         for path in links:
             path.parent.mkdir(parents=True, exist_ok=True)
         for path, member in links.items():
@@ -151,7 +149,7 @@ def damage(path: Path, *, thorough: bool = True) -> str:
 
 
 def walk(folder: Path) -> list[str]:
-    """Every file and link under `folder`."""
+    """Returns every file and link under `folder`."""
     return [
         os.path.relpath(Path(parent, name), folder)
         for parent, folders, files in os.walk(folder)

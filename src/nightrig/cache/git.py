@@ -1,4 +1,4 @@
-"""git: refs to commits, and commits to files, through one bare repository for each URL."""
+"""Turns git refs into commits, and commits into files. Each URL has one bare repository in the cache."""
 
 import os
 import posixpath
@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nightrig.cache import archives, urls
-from nightrig.cache.files import Files
-from nightrig.cache.network import Network, OutOfReach, patiently
+from nightrig.cache.network import Network, OutOfReach, with_retries
+from nightrig.cache.storage import CacheFolder
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.base import digest
 
@@ -19,27 +19,20 @@ _NO_ANSWER = re.compile(
     r"Could not resolve|(Failed to|unable to|Couldn't) connect|Connection (refused|reset)|timed out"
 )
 _BAD_ANSWER = re.compile(r"error: (5\d\d|429)|RPC failed|early EOF|unexpected disconnect|Empty reply")
-_REPOSITORY_VARIABLES = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_COMMON_DIR",
-)
-# These settings keep the user's own from changing files or starting programs.
-_VERBATIM = (
-    "core.autocrlf=false",
-    "core.symlinks=true",
-    "core.hooksPath=/dev/null",
-    "core.fsmonitor=false",
-    "gc.auto=0",
-)
+# git sets these for its hooks. They would point our commands at the user's repository.
+_REPOSITORY_VARIABLE = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|OBJECT_DIRECTORY|COMMON_DIR)")
+# These keep the user's own settings from changing files or starting programs.
+_SETTINGS = "core.autocrlf=false core.symlinks=true core.hooksPath=/dev/null core.fsmonitor=false gc.auto=0"
 SUBMODULE_MODE = "160000"
 MAX_SUBMODULE_DEPTH = 10
 
 
 class GitError(InfrastructureError):
-    """Holds git's own explanation."""
+    """git failed. The message is its own explanation."""
+
+
+class MissingCommit(ConfigError):
+    """The repository does not have the commit."""
 
 
 def is_remote(location: str) -> bool:
@@ -47,9 +40,9 @@ def is_remote(location: str) -> bool:
 
 
 def run(*args: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdin: str = "") -> str:
-    base = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    base = {name: value for name, value in os.environ.items() if not _REPOSITORY_VARIABLE.fullmatch(name)}
     base |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
-    argv = ["git", *(part for setting in _VERBATIM for part in ("-c", setting)), *args]
+    argv = ["git", *(part for setting in _SETTINGS.split() for part in ("-c", setting)), *args]
     try:
         done = subprocess.run(
             argv, cwd=cwd, env=base | dict(env or {}), input=os.fsencode(stdin), capture_output=True
@@ -62,23 +55,26 @@ def run(*args: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdi
 
 
 class Git:
-    def __init__(self, files: Files, network: Network) -> None:
+    def __init__(self, files: CacheFolder, network: Network) -> None:
         self._files = files
         self._network = network
 
     def commit(self, url: str, ref: str) -> str:
-        """The commit that `ref` names now. A whole commit id is not looked up."""
+        """Returns the commit that `ref` names now. A full commit id is not looked up."""
         ref = ref or "HEAD"
         if not re.fullmatch(r"[^-\s][^\s:*?\[\\^~]*", ref):
             raise ConfigError(f"{ref!r} is not a git ref: name a branch, a tag or a commit")
         if _COMMIT.fullmatch(ref.lower()):
             return ref.lower()
+        # `NAME^{}` is the commit of an annotated tag.
         wanted = [
-            name + peel for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}") for peel in ("^{}", "")
+            name + end for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}") for end in ("^{}", "")
         ]
         listed = self._remote(url, self._repository(url), "ls-remote", "origin", *wanted)
         found = {name: commit for commit, name in (line.split("\t") for line in listed.splitlines())}
-        commit = next((found[name] for name in wanted if name in found), "") or self._unabbreviate(url, ref)
+        commit = next((found[name] for name in wanted if name in found), "") or self._expand_short_id(
+            url, ref
+        )
         if not commit:
             raise ConfigError(f"{url} has no branch, tag or commit {ref!r}: fix `ref`")
         return commit
@@ -99,7 +95,7 @@ class Git:
         """
         repository = self._repository(url)
         to.mkdir(parents=True, exist_ok=True)
-        with self._files.locked(str(repository)), self._files.scratch() as scratch:
+        with self._files.locked(str(repository)):
             self._fetch(url, repository, commit, "--depth=1", "--filter=blob:none")
             listed = run("ls-tree", "-r", "-z", commit, cwd=repository).split("\0")[:-1]
             entries = {line.partition("\t")[2]: line for line in listed}
@@ -107,16 +103,7 @@ class Git:
             # An entry of `only` that lies inside a submodule selects that submodule here.
             outer = [next((name for name in nested if archives.covers(name, x)), x) for x in only]
             chosen = archives.select(entries, outer)
-            index = {"GIT_INDEX_FILE": str(scratch / "chosen")}
-            lines = "".join(f"{entries[name]}\0" for name in chosen)
-            run("update-index", "-z", "--index-info", cwd=repository, env=index, stdin=lines)
-            tree = self._remote(url, repository, "write-tree", "--missing-ok", env=index).strip()
-            target = {
-                "GIT_INDEX_FILE": str(scratch / "written"),
-                "GIT_WORK_TREE": str(to),
-                "GIT_DIR": str(repository),
-            }
-            self._remote(url, repository, "read-tree", "--reset", "-u", tree, env=target)
+            self._write_files(url, repository, [entries[name] for name in chosen], to)
             nested = sorted(set(nested).intersection(chosen))
             addresses = {}
             if submodules and nested and ".gitmodules" in entries:
@@ -133,6 +120,20 @@ class Git:
             names += [f"{name}/{each}" for each in its_names]
             empty += [f"{name}/{each}" for each in its_empty]
         return names, empty
+
+    def _write_files(self, url: str, repository: Path, entries: list[str], to: Path) -> None:
+        """Makes a tree of these `ls-tree` lines and checks it out, so git fetches its files in one batch."""
+        with self._files.scratch() as scratch:
+            env = {"GIT_INDEX_FILE": str(scratch / "chosen")}
+            lines = "".join(f"{entry}\0" for entry in entries)
+            run("update-index", "-z", "--index-info", cwd=repository, env=env, stdin=lines)
+            tree = self._remote(url, repository, "write-tree", "--missing-ok", env=env).strip()
+            env = {
+                "GIT_INDEX_FILE": str(scratch / "new"),
+                "GIT_WORK_TREE": str(to),
+                "GIT_DIR": str(repository),
+            }
+            self._remote(url, repository, "read-tree", "--reset", "-u", tree, env=env)
 
     def between(self, url: str, good: str, bad: str) -> list[str]:
         repository = self._repository(url, "history")
@@ -153,7 +154,7 @@ class Git:
         return self._files.once("git", digest([url, purpose]), create)
 
     def _remote(self, url: str, repository: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
-        """Run a command that may ask the server. Its address is in no file and no command line."""
+        """Runs git with the server as `origin`. Its address may hold a login, so only a variable has it."""
         first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
         variables = {
             "GIT_CONFIG_COUNT": str(first + 1),
@@ -162,11 +163,10 @@ class Git:
             "GIT_HTTP_LOW_SPEED_LIMIT": "1",
             "GIT_HTTP_LOW_SPEED_TIME": str(max(120, round(self._network.pip.timeout))),
             **self._network.proxy_variables(),
-            **(
-                {"GIT_SSL_CAINFO": self._network.ca_bundle} if os.path.isfile(self._network.ca_bundle) else {}
-            ),
             **(env or {}),
         }
+        if os.path.isfile(self._network.ca_bundle):
+            variables["GIT_SSL_CAINFO"] = self._network.ca_bundle
 
         def once() -> str:
             try:
@@ -178,10 +178,10 @@ class Git:
                     raise OutOfReach(f"{url} is out of reach ({error}); {hint}", answered=answered) from None
                 raise GitError(f"git cannot read {url}: {error}") from None
 
-        return patiently(once)
+        return with_retries(once)
 
-    def _fetch(self, url: str, repository: Path, commit: str, *economy: str) -> None:
-        """Get one commit: as little as the server allows, and else all of its branches."""
+    def _fetch(self, url: str, repository: Path, commit: str, *limits: str) -> None:
+        """Fetches one commit, with the `limits` if the server allows them, or else all branches."""
         if not _COMMIT.fullmatch(commit):
             raise ConfigError(f"the lock is damaged: {commit[:80]!r} is not a commit")
         kept = f"refs/kept/{commit}"
@@ -189,7 +189,7 @@ class Git:
             return
         try:
             self._remote(
-                url, repository, "fetch", "--quiet", "--no-tags", *economy, "origin", f"{commit}:{kept}"
+                url, repository, "fetch", "--quiet", "--no-tags", *limits, "origin", f"{commit}:{kept}"
             )
         except GitError:
             self._fetch_all(url, repository)
@@ -197,12 +197,12 @@ class Git:
                 raise MissingCommit(f"{url} has no commit {commit}") from None
             run("update-ref", kept, commit, cwd=repository)
 
-    def _fetch_all(self, url: str, repository: Path, *economy: str) -> None:
+    def _fetch_all(self, url: str, repository: Path, *limits: str) -> None:
         deepen = ["--unshallow"] if (repository / "shallow").exists() else []
         refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
-        self._remote(url, repository, "fetch", "--quiet", *deepen, *economy, "origin", *refs)
+        self._remote(url, repository, "fetch", "--quiet", *deepen, *limits, "origin", *refs)
 
-    def _unabbreviate(self, url: str, ref: str) -> str:
+    def _expand_short_id(self, url: str, ref: str) -> str:
         if not re.fullmatch(r"[0-9a-f]{7,39}", ref):
             return ""
         repository = self._repository(url, "history")
@@ -212,6 +212,7 @@ class Git:
         return matches[0] if len(matches) == 1 else ""
 
     def _submodules(self, url: str, repository: Path, commit: str) -> dict[str, str]:
+        """Returns the address of each submodule that git would fetch, by its path."""
         listed = self._remote(url, repository, "config", "-z", "--list", "--blob", f"{commit}:.gitmodules")
         settings = {key: value for key, _, value in (line.partition("\n") for line in listed.split("\0"))}
         addresses = {}
@@ -220,18 +221,14 @@ class Git:
             address = settings.get(f"{section}.url")
             # `git submodule update` also skips a submodule that is marked `update = none`.
             if key.endswith(".path") and address and settings.get(f"{section}.update") != "none":
-                addresses[path] = _beside(url, address)
+                addresses[path] = _absolute_address(url, address)
                 if addresses[path].startswith("file:") and not url.startswith("file:"):
                     raise ConfigError(f"the submodule {path} of {url} names a folder of this host")
         return addresses
 
 
-class MissingCommit(ConfigError):
-    pass
-
-
-def _beside(url: str, address: str) -> str:
-    """A submodule's address, which may be relative to that of its parent."""
+def _absolute_address(url: str, address: str) -> str:
+    """Returns a submodule's full address. .gitmodules may give it relative to that of its parent."""
     if address.startswith(("./", "../")):
         root = re.match(r"\w+://[^/]*/|[^:]*:", url)
         assert root

@@ -1,7 +1,6 @@
-"""HTTP with this host's mirrors, proxy, certificates and credentials."""
+"""Makes HTTP requests with this host's mirrors, proxy, certificates and credentials."""
 
 import functools
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -31,8 +30,8 @@ class OutOfReach(InfrastructureError):
         self.answered = answered
 
 
-def patiently(action: Callable[[], T], *, fail_fast: bool = False) -> T:
-    """Retries transient failures. With `fail_fast`, only those of a server that did answer."""
+def with_retries(action: Callable[[], T], *, fail_fast: bool = False) -> T:
+    """Retries transient failures. With `fail_fast`, a server that did not answer at all is not retried."""
 
     def transient(error: BaseException) -> bool:
         return isinstance(error, OutOfReach) and error.transient and (error.answered or not fail_fast)
@@ -41,6 +40,8 @@ def patiently(action: Callable[[], T], *, fail_fast: bool = False) -> T:
 
 
 class Network:
+    """Fetches http, https and file URLs. It keeps credentials apart, so that they never enter a lock."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.pip = pipsettings.read()
@@ -60,7 +61,7 @@ class Network:
         return public
 
     def address(self, url: str) -> str:
-        """Where this host fetches `url`, with credentials."""
+        """Returns the address from which this host fetches `url`: its mirror, with credentials."""
         url = urls.mirrored(url, self.host.mirrors)
         origin = _origin(url)
         return self._logins.get(origin, origin) + url.removeprefix(origin)
@@ -70,7 +71,7 @@ class Network:
         return dict.fromkeys(names, self.pip.proxy) if self.pip.proxy else {}
 
     def page(self, url: str, *, fail_fast: bool = False) -> tuple[str, bytes] | None:
-        """A small document and the address that its links start from; None if there is none."""
+        """Returns the base address for a document's links and its bytes, or None if it does not exist."""
         address = self.address(url)
         if not urls.is_web(address):
             path = urls.local_path(address)
@@ -85,10 +86,10 @@ class Network:
                     raise OutOfReach(f"{url} is larger than {MAX_PAGE_BYTES >> 20} MiB", transient=False)
             return urls.unmirrored(response.url, self.host.mirrors), bytes(data)
 
-        return patiently(lambda: self._get(address, read), fail_fast=fail_fast)
+        return with_retries(lambda: self._get(address, read), fail_fast=fail_fast)
 
     def download(self, url: str, destination: Path) -> bool:
-        """False if the server has no such file."""
+        """Downloads a file. Returns False if the server does not have it."""
         address = self.address(url)
         if not urls.is_web(address):
             path = urls.local_path(address)
@@ -99,7 +100,7 @@ class Network:
                 shutil.copyfileobj(response.raw, file, 1 << 20)
             return True
 
-        return bool(patiently(lambda: self._get(address, save, {"Accept-Encoding": "identity"})))
+        return bool(with_retries(lambda: self._get(address, save, {"Accept-Encoding": "identity"})))
 
     @functools.cached_property
     def _session(self) -> "requests.Session":
@@ -110,6 +111,7 @@ class Network:
     def _get(
         self, address: str, read: Callable[["requests.Response"], T], headers: dict[str, str] | None = None
     ) -> T | None:
+        """Makes one request, and returns what `read` makes of the response, or None for "not found"."""
         import requests
         import urllib3
 
@@ -149,10 +151,3 @@ def _cause(error: BaseException) -> str:
     while error.__context__:
         error = error.__context__
     return str(error)
-
-
-def inherited(*patterns: str) -> dict[str, str]:
-    """The variables of this process whose names match."""
-    from fnmatch import fnmatchcase
-
-    return {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in patterns)}

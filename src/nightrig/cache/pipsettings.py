@@ -1,4 +1,4 @@
-"""pip's settings, from its files and variables. uv reads none of them, so nightrig passes them on."""
+"""Reads pip's configuration files and variables. uv reads none of them, so nightrig passes them on."""
 
 import configparser
 import os
@@ -45,18 +45,16 @@ def read() -> PipSettings:
 
 
 def ca_bundle(host: Host) -> str:
-    """The file of certificates to trust; empty leaves that to each tool."""
+    """Returns the file of certificates to trust, or "" to let each tool use its default."""
     chosen = os.path.expanduser(host.ca_bundle) or read().cert
     if chosen and not os.path.exists(chosen):
         raise ConfigError(f"the CA bundle {chosen} does not exist: fix `ca_bundle` or pip's `cert`")
-    inherited = (
-        os.environ.get(name, "") for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-    )
-    return chosen or next((path for path in inherited if os.path.isfile(path)), "")
+    names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+    return chosen or next(filter(os.path.isfile, (os.environ.get(name, "") for name in names)), "")
 
 
 def index_environment(host: Host) -> dict[str, str]:
-    """Lets pip and uv inside a job reach the host's indexes. It holds no path and no credential."""
+    """Returns variables that point a job's pip and uv at this host's indexes, without paths or logins."""
     pip = read()
 
     def public(*addresses: str) -> str:
@@ -80,25 +78,17 @@ def index_environment(host: Host) -> dict[str, str]:
 
 
 def _files() -> list[Path]:
-    """In pip's order: a later file wins."""
+    """Returns pip's configuration files in its order: a later file wins."""
     named = os.environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return []
     system = [Path(d, "pip/pip.conf") for d in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
-    home = os.path.expanduser("~")
-    user = [
-        Path(home, ".pip/pip.conf"),
-        Path(os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config", "pip/pip.conf"),
-    ]
-    if os.path.isfile(named):
-        user = []
-    return [
-        *system,
-        Path("/etc/pip.conf"),
-        *user,
-        Path(sys.prefix, "pip.conf"),
-        *([Path(named)] if named else []),
-    ]
+    files = [*system, Path("/etc/pip.conf")]
+    if not os.path.isfile(named):
+        config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        files += [Path(os.path.expanduser("~/.pip/pip.conf")), Path(config, "pip/pip.conf")]
+    files.append(Path(sys.prefix, "pip.conf"))
+    return [*files, Path(named)] if named else files
 
 
 def _settings() -> dict[str, str]:

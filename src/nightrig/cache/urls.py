@@ -1,4 +1,4 @@
-"""What may be said of an address in a lock or a message, and where this host really fetches it."""
+"""Removes credentials from addresses, and translates them to and from mirrors."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _PASSWORD = re.compile(r"(https?://)[^/\s]*@|(?<=://)[^/\s:@]*:[^/\s]*@")
 
 
 def scrub(text: str) -> str:
-    """`text` without the credentials of any URL in it. An ssh user name is not one."""
+    """Returns `text` without the credentials of any URL in it. An ssh user name is kept."""
     return _PASSWORD.sub(r"\1", text)
 
 
@@ -19,12 +19,12 @@ def is_web(url: str) -> bool:
 
 
 def portable(url: str) -> str:
-    """The address as another host may know it; empty for a local one."""
+    """Returns the address as another host can use it, or "" for a local one."""
     return scrub(url) if is_web(url) else ""
 
 
 def local_path(location: str) -> Path:
-    """The path that a file:// URL, or a path, stands for."""
+    """Returns the path that a file:// URL, or a path, stands for."""
     is_url = location.startswith("file:")
     return Path(unquote(urlsplit(location).path) if is_url else os.path.expanduser(location)).absolute()
 

@@ -1,4 +1,4 @@
-"""uv, with this host's settings. It finds files on the default index, and solves requirements."""
+"""Runs uv with this host's settings, to solve requirements and to find files on an index."""
 
 import os
 import re
@@ -13,31 +13,22 @@ from urllib.parse import unquote, urlsplit
 from uv import find_uv_bin
 
 from nightrig.cache import urls
-from nightrig.cache.files import Files, checked_filename, used
-from nightrig.cache.network import Network, OutOfReach, inherited
+from nightrig.cache.network import Network, OutOfReach
+from nightrig.cache.storage import CacheFolder, checked_filename, mark_used
 from nightrig.errors import ConfigError
 from nightrig.values.base import Value
 
 # uv may run a package's build backend to learn its requirements, so it gets no variable but these.
-_INHERITED = (
-    *("PATH", "HOME", "USER", "LANG", "LC_*", "TMPDIR", "XDG_*", "NETRC", "LD_LIBRARY_PATH", "PYENV_*"),
-    *(
-        "*_PROXY",
-        "*_proxy",
-        "SSL_C*",
-        "SSH_AUTH_SOCK",
-        "GIT_SS*",
-        "UV_PYTHON_*",
-        "UV_LINK_MODE",
-        "UV_OFFLINE",
-    ),
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LANG|TMPDIR|NETRC|LD_LIBRARY_PATH|SSH_AUTH_SOCK|UV_LINK_MODE|UV_OFFLINE"
+    r"|(LC_|XDG_|PYENV_|SSL_C|GIT_SS|UV_PYTHON_).*|.*_(PROXY|proxy)"
 )
 _NETWORK_FAILURE = re.compile(r"Failed to (fetch|download)\b(?! and build)|error sending request|HTTP status")
 _PERMANENT = re.compile(r"certificate|\(40[0-7] |os error 2\b")
 _REFUSED = re.compile(r"could not be queried|returned a 40[13]")
 
 
-class Link(Value, frozen=True):
+class FileLink(Value, frozen=True):
     """A file on an index or in a wheelhouse."""
 
     name: str
@@ -46,13 +37,13 @@ class Link(Value, frozen=True):
     url: str
     sha256: str = ""
     has_metadata: bool = False
-    """Whether `<url>.metadata` is worth asking for (PEP 658)."""
+    """Whether the index may serve `<url>.metadata` (PEP 658)."""
     metadata_sha256: str = ""
     """The hash of that metadata file, if the index gives one."""
 
 
-class Sources(Value, frozen=True):
-    """Where uv looks."""
+class SearchPlaces(Value, frozen=True):
+    """The indexes and the `--find-links` locations that uv searches."""
 
     index: str = ""
     extra: tuple[str, ...] = ()
@@ -61,30 +52,30 @@ class Sources(Value, frozen=True):
 
 
 class Unsolvable(ConfigError):
-    """Holds uv's own explanation."""
+    """The requirements cannot be met. The message is uv's own explanation."""
 
 
 class Uv:
-    def __init__(self, files: Files, network: Network) -> None:
+    def __init__(self, files: CacheFolder, network: Network) -> None:
         self._files = files
         self._network = network
-        # Found now, before any thread starts: it reads sysconfig, whose first use is not thread-safe.
+        # This must run before any thread starts. It reads sysconfig, whose first use is not thread-safe.
         self._program = find_uv_bin()
 
-    def sources(self, default_index: str = "") -> Sources:
+    def sources(self, default_index: str = "") -> SearchPlaces:
         pip = self._network.pip
         links = (*self._network.host.wheelhouses, *pip.find_links)
-        return Sources(
+        return SearchPlaces(
             index=default_index or pip.index_url,
             extra=tuple(_existing(pip.extra_index_urls)),
             links=tuple(dict.fromkeys(_existing(links))),
             no_index=pip.no_index and not default_index,
         )
 
-    def command(self, args: Sequence[str | Path], sources: Sources) -> tuple[list[str], dict[str, str]]:
-        """The arguments and the whole environment of a uv process."""
+    def command(self, args: Sequence[str | Path], sources: SearchPlaces) -> tuple[list[str], dict[str, str]]:
+        """Returns the arguments and the whole environment of a uv process."""
         network = self._network
-        used(self._files.folder / "uv")
+        mark_used(self._files.folder / "uv")
         settings = {
             "UV_NO_CONFIG": "1",
             "UV_NO_PROGRESS": "1",
@@ -103,21 +94,21 @@ class Uv:
         reads_index = argv[1:3] in (["pip", "install"], ["pip", "compile"], ["pip", "sync"])
         if sources.no_index and reads_index and "--no-index" not in argv:
             argv.append("--no-index")
-        env = inherited(*_INHERITED) | network.proxy_variables()
-        return argv, env | {name: value for name, value in settings.items() if value}
+        env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        return argv, env | network.proxy_variables() | {
+            name: value for name, value in settings.items() if value
+        }
 
     def compile(
         self,
         requirements: Sequence[str],
         options: Sequence[str],
-        sources: Sources,
-        lists: Mapping[str, Sequence[str]] | None = None,
+        sources: SearchPlaces,
+        constraints: Sequence[str] = (),
+        overrides: Sequence[str] = (),
         prefer: Mapping[str, str] | None = None,
     ) -> list[dict[str, Any]]:
-        """Solve once, with no retry, and return the packages of a pylock.toml.
-
-        `lists` maps an option that takes a file, such as `--constraints`, to that file's lines.
-        """
+        """Solves once, without a retry, and returns the packages of the resulting pylock.toml."""
         with self._files.scratch() as scratch:
             (scratch / "in.txt").write_text("\n".join(requirements), encoding="utf-8")
             output = scratch / "pylock.toml"
@@ -125,10 +116,10 @@ class Uv:
                 output.write_text(_preferences(prefer), encoding="utf-8")
             args = ["pip", "compile", "in.txt", "-o", output.name, "--no-sources", *options]
             args += ["--python", sys.executable, "--no-python-downloads"]
-            for option, lines in (lists or {}).items():
+            for name, lines in {"constraints": constraints, "overrides": overrides}.items():
                 if lines:
-                    (scratch / f"{option[2:]}.txt").write_text("\n".join(lines), encoding="utf-8")
-                    args += [option, f"{option[2:]}.txt"]
+                    (scratch / f"{name}.txt").write_text("\n".join(lines), encoding="utf-8")
+                    args += [f"--{name}", f"{name}.txt"]
             argv, env = self.command(args, sources)
             env["UV_HTTP_RETRIES"] = "0"
             done = subprocess.run(
@@ -141,10 +132,10 @@ class Uv:
                 file["url"] = Path(os.path.normpath(scratch / file["path"])).as_uri()
             return packages
 
-    def links(self, package: Mapping[str, Any]) -> list[Link]:
-        """The files of one package that `compile` returned."""
+    def links(self, package: Mapping[str, Any]) -> list[FileLink]:
+        """Returns the files of one package that `compile` returned."""
         return [
-            Link(
+            FileLink(
                 name=package["name"],
                 version=package.get("version", ""),
                 filename=checked_filename(unquote(urlsplit(file["url"]).path.rpartition("/")[2])),
@@ -161,7 +152,7 @@ def _files_of(package: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _existing(locations: Sequence[str]) -> list[str]:
-    """pip passes over a folder that is not there; uv would stop."""
+    """Returns the locations that exist, as URLs. pip skips a missing folder, but uv would stop."""
     return [
         location if urls.is_web(location) else urls.local_path(location).as_uri()
         for location in locations
@@ -170,7 +161,7 @@ def _existing(locations: Sequence[str]) -> list[str]:
 
 
 def _preferences(versions: Mapping[str, str]) -> str:
-    """uv keeps the versions that it finds in its output file, wherever they still fit."""
+    """Returns a pylock.toml. uv keeps the versions that it finds in its output file, where they fit."""
     packages = "".join(f'[[packages]]\nname = "{n}"\nversion = "{v}"\n' for n, v in versions.items())
     return f'lock-version = "1.0"\ncreated-by = "nightrig"\n{packages}'
 

@@ -1,7 +1,7 @@
 """Turns jobs into locks: exact wheels, commits and archives. Other packages use only the names below."""
 
+from nightrig.resolve.locking import resolve
 from nightrig.resolve.relock import (
-    comes_with_torch,
     is_installable,
     nightlies,
     requirements_of,
@@ -10,8 +10,7 @@ from nightrig.resolve.relock import (
     with_requirements,
     with_torch,
 )
-from nightrig.resolve.rounds import resolve
-from nightrig.resolve.torch_wheels import day_of
+from nightrig.resolve.torch_index import comes_with_torch, day_of
 
 __all__ = [
     "comes_with_torch",

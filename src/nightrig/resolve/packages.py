@@ -1,212 +1,206 @@
-"""The packages that one job's tests can import."""
+"""Collects one job's requirements, checks them against the chosen torch, and solves them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nightrig.cache.urls import is_web, local_path, scrub
-from nightrig.cache.uv import Link, Unsolvable
+from nightrig.cache.urls import local_path, scrub
+from nightrig.cache.uv import FileLink, Unsolvable
 from nightrig.errors import ConfigError, SetupError
-from nightrig.resolve.memo import Memo
-from nightrig.resolve.pyproject import PyProject
-from nightrig.resolve.requirements import GitLine, Line, Requirements, parse
+from nightrig.resolve.requirements import GitLine, PyProject, RequirementLine, Requirements, parse
 from nightrig.resolve.solver import Solver, SolveRequest
-from nightrig.resolve.sources import Trees
-from nightrig.resolve.target import Target
-from nightrig.resolve.torch_wheels import NAMES, SIBLINGS, TorchWheels, accepts
-from nightrig.resolve.wheel_metadata import Build, read_build
+from nightrig.resolve.sources import SourceResolver
+from nightrig.resolve.torch_index import SIBLINGS, TORCH_AND_SIBLINGS, TorchWheels, accepts
+from nightrig.resolve.wheel_metadata import WheelMetadata, read_metadata
 from nightrig.values.job import Job
 from nightrig.values.lock import Tree
 from nightrig.values.suite import Suite
 
-_CAP = re.compile(rf"(?:depends? on|requires?) ({'|'.join(NAMES)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]")
+# Matches uv's explanation when a dependency limits the version of torch or of a sibling.
+_VERSION_LIMIT = re.compile(
+    rf"(?:depends? on|requires?) ({'|'.join(TORCH_AND_SIBLINGS)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]"
+)
 
 
-def pip_constraints(lookups: Memo) -> list[Line]:
-    def read() -> list[Line]:
+class PackageResolver:
+    """Finds the packages that one job's tests can import, for one choice of torch."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        job: Job,
+        suite: Suite,
+        torch: TorchWheels,
+        source: Tree | None,
+        backend: Tree | None,
+    ) -> None:
+        self.notes: list[str] = []
+        self.commits: dict[str, str] = {}
+        """The commit of each git requirement, by the hash of its archive."""
+        self._solver = solver
+        self._cache = solver.memo.cache
+        self._target = solver.target
+        self._job = job
+        self._torch = torch
+        self._overrides = [RequirementLine(parse(text, "override"), "override") for text in suite.override]
+        overridden = {line.name for line in self._overrides}
+        self._unconstrained = tuple(name for name in TORCH_AND_SIBLINGS if overridden & {name, "torch"})
+        self._dynamic_source: Tree | None = None
+        """The source, if only its build backend can tell its requirements."""
+        self._provided: list[str] = []
+        self._pip_constraints = solver.memo.once("constraints", self._read_pip_constraints)
+        self._wanted = self._collect(suite, source, backend)
+        self._wanted.take_from_index({*overridden, *self._unconstrained})
+        self.installs_source = self._wanted.source_extras is not None
+
+    def named_siblings(self) -> set[str]:
+        """Returns the siblings that the job requires directly."""
+        return {line.name for line in self._applicable(self._wanted.lines) if line.name in SIBLINGS}
+
+    def specifier(self, name: str) -> str:
+        """Returns the versions of a sibling that the job's requirements and pip's constraints allow."""
+        lines = (line for line in (*self._lines_on_torch(), *self._pip_constraints) if line.name == name)
+        return ",".join(clause for line in lines for clause in sorted(map(str, line.requirement.specifier)))
+
+    def solve(self) -> tuple[FileLink, ...]:
+        """Returns one file for each package. A required sibling that was not chosen is NOT_CHOSEN."""
+        self._check_against_torch()
+        try:
+            return self._solver.solve(self._request(), f"the packages of {self._job.id}", self.notes)
+        except Unsolvable as error:
+            if re.match(r"Failed to (download and )?build|The build backend", str(error)):
+                message = f"a package cannot be built to read its requirements: {error}"
+                raise SetupError("install", message, str(error)) from None
+            if limit := _VERSION_LIMIT.search(str(error)):
+                raise self._conflict(limit[1], f"a dependency rules that out:\n{error}") from None
+            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
+
+    def _read_pip_constraints(self) -> list[RequirementLine]:
         found = Requirements((Path("/"),))
-        for location in lookups.cache.network.pip.constraints:
-            page = lookups.cache.network.page(location)
+        for location in self._cache.network.pip.constraints:
+            page = self._cache.network.page(location)
             if not page:
                 raise ConfigError(f"pip's constraint file {scrub(location)} does not exist")
             name = f"pip's constraint file {location.rpartition('/')[2]}"
             found.add_file(page[1], name, local_path(location).parent, constraint=True)
         return found.constraints
 
-    return lookups.once("constraints", read)
-
-
-class Packages:
-    def __init__(
-        self,
-        lookups: Memo,
-        job: Job,
-        suite: Suite,
-        family: TorchWheels,
-        source: Tree | None,
-        backend: Tree | None,
-    ) -> None:
-        self.notes: list[str] = []
-        self._lookups = lookups
-        self._job = job
-        self._family = family
-        self._target = Target.of(job.settings)
-        self._solver = Solver(lookups, self._target, job.indexes.default)
-        self._overrides = [Line(parse(text, "override"), "override") for text in suite.override]
-        names = {line.name for line in self._overrides}
-        self._freed = tuple(name for name in NAMES if name in names or "torch" in names)
-        self._unread_source: Tree | None = None
-        self._provided: list[str] = []
-        self._of_host = pip_constraints(lookups)
-        self._wanted = self._read(suite, source, backend)
-        self._wanted.drop_repositories({*names, *self._freed})
-        self.installs_source = self._wanted.source_extras is not None
-        self.commits: dict[str, str] = {}
-        """The commit of each git requirement, by the hash of its archive."""
-
-    def named_siblings(self) -> set[str]:
-        return {
-            x.name for x in self._wanted.lines if x.name in SIBLINGS and self._target.applies(x.requirement)
-        }
-
-    def specifier(self, name: str) -> str:
-        """What the job would like of a sibling."""
-        lines = (line for line in (*self._binding_lines(), *self._of_host) if line.name == name)
-        return ",".join(
-            str(clause) for line in lines for clause in sorted(line.requirement.specifier, key=str)
-        )
-
-    def solve(self) -> tuple[Link, ...]:
-        """Some of the links may be WANTED."""
-        self._refuse_replacements()
-        trees = Trees(self._lookups, self._job.root, self.notes)
-        lines = (line for line in self._wanted.git if self._target.applies(line.requirement))
-        git = [(trees.of_requirement(line), line) for line in lines]
-        self.commits = {tree.sha256: tree.commit for tree, _ in git}
-        problem = replace(
-            self._problem(self._wanted),
-            provided=tuple(self._provided),
-            source=self._unread_source,
-            archives=tuple((tree.sha256, _extras(line.requirement.extras)) for tree, line in git),
-        )
-        try:
-            return self._solver.solve(problem, f"the packages of {self._job.id}", self.notes)
-        except Unsolvable as error:
-            if re.match(r"Failed to (download and )?build|The build backend", str(error)):
-                raise SetupError(
-                    "install", f"a package cannot be built to read its requirements: {error}", str(error)
-                ) from None
-            if cap := _CAP.search(str(error)):
-                raise self._conflict(cap[1], f"a dependency rules that out:\n{error}") from None
-            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
-
-    def _read(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
-        folder = self._lookups.cache.unpacked(source) if source else None
-        wanted = Requirements((folder, self._job.root) if folder else (self._job.root,), notes=self.notes)
-        wanted.constraints += [line for line in self._of_host if line.name not in NAMES]
+    def _collect(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
+        folders = (self._cache.unpacked(source), self._job.root) if source else (self._job.root,)
+        wanted = Requirements(folders, notes=self.notes)
+        wanted.constraints += [line for line in self._pip_constraints if line.name not in TORCH_AND_SIBLINGS]
         for text in suite.install:
             wanted.add(text, "install")
         for text in self._job.device.install:
             wanted.add(text, "the device's install")
         wanted.add("pytest", "nightrig")
-        if backend:
-            project = PyProject(self._lookups.cache.unpacked(backend), "the backend")
+        if backend and self._job.device.backend:
+            self._provided.append(canonicalize_name(self._job.device.backend.package))
+            project = PyProject(self._cache.unpacked(backend), "the backend")
             for text in project.dependencies():
                 if not re.match(r"torch(?![\w.-])", text):
                     wanted.add(text, project.origin)
-        if backend and self._job.device.backend:
-            self._provided.append(canonicalize_name(self._job.device.backend.package))
         if wanted.source_extras is not None:
-            self._read_source(wanted, source)
+            self._add_source_dependencies(wanted, source)
         return wanted
 
-    def _read_source(self, wanted: Requirements, source: Tree | None) -> None:
+    def _add_source_dependencies(self, wanted: Requirements, source: Tree | None) -> None:
         if not source:
-            raise ConfigError("install has `.`, which is the suite's source, and it has no `source`")
-        folder = self._lookups.cache.unpacked(source)
+            raise ConfigError("`install` has `.`, which means the suite's source, but it has no `source`")
+        folder = self._cache.unpacked(source)
         if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
-            raise ConfigError("install has `.`, and the source has no pyproject.toml or setup.py at its top")
+            raise ConfigError(
+                "`install` has `.`, but the source has no pyproject.toml or setup.py at its top"
+            )
         project = PyProject(folder, "the source")
         if project.name == "torch":
-            raise ConfigError(
-                "install has `.`, and the source is torch itself, which the matrix chooses: remove it"
-            )
+            raise ConfigError("remove `.` from `install`: the source is torch, which the matrix chooses")
         if not project.is_static:
-            self._unread_source = source
+            self._dynamic_source = source
             return
         self._provided.append(project.name)
         for text in project.dependencies(wanted.source_extras or ()):
             wanted.add(text, project.origin)
 
-    def _binding_lines(self) -> list[Line]:
-        """What the job itself says of torch and its siblings, and has not overridden."""
-        lines = (*self._wanted.lines, *self._wanted.constraints, *self._wanted.git)
-        bound = set(NAMES) - set(self._freed)
-        return [line for line in lines if line.name in bound and self._target.applies(line.requirement)]
+    def _applicable(self, lines: Iterable[RequirementLine]) -> list[RequirementLine]:
+        return [line for line in lines if self._target.applies(line.requirement)]
 
-    def _refuse_replacements(self) -> None:
-        chosen = {build.link.name: build.version for build in self._family.builds}
-        for line in self._binding_lines():
+    def _lines_on_torch(self) -> list[RequirementLine]:
+        """Returns the job's own requirements on torch and its siblings that are not overridden."""
+        lines = self._applicable((*self._wanted.lines, *self._wanted.constraints, *self._wanted.git))
+        return [x for x in lines if x.name in TORCH_AND_SIBLINGS and x.name not in self._unconstrained]
+
+    def _check_against_torch(self) -> None:
+        """Raises an error for a requirement that would replace the chosen torch or a sibling."""
+        chosen = {wheel.link.name: wheel.version for wheel in self._torch.wheels}
+        for line in self._lines_on_torch():
             if line.requirement.url or isinstance(line, GitLine):
                 raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
             if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
                 raise self._conflict(line.name, f"{line.origin} requires {line.requirement}")
-        for line in self._of_host:
+        for line in self._pip_constraints:
             if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
                 self.notes.append(
                     f"The matrix's torch takes precedence over {line.requirement} in {line.origin}."
                 )
 
-    def _problem(self, wanted: Requirements) -> SolveRequest:
-        def texts(lines: Sequence[Line]) -> tuple[str, ...]:
-            return tuple(str(line.requirement) for line in lines)
-
-        requirements, chosen = texts(wanted.lines), self._family.builds
-        backend = self._job.device.backend
+    def _request(self) -> SolveRequest:
+        wanted, backend = self._wanted, self._job.device.backend
+        requirements, chosen = _texts(wanted.lines), self._torch.wheels
         if backend and self._job.backend_version:
             chosen += (self._backend_release(f"{backend.package}=={self._job.backend_version}"),)
         elif backend and not (backend.git or backend.path):
             requirements += (backend.package,)
-        from_index = bool(self._family.builds) and is_web(self._family.builds[0].link.url)
+        sources, archives = SourceResolver(self._solver.memo, self._job.root, self.notes), []
+        for line in wanted.git:
+            if self._target.applies(line.requirement):
+                tree = sources.of_requirement(line)
+                self.commits[tree.sha256] = tree.commit
+                archives.append((tree.sha256, _extras(line.requirement.extras)))
         return SolveRequest(
             requirements,
-            tuple(wanted.options),
-            texts(wanted.constraints),
-            texts([line for line in self._overrides if line.name not in NAMES]),
-            chosen,
-            self._freed,
+            options=tuple(wanted.options),
+            constraints=_texts(wanted.constraints),
+            overrides=_texts(line for line in self._overrides if line.name not in TORCH_AND_SIBLINGS),
+            chosen=chosen,
+            unconstrained=self._unconstrained,
+            provided=tuple(self._provided),
+            source=self._dynamic_source,
             extras=_extras(wanted.source_extras or set()),
-            last_resort=self._family.index if from_index else "",
+            archives=tuple(archives),
+            fallback_index=self._torch.fallback_index(),
         )
 
-    def _backend_release(self, pin: str) -> Build:
-        """The backend without its own requirement on torch, which no nightly would satisfy."""
-        problem = SolveRequest((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
+    def _backend_release(self, pin: str) -> WheelMetadata:
+        """Returns the backend's wheel without its requirement on torch, which no nightly would satisfy."""
+        request = SolveRequest((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
         try:
-            (link,) = self._solver.solve(problem, pin, self.notes)
+            (link,) = self._solver.solve(request, pin, self.notes)
         except Unsolvable as error:
             raise ConfigError(f"there is no wheel of the backend {pin} for {self._target}: {error}") from None
-        build = read_build(self._lookups, link)
-        asked = build.requirements(self._target).get("torch")
-        for torch in self._family.builds[:1]:
-            if asked and not accepts(asked, torch.version):
-                self.notes.append(
-                    f"{pin} asks for torch{asked.specifier}, and runs on torch {torch.version}."
-                )
-        others = (line for line in build.requires if canonicalize_name(Requirement(line).name) != "torch")
-        return replace(build, requires=tuple(others))
+        wheel = read_metadata(self._solver.memo, link)
+        needed = wheel.requirements(self._target).get("torch")
+        torch = self._torch.wheels[0].version if self._torch.wheels else None
+        if needed and torch and not accepts(needed, torch):
+            self.notes.append(f"{pin} asks for torch{needed.specifier}, and runs on torch {torch}.")
+        others = (line for line in wheel.requires if canonicalize_name(Requirement(line).name) != "torch")
+        return replace(wheel, requires=tuple(others))
 
     def _conflict(self, name: str, other_side: str) -> ConfigError:
-        builds = [build.link for build in self._family.builds if build.link.name in ("torch", name)]
-        has = " with ".join(f"{link.name} {link.version}" for link in builds) or "no torch"
+        links = [wheel.link for wheel in self._torch.wheels if wheel.link.name in ("torch", name)]
+        tested = " with ".join(f"{link.name} {link.version}" for link in links) or "no torch"
         return ConfigError(
-            f"the job tests {has}, but {other_side}\n"
-            f"If that is stale, add `override: [{name}]` to the suite; or test another version with --torch"
+            f"the job tests {tested}, but {other_side}\n"
+            f"To ignore that, add `override: [{name}]` to the suite. Or test another version with --torch"
         )
+
+
+def _texts(lines: Iterable[RequirementLine]) -> tuple[str, ...]:
+    return tuple(str(line.requirement) for line in lines)
 
 
 def _extras(names: set[str]) -> str:

@@ -1,5 +1,6 @@
 """Changes some wheels of an existing lock and keeps the rest, for `repro` and `bisect`."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,45 +9,60 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from nightrig.cache import Cache
-from nightrig.cache.urls import is_web
-from nightrig.cache.uv import Link, Unsolvable
+from nightrig.cache.uv import FileLink, Unsolvable
 from nightrig.concurrency import in_parallel
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.resolve.memo import THREADS, Memo
-from nightrig.resolve.nightly import Nights
-from nightrig.resolve.pinned import PinnedTorch
-from nightrig.resolve.pyproject import PyProject
-from nightrig.resolve.solver import WANTED, Solver, SolveRequest
-from nightrig.resolve.sources import Trees
+from nightrig.resolve.requirements import PyProject
+from nightrig.resolve.solver import NOT_CHOSEN, Solver, SolveRequest
+from nightrig.resolve.sources import SourceResolver
 from nightrig.resolve.target import Target
-from nightrig.resolve.torch_index import TorchIndex
-from nightrig.resolve.torch_wheels import NAMES, SIBLINGS, TorchWheels, accepts, is_triton
-from nightrig.resolve.wheel_metadata import git_version, locked, read_build
+from nightrig.resolve.torch_index import (
+    SIBLINGS,
+    TORCH_AND_SIBLINGS,
+    TorchIndex,
+    TorchWheels,
+    accepts,
+    comes_with_torch,
+)
+from nightrig.resolve.torch_versions import NightlyCandidates, PinnedTorch
+from nightrig.resolve.wheel_metadata import lock_file, read_metadata, torch_commit
 from nightrig.values.base import Say
 from nightrig.values.lock import Layer, Lock, Wheel
 
 
 def nightlies(lock: Lock, cache: Cache) -> list[str]:
-    """The nightlies that the index has for the lock's Python and architecture, oldest first."""
+    """Returns the nightlies that the index has for the lock's Python and architecture, oldest first."""
     if not lock.indexes.nightly:
         raise ConfigError("this run took its nightlies from a folder, which its lock does not name")
-    place = TorchIndex(Memo(cache), Target.of(lock.settings), lock.indexes.nightly)
-    return [link.version for link in reversed(Nights(place, {}).links().values())]
+    index = TorchIndex(Memo(cache), Target.of(lock.settings), lock.indexes.nightly)
+    return [link.version for link in reversed(NightlyCandidates(index, {}).links().values())]
+
+
+def is_installable(wheel: Wheel, lock: Lock) -> bool:
+    """Returns whether the wheel can be installed on the lock's Python and architecture."""
+    return Target.of(lock.settings).rank(FileLink(wheel.name, wheel.version, wheel.filename, "")) is not None
+
+
+def requirements_of(wheel: Wheel, lock: Lock, cache: Cache) -> dict[str, Requirement]:
+    """Returns what the wheel requires on the lock's Python and architecture, by package name."""
+    link = FileLink(wheel.name, wheel.version, wheel.filename, cache.wheel(wheel).as_uri())
+    return read_metadata(Memo(cache), link).requirements(Target.of(lock.settings))
 
 
 def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
-    """Only torch, its siblings and what they strictly need differ; so does a source at `ref: torch`.
+    """Returns the lock with another torch. Raises a NightrigError if that one is missing or unusable.
 
-    Raises a NightrigError if that torch is missing or unusable.
+    Only torch, its siblings, the packages that they strictly need and a source at `ref: torch` change.
     """
-    lookups, target, notes = Memo(cache), Target.of(lock.settings), list[str]()
+    solver, notes = _solver(lock, Memo(cache)), list[str]()
     siblings = {name: "" for name in SIBLINGS if name in lock.packages}
-    family = PinnedTorch(lookups, target, lock.device, lock.indexes, version).find(siblings, notes)
-    changed = [locked(lookups, build.link, "torch", family.index) for build in family.builds]
-    changed += _dependencies(lookups, target, lock, family)
+    found = PinnedTorch(solver, lock.device, lock.indexes, version).find(siblings, notes)
+    changed = [lock_file(solver.memo, wheel.link, "torch", found.index) for wheel in found.wheels]
+    changed += _changed_dependencies(solver, lock, found)
     torch, source = changed[0], lock.source
     if source and source.url and source.ref == "torch":
-        source = Trees(lookups, Path(), notes).at_torch(source, torch)
+        source = SourceResolver(solver.memo, Path(), notes).at_torch(source, torch)
     new = {wheel.name: wheel for wheel in changed}
     # A backend that was built from source must be built again, against this torch.
     kept = [wheel for wheel in lock.wheels if not wheel.built]
@@ -54,28 +70,12 @@ def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
     return replace(
         lock,
         torch=torch.version,
-        torch_commit=git_version(lookups, torch),
+        torch_commit=torch_commit(solver.memo, torch),
         wheels=(*wheels, *new.values()),
         source=source,
         image="",
-        notes=(*family.notes, *notes),
+        notes=(*found.notes, *notes),
     )
-
-
-def comes_with_torch(name: str) -> bool:
-    """Returns whether the package is published together with each night's torch."""
-    return name in NAMES or is_triton(name)
-
-
-def is_installable(wheel: Wheel, lock: Lock) -> bool:
-    """Returns whether the wheel can be installed on the lock's Python and architecture."""
-    return Target.of(lock.settings).rank(Link(wheel.name, wheel.version, wheel.filename, "")) is not None
-
-
-def requirements_of(wheel: Wheel, lock: Lock, cache: Cache) -> dict[str, Requirement]:
-    """Returns what the wheel requires on the lock's Python and architecture, by package name."""
-    link = Link(wheel.name, wheel.version, wheel.filename, cache.wheel(wheel).as_uri())
-    return read_build(Memo(cache), link).requirements(Target.of(lock.settings))
 
 
 def with_installable_wheels(lock: Lock, cache: Cache, say: Say) -> Lock:
@@ -83,18 +83,16 @@ def with_installable_wheels(lock: Lock, cache: Cache, say: Say) -> Lock:
 
     It takes the same version if that exists, or else the newest. A package with neither is left out.
     """
-    lookups = Memo(cache, say)
+    solver = _solver(lock, Memo(cache, say))
 
     def replacement(wheel: Wheel) -> list[Wheel]:
         if is_installable(wheel, lock):
             return [wheel]
-        for requirement in (f"{wheel.name}=={wheel.version}", wheel.name):
-            request = SolveRequest((requirement,), ("--no-deps", "--only-binary=:all:"))
-            try:
-                return _solve(lock, lookups, request, wheel.layer)
-            except Unsolvable:
-                continue
-        say(f"{wheel.name} is left out, because it has no wheel for {Target.of(lock.settings)}")
+        for line in (f"{wheel.name}=={wheel.version}", wheel.name):
+            with contextlib.suppress(Unsolvable):
+                links = solver.solve(SolveRequest((line,), ("--no-deps", "--only-binary=:all:")), line, [])
+                return [solver.lock(link, wheel.layer) for link in links]
+        say(f"{wheel.name} is left out, because it has no wheel for {solver.target}")
         return []
 
     found = in_parallel(replacement, lock.wheels, THREADS)
@@ -105,15 +103,16 @@ def with_requirements(
     lock: Lock, requirements: Sequence[str], cache: Cache, say: Say, layer: Layer = "dependencies"
 ) -> Lock:
     """Adds the wheels that more requirements need. No wheel of the lock is replaced."""
-    prefer = {name: version for name, version in lock.packages.items() if name not in NAMES}
-    request = SolveRequest(tuple(requirements), chosen=(), prefer=prefer)
+    solver, names = _solver(lock, Memo(cache, say)), ", ".join(requirements)
     try:
-        found = _solve(lock, Memo(cache, say), request, layer)
+        links = solver.solve(SolveRequest(tuple(requirements), chosen=(), prefer=_versions(lock)), names, [])
     except Unsolvable as error:
-        names = ", ".join(requirements)
         raise ConfigError(f"{names} cannot be added to the job's packages: {error}") from None
     present = {w.name for w in lock.wheels if w.layer == layer} if layer == "build" else set(lock.packages)
-    return replace(lock, wheels=(*lock.wheels, *(wheel for wheel in found if wheel.name not in present)))
+    added = (
+        solver.lock(link, layer) for link in links if link.url != NOT_CHOSEN and link.name not in present
+    )
+    return replace(lock, wheels=(*lock.wheels, *added))
 
 
 def with_build_requirements(lock: Lock, backend: Path, cache: Cache) -> Lock:
@@ -124,29 +123,26 @@ def with_build_requirements(lock: Lock, backend: Path, cache: Cache) -> Lock:
     return with_requirements(lock, lines, cache, lambda text: None, "build")
 
 
-def _solve(lock: Lock, lookups: Memo, request: SolveRequest, layer: Layer) -> list[Wheel]:
-    solver = Solver(lookups, Target.of(lock.settings), lock.indexes.default)
-    links = solver.solve(request, ", ".join(request.requirements), [])
-    return [locked(lookups, link, layer, lock.indexes.default) for link in links if link.url != WANTED]
+def _solver(lock: Lock, memo: Memo) -> Solver:
+    return Solver(memo, Target.of(lock.settings), lock.indexes.default)
 
 
-def _dependencies(lookups: Memo, target: Target, lock: Lock, family: TorchWheels) -> list[Wheel]:
-    """The packages that must be added or moved for this family."""
-    have = lock.packages | {build.link.name: build.link.version for build in family.builds}
-    needs = [(name, r) for build in family.builds for name, r in build.requirements(target).items()]
+def _versions(lock: Lock) -> dict[str, str]:
+    return {name: version for name, version in lock.packages.items() if name not in TORCH_AND_SIBLINGS}
+
+
+def _changed_dependencies(solver: Solver, lock: Lock, torch: TorchWheels) -> list[Wheel]:
+    """Returns the packages that must be added, or change their version, for this torch."""
+    have = lock.packages | {wheel.link.name: wheel.link.version for wheel in torch.wheels}
+    needs = [item for wheel in torch.wheels for item in wheel.requirements(solver.target).items()]
     if all(name in have and accepts(requirement, Version(have[name])) for name, requirement in needs):
         return []
-    from_index = is_web(family.builds[0].link.url)
-    prefer = {name: version for name, version in lock.packages.items() if name not in NAMES}
-    problem = SolveRequest(
-        (), chosen=family.builds, prefer=prefer, last_resort=family.index if from_index else ""
+    request = SolveRequest(
+        (), chosen=torch.wheels, prefer=_versions(lock), fallback_index=torch.fallback_index()
     )
     try:
-        links = Solver(lookups, target, lock.indexes.default).solve(problem, "torch's dependencies", [])
+        links = solver.solve(request, "torch's dependencies", [])
     except Unsolvable as error:
-        raise InfrastructureError(f"torch {family.builds[0].version} cannot be installed: {error}") from None
-    return [
-        locked(lookups, link, "torch" if is_triton(link.name) else "dependencies", lock.indexes.default)
-        for link in links
-        if have.get(link.name) != link.version
-    ]
+        raise InfrastructureError(f"torch {torch.wheels[0].version} cannot be installed: {error}") from None
+    changed = (link for link in links if have.get(link.name) != link.version)
+    return [solver.lock(link, "torch" if comes_with_torch(link.name) else "dependencies") for link in changed]

@@ -1,16 +1,21 @@
-"""Reads `install` and the requirement files that it names, as pip would."""
+"""Reads requirements from `install`, from requirement files as pip does, and from pyproject.toml."""
 
 import re
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
+import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from nightrig.cache.urls import is_web, scrub
-from nightrig.errors import ConfigError
+from nightrig.errors import ConfigError, suggest
+
+T = TypeVar("T")
 
 MAX_FILES = 200
 MAX_BYTES = 4 << 20
@@ -20,22 +25,15 @@ _SOURCE = re.compile(r"\./?\s*(\[[\w\s,.-]*\])?")
 _GIT = re.compile(
     r"(?:(?P<name>[\w.-]+\s*(?:\[[^\]]*\])?)\s*@\s*)?git\+(?P<url>\S+?)(?:(?:\s+;|;\s)(?P<marker>.*))?"
 )
-_ABOUT_INDEXES = (
-    "-i",
-    "--index-url",
-    "--extra-index-url",
-    "-f",
-    "--find-links",
-    "--no-index",
-    "--trusted-host",
-)
-_HARMLESS = ("--prefer-binary", "--require-hashes", "--use-feature")
+_INDEX_OPTION = re.compile(r"-[if]|--((extra-)?index-url|find-links|no-index|trusted-host)")
+_IGNORED_OPTIONS = ("--prefer-binary", "--require-hashes", "--use-feature")
 
 
 @dataclass(frozen=True)
-class Line:
+class RequirementLine:
     requirement: Requirement
     origin: str
+    """Where it was written, for messages."""
 
     @property
     def name(self) -> str:
@@ -43,8 +41,8 @@ class Line:
 
 
 @dataclass(frozen=True)
-class GitLine(Line):
-    """Its requirement has the extras and the marker; the name is `unnamed` if the line gives none."""
+class GitLine(RequirementLine):
+    """A requirement from a git repository. Its name is `unnamed` if the line gives none."""
 
     url: str
     ref: str
@@ -53,20 +51,21 @@ class GitLine(Line):
 
 @dataclass
 class Requirements:
-    """`folders` are where a file is looked for, in order. No file outside them is read."""
+    """Collects requirement lines. Files are looked for in `folders`, in order, and nowhere else."""
 
     folders: tuple[Path, ...] = ()
-    lines: list[Line] = field(default_factory=list)
-    constraints: list[Line] = field(default_factory=list)
+    lines: list[RequirementLine] = field(default_factory=list)
+    constraints: list[RequirementLine] = field(default_factory=list)
     git: list[GitLine] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
-    """For uv."""
+    """Options for uv."""
     source_extras: set[str] | None = None
-    """None unless the source itself is to be installed."""
+    """The extras of `.`, or None if the source itself is not installed."""
     notes: list[str] = field(default_factory=list)
     _read: set[tuple[Path, bool]] = field(default_factory=set)
 
     def add(self, text: str, origin: str, beside: Path | None = None, constraint: bool = False) -> None:
+        """Adds one line. `beside` is the folder of the file that it comes from."""
         text = re.sub(r"\s+--hash[=\s]+\S+", "", text.strip())
         if option := _OPTION.fullmatch(text):
             self._add_option(option[1], option[2].strip("'\""), origin, beside, constraint)
@@ -75,7 +74,9 @@ class Requirements:
         elif (git := _GIT.fullmatch(text)) and not constraint:
             self.git.append(_git_line(git, origin))
         else:
-            (self.constraints if constraint else self.lines).append(Line(parse(text, origin), origin))
+            (self.constraints if constraint else self.lines).append(
+                RequirementLine(parse(text, origin), origin)
+            )
 
     def add_file(self, data: bytes, name: str, beside: Path | None, constraint: bool) -> None:
         try:
@@ -85,21 +86,23 @@ class Requirements:
         for number, line in _logical_lines(text):
             self.add(line, f"{name}:{number}", beside, constraint)
 
-    def drop_repositories(self, names: set[str]) -> None:
-        """These packages are still required, but no longer from git."""
-        self.lines += [Line(line.requirement, line.origin) for line in self.git if line.name in names]
+    def take_from_index(self, names: set[str]) -> None:
+        """Replaces the git requirements of these packages with ordinary ones."""
+        self.lines += [
+            RequirementLine(line.requirement, line.origin) for line in self.git if line.name in names
+        ]
         self.git = [line for line in self.git if line.name not in names]
 
     def _add_option(
         self, option: str, value: str, origin: str, beside: Path | None, constraint: bool
     ) -> None:
-        if option in _ABOUT_INDEXES:
+        if _INDEX_OPTION.fullmatch(option):
             self.notes.append(
                 f"{origin}: {option} is ignored; indexes come from matrix.yaml and pip's settings."
             )
         elif option == "--pre":
-            self.options += ["--prerelease=allow"] * ("--prerelease=allow" not in self.options)
-        elif option in _HARMLESS:
+            self.options = list(dict.fromkeys([*self.options, "--prerelease=allow"]))
+        elif option in _IGNORED_OPTIONS:
             pass
         elif not value:
             raise ConfigError(
@@ -117,14 +120,7 @@ class Requirements:
             )
 
     def _include(self, name: str, origin: str, beside: Path | None, constraint: bool) -> None:
-        roots = [folder.resolve() for folder in self.folders]
-        paths = ((folder / name).resolve() for folder in ([beside] if beside else roots) if "\0" not in name)
-        found = (
-            (path, root) for path in paths for root in roots if path.is_relative_to(root) and path.is_file()
-        )
-        path, root = next(found, (None, None))
-        if not path or not root:
-            raise ConfigError(f"{origin}: there is no file {scrub(name)} in the source or beside matrix.yaml")
+        path, root = self._find(name, origin, beside)
         if len(self._read) == MAX_FILES or path.stat().st_size > MAX_BYTES:
             raise ConfigError(
                 f"{origin}: a suite may read {MAX_FILES} requirement files of {MAX_BYTES >> 20} MiB"
@@ -133,8 +129,19 @@ class Requirements:
             self._read.add((path, constraint))
             self.add_file(path.read_bytes(), str(path.relative_to(root)), path.parent, constraint)
 
+    def _find(self, name: str, origin: str, beside: Path | None) -> tuple[Path, Path]:
+        """Returns a requirement file, and the one of `folders` that holds it."""
+        roots = [folder.resolve() for folder in self.folders]
+        for folder in [beside] if beside else roots:
+            path = (folder / name.replace("\0", "?")).resolve()
+            for root in roots:
+                if path.is_relative_to(root) and path.is_file():
+                    return path, root
+        raise ConfigError(f"{origin}: there is no file {scrub(name)} in the source or beside matrix.yaml")
+
 
 def parse(text: str, origin: str) -> Requirement:
+    """Parses a requirement, and refuses one that names a local path, which a lock cannot hold."""
     shown = scrub(text)
     try:
         requirement = Requirement(text)
@@ -153,6 +160,7 @@ def parse(text: str, origin: str) -> Requirement:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number, without comments and with continued lines joined."""
     start, joined = 0, ""
     for number, line in enumerate([*text.splitlines(), ""], 1):
         line = re.sub(r"(^|\s)#.*", "", line).rstrip()
@@ -172,3 +180,57 @@ def _git_line(match: re.Match[str], origin: str) -> GitLine:
     name = match["name"] or details.get("egg", "unnamed")
     requirement = parse(f"{name}; {match['marker']}" if match["marker"] else name, origin)
     return GitLine(requirement, origin, parts[1], parts[2] or "", details.get("subdirectory", ""))
+
+
+class PyProject:
+    """The pyproject.toml of a source tree. A missing file reads as an empty one."""
+
+    def __init__(self, folder: Path, owner: str) -> None:
+        self.origin = f"pyproject.toml of {owner}"
+        self._data: dict[str, Any] = {}
+        path = folder / "pyproject.toml"
+        if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
+            try:
+                self._data = tomllib.loads(path.read_text("utf-8-sig"))
+            except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ConfigError(f"{self.origin} cannot be read: {error}") from None
+
+    @property
+    def name(self) -> str:
+        return canonicalize_name(self._get(str, "", "project", "name"))
+
+    @property
+    def is_static(self) -> bool:
+        """Returns whether its requirements can be read without running its build backend."""
+        dynamic = set(self._get(list[str], [], "project", "dynamic"))
+        return bool(self.name) and not dynamic & {"dependencies", "optional-dependencies"}
+
+    def build_requires(self) -> tuple[str, ...]:
+        lines = self._get(tuple[str, ...], ("setuptools", "wheel"), "build-system", "requires")
+        return tuple(str(parse(line, self.origin)) for line in lines)
+
+    def dependencies(self, extras: Iterable[str] = ()) -> list[str]:
+        """Returns its requirements with those of the extras, which may name further extras of it."""
+        tables = self._get(dict[str, list[str]], {}, "project", "optional-dependencies")
+        optional: dict[str, list[str]] = {canonicalize_name(name): lines for name, lines in tables.items()}
+        lines = list(self._get(list[str], [], "project", "dependencies"))
+        pending, seen = sorted(extras), set()
+        while pending:
+            extra = canonicalize_name(pending.pop())
+            if extra not in optional:
+                raise ConfigError(f"{self.origin} has no extra {extra!r}; {suggest(extra, optional)}")
+            if extra not in seen:
+                seen.add(extra)
+                for line in optional[extra]:
+                    own = re.match(r"\s*([\w.-]+)\s*\[([^\]]*)\]", line)
+                    if own and canonicalize_name(own[1]) == self.name:
+                        pending += re.findall(r"[\w.-]+", own[2])
+                    else:
+                        lines.append(line)
+        return lines
+
+    def _get(self, kind: type[T], default: T, table: str, key: str) -> T:
+        try:
+            return msgspec.convert(msgspec.convert(self._data.get(table, {}), dict).get(key, default), kind)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{self.origin}: {table}.{key} is not valid: {error}") from None

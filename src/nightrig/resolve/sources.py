@@ -1,7 +1,6 @@
-"""Pins source trees: a ref to its commit, an sdist to its hash, a folder to an archive."""
+"""Pins source trees: a git ref to its commit, an sdist to its hash, and a folder to an archive."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,40 +15,38 @@ from nightrig.paths import builtin_folder
 from nightrig.resolve.memo import Memo
 from nightrig.resolve.requirements import GitLine, parse
 from nightrig.resolve.solver import Solver, SolveRequest
-from nightrig.resolve.wheel_metadata import git_version, locked
+from nightrig.resolve.wheel_metadata import torch_commit
 from nightrig.values.device import Backend
 from nightrig.values.lock import Tree, Wheel
 from nightrig.values.suite import Source
 
 
-class Trees:
-    def __init__(self, lookups: Memo, root: Path, notes: list[str]) -> None:
-        self._lookups = lookups
-        self._cache = lookups.cache
+class SourceResolver:
+    """Pins and fetches one job's sources. Relative paths start at `root`, the folder of matrix.yaml."""
+
+    def __init__(self, memo: Memo, root: Path, notes: list[str]) -> None:
+        self._memo = memo
+        self._cache = memo.cache
         self._root = root
         self._notes = notes
 
     def of_suite(self, source: Source, solver: Solver, torch: Wheel | None) -> Tree:
-        """`torch` is needed only for `ref: torch`."""
+        """Returns the suite's source, whose patches are known to apply. Only `ref: torch` needs `torch`."""
         only = tuple(map(archives.inside, source.only))
-        if source.git and source.ref == "torch":
-            tree = self.at_torch(
-                Tree("git", self._url(source.git), only=only, submodules=source.submodules), torch
-            )
-        elif source.git:
-            tree = replace(self._git(source.git, source.ref, only), submodules=source.submodules)
+        if source.git:
+            tree = Tree("git", self._url(source.git), source.ref, only=only, submodules=source.submodules)
+            tree = self.at_torch(tree, torch) if source.ref == "torch" else self._at_ref(tree)
+            if not git.is_remote(source.git):
+                tree = self._archived(tree)
         elif source.pypi:
             tree = replace(self._sdist(source.pypi, solver), only=only)
         else:
             tree = self._folder(self._path(source.path), only)
-        if source.git and not git.is_remote(source.git):
-            tree = self._archived(tree)
         tree = replace(tree, patches=tuple(self._patch(name) for name in source.patches))
         try:
             self._fetch(tree)
         except PatchError as error:
-            at = tree.commit[:12] or tree.version or source.path
-            name = source.patches[error.position]
+            name, at = source.patches[error.position], tree.commit[:12] or tree.version or source.path
             raise ConfigError(
                 f"the patch {name} does not apply to the source ({at}):\n{error.reason}"
             ) from None
@@ -57,46 +54,47 @@ class Trees:
 
     def of_backend(self, backend: Backend) -> Tree:
         if not backend.git:
-            return self._folder(self._shipped(backend.path), ())
-        tree = replace(self._git(backend.git, backend.ref, ()), submodules=True)
+            return self._folder(self._own_or_builtin(backend.path), ())
+        tree = self._at_ref(Tree("git", self._url(backend.git), backend.ref, submodules=True))
         self._fetch(tree)
         return tree if git.is_remote(backend.git) else self._archived(tree)
 
     def of_requirement(self, line: GitLine) -> Tree:
-        tree = replace(self._git(line.url, line.ref, ()), submodules=True)
+        tree = self._at_ref(Tree("git", self._url(line.url), line.ref, submodules=True))
         return self._archived(tree, archives.inside(line.subdirectory))
 
     def at_torch(self, tree: Tree, torch: Wheel | None) -> Tree:
-        """The tree at the commit that a torch wheel was built from, or else at that version's tag."""
+        """Returns the tree at the commit that a torch wheel was built from, or else at that version's tag."""
         if not torch:
             raise ConfigError(
-                "the source has `ref: torch`, and the job has `torch: none`: change one of them"
+                "the source has `ref: torch`, but the job has `torch: none`: change one of them"
             )
-        commit, version = git_version(self._lookups, torch), Version(torch.version)
+        commit, version = torch_commit(self._memo, torch), Version(torch.version)
         reason = f"torch {version} does not name its commit"
         if commit:
             try:
-                self._fetch(pinned := replace(tree, ref="torch", commit=commit))
-                return pinned
+                self._fetch(replace(tree, commit=commit))
+                return replace(tree, commit=commit)
             except git.MissingCommit:
                 reason = f"the source lacks {commit[:12]}, the commit of torch {version}"
         tag = f"v{version.public}"
         try:
-            commit = self._git(tree.url, tag, ()).commit
+            tree = self._at_ref(tree, tag)
         except ConfigError:
             raise ConfigError(f"{reason}, and there is no tag {tag}: set `source.ref`") from None
         self._notes.append(f"The source is at the tag {tag}, because {reason}.")
-        return replace(tree, ref="torch", commit=commit)
+        return tree
 
     def baseline(self, name: str) -> str:
-        path = self._shipped(name)
+        """Stores the baseline file as a blob and returns its hash, or "" if it does not exist."""
+        path = self._own_or_builtin(name)
         if path.is_file():
             return self._cache.add(path)
-        self._notes.append(f"The baseline {self.shown(name)} does not exist yet, so no failure is known.")
+        self._notes.append(f"The baseline {self.public(name)} does not exist yet, so no failure is known.")
         return ""
 
-    def shown(self, location: str) -> str:
-        """A location as a lock may name it."""
+    def public(self, location: str) -> str:
+        """Returns a path or URL as a lock may hold it: without credentials or this host's folders."""
         if not os.path.isabs(location):
             return scrub(location)
         path = Path(location)
@@ -105,8 +103,7 @@ class Trees:
     def _path(self, name: str) -> Path:
         return self._root / os.path.expanduser(name)
 
-    def _shipped(self, name: str) -> Path:
-        """A user's file, or else the built-in one of that name."""
+    def _own_or_builtin(self, name: str) -> Path:
         own = self._path(name)
         return builtin_folder() / name if not own.exists() and (builtin_folder() / name).exists() else own
 
@@ -117,41 +114,40 @@ class Trees:
             raise ConfigError(f"{scrub(location)} is neither the URL of a git repository nor a folder")
         return self._path(location).resolve().as_uri()
 
-    def _git(self, location: str, ref: str, only: tuple[str, ...]) -> Tree:
-        url = self._url(location)
-        commit = self._lookups.once(("ref", url, ref), lambda: self._cache.git.commit(url, ref))
-        return Tree("git", url, ref, commit, only=only)
+    def _at_ref(self, tree: Tree, ref: str = "") -> Tree:
+        key = (tree.url, ref or tree.ref)
+        return replace(tree, commit=self._memo.once(("ref", key), lambda: self._cache.git.commit(*key)))
 
-    def _folder(self, folder: Path, only: Sequence[str]) -> Tree:
+    def _folder(self, folder: Path, only: tuple[str, ...]) -> Tree:
         def archive() -> tuple[Tree, list[str]]:
             notes: list[str] = []
             return self._cache.add_tree(folder, only, notes), notes
 
-        tree, notes = self._lookups.once(("folder", folder, only), archive)
+        tree, notes = self._memo.once(("folder", folder, only), archive)
         self._notes += notes
         return tree
 
     def _sdist(self, text: str, solver: Solver) -> Tree:
         requirement = parse(text, "source.pypi")
-        problem = SolveRequest((str(requirement),), ("--no-deps", f"--no-binary={requirement.name}"))
+        request = SolveRequest((str(requirement),), ("--no-deps", f"--no-binary={requirement.name}"))
         try:
-            (link,) = solver.solve(problem, f"the source archive of {requirement.name}", self._notes)
+            (link,) = solver.solve(request, f"the source archive of {requirement.name}", self._notes)
         except (Unsolvable, ValueError) as error:
             raise ConfigError(f"source.pypi: there is no source archive of {scrub(text)}: {error}") from None
-        file = locked(self._lookups, link, "suite")
+        file = solver.lock(link, "suite")
         if not file.url:
             self._cache.add(local_path(link.url))
         return Tree("pypi", file.url, file.name, version=file.version, sha256=file.sha256)
 
     def _archived(self, tree: Tree, part: str = ".") -> Tree:
-        """The tree as a blob that travels with the run. It keeps its commit."""
+        """Returns a git tree as a blob that is stored with the run. It keeps its commit."""
         folder = self._fetch(tree) / part
         if not folder.is_dir():
             raise ConfigError(f"{tree.url} has no folder {part}")
         return replace(tree, url="", sha256=self._cache.add_files(folder, archives.walk(folder)))
 
     def _patch(self, name: str) -> str:
-        path = self._shipped(name)
+        path = self._own_or_builtin(name)
         if not path.is_file():
             raise ConfigError(
                 f"the patch {name} does not exist; its path starts at the folder of matrix.yaml"
@@ -159,8 +155,9 @@ class Trees:
         return self._cache.add(path)
 
     def _fetch(self, tree: Tree) -> Path:
+        """Returns the cache's copy of the tree, and notes what is missing from it."""
         if tree.url and not self._cache.is_unpacked(tree):
-            self._lookups.say(f"Fetching {tree.url} {tree.commit[:12]}".strip())
+            self._memo.say(f"Fetching {tree.url} {tree.commit[:12]}".strip())
         # The omissions of a folder or a local repository were noted when its archive was made.
         if tree.kind == "pypi" or not tree.sha256:
             name = tree.ref if tree.kind == "pypi" else tree.url.rstrip("/").rpartition("/")[2]

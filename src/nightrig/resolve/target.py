@@ -1,4 +1,4 @@
-"""The Python and architecture that a job runs on, which need not be this host's."""
+"""Decides which wheels and requirements suit a job's Python and architecture."""
 
 import functools
 import platform
@@ -9,31 +9,32 @@ from packaging import tags
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
-from nightrig.cache.uv import Link
+from nightrig.cache.uv import FileLink
 from nightrig.errors import ConfigError
 from nightrig.values.base import Value
-from nightrig.values.job import Axes
-
-_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+from nightrig.values.job import ARCH_OF_ALIAS, Axes
 
 
 class Target(Value, frozen=True):
+    """The platform that a job runs on, which need not be this host's."""
+
     minor: int
     arch: str
     glibc: int
-    """The newest manylinux_2_N that is taken."""
+    """The N of the newest manylinux_2_N tag that is accepted."""
 
     @classmethod
     def of(cls, settings: Axes) -> "Target":
         python = re.fullmatch(r"3\.(\d{1,2})(\.\d+)?", settings["python"])
         if not python:
             raise ConfigError(f"python is {settings['python']!r}: write a version such as 3.12")
-        if settings["arch"] not in _ARCHITECTURES:
+        arch = ARCH_OF_ALIAS.get(settings["arch"], settings["arch"])
+        if arch not in ARCH_OF_ALIAS.values():
             raise ConfigError(f"arch is {settings['arch']!r}: write x86_64 or aarch64")
         # The vendors' images have glibc 2.34 or later. A job may also run on the host, which can be older.
         on_host = re.match(r"2\.(\d+)", platform.libc_ver()[1])
         glibc = 28 if on_host and int(on_host[1]) < 34 else 34
-        return cls(int(python[1]), _ARCHITECTURES[settings["arch"]], glibc)
+        return cls(int(python[1]), arch, glibc)
 
     def __str__(self) -> str:
         return f"Python 3.{self.minor} on {self.arch}"
@@ -54,16 +55,15 @@ class Target(Value, frozen=True):
         }
         return not requirement.marker or requirement.marker.evaluate(environment)
 
-    def rank(self, link: Link) -> int | None:
-        """Lower is better; None for a file that cannot be installed. An sdist comes after every wheel."""
+    def rank(self, link: FileLink) -> int | None:
+        """Returns a lower number for a better file, or None if it cannot be installed. Sdists come last."""
         ranks = _ranks(self)
         if not link.filename.endswith(".whl"):
             return len(ranks)
-        return min(
-            (ranks[tag] for tag in parse_wheel_filename(link.filename)[3] if tag in ranks), default=None
-        )
+        _, _, _, wheel_tags = parse_wheel_filename(link.filename)
+        return min((ranks[tag] for tag in wheel_tags if tag in ranks), default=None)
 
-    def best(self, links: Iterable[Link]) -> Link | None:
+    def best(self, links: Iterable[FileLink]) -> FileLink | None:
         ranked = [(rank, link) for link in links if (rank := self.rank(link)) is not None]
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
@@ -72,8 +72,7 @@ class Target(Value, frozen=True):
 def _ranks(target: Target) -> dict[tags.Tag, int]:
     # torch itself needs 2.28, so a wheel that asks for no more runs wherever torch does.
     versions = (*range(28, 4, -1), *range(29, target.glibc + 1))
-    systems = [
-        *(f"manylinux_2_{n}" for n in versions),
+    systems = [f"manylinux_2_{n}" for n in versions] + [
         "manylinux2014",
         "manylinux2010",
         "manylinux1",

@@ -1,4 +1,4 @@
-"""What a wheel says about itself. Nothing in it is ever run."""
+"""Reads a wheel's requirements, hash and commit, without running any of its code."""
 
 import contextlib
 import hashlib
@@ -8,23 +8,27 @@ import zlib
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from nightrig.cache.files import used
+from nightrig.cache.downloads import DamagedWheel
 from nightrig.cache.network import MAX_PAGE_BYTES, OutOfReach
+from nightrig.cache.storage import mark_used
 from nightrig.cache.urls import is_web, local_path, portable
-from nightrig.cache.uv import Link
-from nightrig.cache.wheels import DamagedWheel
+from nightrig.cache.uv import FileLink
 from nightrig.resolve.memo import Answer, Memo
 from nightrig.resolve.target import Target
 from nightrig.values.base import Value, digest, write_atomically
 from nightrig.values.lock import Layer, Wheel
 
+_METADATA = r"[^/]+\.dist-info/METADATA"
 
-class Build(Value, frozen=True):
-    link: Link
+
+class WheelMetadata(Value, frozen=True):
+    """A wheel with its `Requires-Dist` lines."""
+
+    link: FileLink
     requires: tuple[str, ...] = ()
 
     @property
@@ -32,11 +36,12 @@ class Build(Value, frozen=True):
         return Version(self.link.version)
 
     def requirements(self, target: Target) -> dict[str, Requirement]:
+        """Returns the requirements that apply to the target, by package name."""
         parsed = filter(target.applies, map(Requirement, self.requires))
         return {canonicalize_name(requirement.name): requirement for requirement in parsed}
 
     def variant(self, target: Target) -> str:
-        """As PyTorch's index would name this torch. An untagged wheel is known by its CUDA runtime."""
+        """Returns a torch's variant, such as `cu130`: its local tag, or else its CUDA runtime."""
         if self.version.local:
             return re.sub(r"^(cpu|cu\d+|xpu)\..*", r"\1", self.version.local)
         requirements = self.requirements(target)
@@ -47,88 +52,74 @@ class Build(Value, frozen=True):
         return "cuda" if any(name.startswith("nvidia-") for name in requirements) else "cpu"
 
 
-def read_build(lookups: Memo, link: Link) -> Build:
-    """From the index's metadata file (PEP 658) if there is one; else from the wheel."""
+def read_metadata(memo: Memo, link: FileLink) -> WheelMetadata:
+    """Reads the index's metadata file (PEP 658) if there is a valid one, and otherwise the wheel."""
 
-    def from_wheel(path: Path) -> tuple[bytes, Build]:
-        data = _member(path, r"[^/]+\.dist-info/METADATA")
-        return data, _parse_metadata(link, data)
-
-    def read() -> Build:
+    def read() -> WheelMetadata:
         if not is_web(link.url):
-            return from_wheel(local_path(link.url))[1]
-        path = lookups.cache.files.shelf("metadata") / digest(link)
-        if used(path) and not lookups.refresh:
+            return _parse(link, _read_member(local_path(link.url), _METADATA))
+        path = memo.cache.files.section("metadata") / digest(link)
+        if mark_used(path) and not memo.refresh:
             with contextlib.suppress(DamagedWheel):
-                return _parse_metadata(link, path.read_bytes())
+                return _parse(link, path.read_bytes())
+        data = _metadata_from_index(memo, link)
         try:
-            data = _served_metadata(lookups, link)
-            build = _parse_metadata(link, data)
+            metadata = _parse(link, data)
         except DamagedWheel:
-            data, build = from_wheel(_file(lookups, link))
+            data = _read_member(memo.cache.wheel(lock_file(memo, link, "torch")), _METADATA)
+            metadata = _parse(link, data)
         write_atomically(path, data)
-        return build
+        return metadata
 
-    return lookups.once(link, read)
-
-
-def _parse_metadata(link: Link, data: bytes) -> Build:
-    """Raises DamagedWheel unless `data` is the metadata of that very package and version."""
-    headers = BytesHeaderParser().parsebytes(data)
-    try:
-        name, version = canonicalize_name(str(headers["Name"])), Version(str(headers["Version"]))
-        lines = [str(Requirement(" ".join(str(x).split()))) for x in headers.get_all("Requires-Dist", [])]
-    except (InvalidRequirement, InvalidVersion) as error:
-        raise DamagedWheel(f"the metadata of {link.filename} is damaged: {error}") from None
-    if name != canonicalize_name(link.name) or version.public != Version(link.version).public:
-        raise DamagedWheel(f"the metadata of {link.filename} is damaged: it describes {name} {version}")
-    return Build(link, tuple(lines))
+    return memo.once(link, read)
 
 
-def locked(lookups: Memo, link: Link, layer: Layer, index: str = "") -> Wheel:
-    """`index` is where another host may find a file that this one has locally."""
+def lock_file(memo: Memo, link: FileLink, layer: Layer, index: str = "") -> Wheel:
+    """Returns the lock's entry for a file. `index` is where other hosts may find one that is local here."""
     url = portable(link.url)
-    sha256 = lookups.once(
-        ("sha256", link), lambda: lookups.cache.wheels.sha256(link, lookups.say, lookups.refresh)
-    )
+    sha256 = memo.once(("sha256", link), lambda: memo.cache.wheels.sha256(link, memo.say, memo.refresh))
     return Wheel(
-        link.name,
-        link.version,
-        link.filename,
-        sha256,
-        layer,
-        url,
-        index="" if url else portable(index),
+        link.name, link.version, link.filename, sha256, layer, url, index="" if url else portable(index)
     )
 
 
-def git_version(lookups: Memo, torch: Wheel) -> str:
-    """The commit that a torch wheel was built from; empty if it does not say."""
+def torch_commit(memo: Memo, torch: Wheel) -> str:
+    """Returns the commit that a torch wheel was built from, or "" if it does not say."""
 
-    def ask(_: bool) -> Answer[str]:
-        lookups.say(f"Reading the commit of {torch.filename}")
-        text = _member(lookups.cache.wheel(torch), r"torch/version\.py").decode(errors="replace")
+    def look_up(_: bool) -> Answer[str]:
+        memo.say(f"Reading the commit of {torch.filename}")
+        text = _read_member(memo.cache.wheel(torch), r"torch/version\.py").decode(errors="replace")
         commit = re.search(r"""^git_version\b[^=\n]*=\s*['"]([0-9a-f]{40})['"]""", text, re.MULTILINE)
         return Answer(commit[1] if commit else "")
 
-    return lookups.remembered(["git_version", torch.sha256], str, ask)
+    return memo.stored(["git_version", torch.sha256], str, look_up, [])
 
 
-def _file(lookups: Memo, link: Link) -> Path:
-    return lookups.cache.wheel(locked(lookups, link, "torch"))
-
-
-def _served_metadata(lookups: Memo, link: Link) -> bytes:
+def _parse(link: FileLink, data: bytes) -> WheelMetadata:
+    """Raises DamagedWheel unless `data` is the metadata of exactly that package and version."""
+    headers = BytesHeaderParser().parsebytes(data)
     try:
-        page = lookups.cache.network.page(f"{link.url}.metadata") if link.has_metadata else None
+        name, version = canonicalize_name(str(headers["Name"])), Version(str(headers["Version"]))
+        if name != canonicalize_name(link.name) or version.public != Version(link.version).public:
+            raise ValueError(f"it describes {name} {version}")
+        lines = (" ".join(str(line).split()) for line in headers.get_all("Requires-Dist", []))
+        return WheelMetadata(link, tuple(str(Requirement(line)) for line in lines))
+    except ValueError as error:
+        raise DamagedWheel(f"the metadata of {link.filename} is damaged: {error}") from None
+
+
+def _metadata_from_index(memo: Memo, link: FileLink) -> bytes:
+    try:
+        page = memo.cache.network.page(f"{link.url}.metadata") if link.has_metadata else None
     except OutOfReach as error:
         if error.transient:
             raise
-        return b""  # A bucket answers 403 for a file that it lacks.
+        return b""  # An S3 bucket answers 403 for a file that it does not have.
     return page[1] if page and link.metadata_sha256 in ("", hashlib.sha256(page[1]).hexdigest()) else b""
 
 
-def _member(wheel: Path, pattern: str) -> bytes:
+def _read_member(wheel: Path, pattern: str) -> bytes:
+    """Returns the first file in the wheel whose name matches, or nothing."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             for name in filter(re.compile(pattern).fullmatch, archive.namelist()):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from nightrig.cache import Cache, files, pipsettings
-from nightrig.cache.uv import Link
+from nightrig.cache import Cache, pipsettings, storage
+from nightrig.cache.uv import FileLink
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.host import Host
 from nightrig.values.lock import Wheel
@@ -31,7 +31,7 @@ def on(url):
     return replace(LOCKED, url=f"{url}/simple/{FILE.filename}")
 
 
-def test_many_askers_cause_one_download(cache, index):
+def test_many_threads_cause_one_download(cache, index):
     with ThreadPoolExecutor(8) as pool:
         paths = set(pool.map(lambda _: Cache(cache.folder, Host()).wheel(on(index.url)), range(8)))
     assert [(path.name, path.read_bytes()) for path in paths] == [(FILE.filename, FILE.data)]
@@ -69,7 +69,7 @@ def test_a_wheelhouse_file_is_hashed_again_only_when_it_changes(cache, index, tm
     cache = Cache(cache.folder, Host(wheelhouses=(str(path.parent),)))
     cache.wheel(on(index.url))
     with monkeypatch.context() as patch:
-        patch.setattr(files, "hash_file", None)
+        patch.setattr(storage, "hash_file", None)
         assert cache.wheel(on(index.url)).samefile(path)
     path.write_bytes(b"overwritten in place")
     assert cache.wheel(on(index.url)).read_bytes() == FILE.data
@@ -155,7 +155,7 @@ def test_a_blob_that_was_damaged_in_the_cache_is_fetched_again(cache, tmp_path):
 
 def test_an_sdist_without_a_hash_is_checked_to_its_last_byte(cache, index):
     good = sdist("lib", "1.0", {"a.py": "a"})
-    link = Link("lib", "1.0", good.filename, f"{index.url}/simple/{good.filename}")
+    link = FileLink("lib", "1.0", good.filename, f"{index.url}/simple/{good.filename}")
     for data in (b"<html>", good.data[:-4], good.data[:-8] + bytes(8)):
         index.add(good._replace(data=data))
         with pytest.raises(InfrastructureError, match="is damaged"):

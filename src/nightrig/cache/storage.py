@@ -1,10 +1,9 @@
-"""The cache's folders. An entry appears whole or not at all, and its time says when it was last used."""
+"""Manages the cache's folder. An entry appears whole or not at all, and its mtime is its last use."""
 
 import contextlib
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.base import digest, write_atomically
 
 # Only older releases write to "trees".
-SHELVES = ("blobs", "wheels", "sources", "trees", "git", "metadata", "memos", "hashes", "scratch")
+SECTIONS = ("blobs", "wheels", "sources", "trees", "git", "metadata", "memos", "hashes", "scratch")
 
 
 def checked_hash(sha256: str) -> str:
@@ -35,18 +34,20 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def used(path: Path) -> bool:
-    """Whether the entry exists. If so, it now counts as recently used."""
+def mark_used(path: Path) -> bool:
+    """Marks the entry as recently used, so that pruning keeps it. Returns whether it exists."""
     with contextlib.suppress(OSError):
         os.utime(path)
     return path.exists()
 
 
-class Files:
+class CacheFolder:
+    """The cache's folder, with one section for each kind of entry."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def shelf(self, name: str) -> Path:
+    def section(self, name: str) -> Path:
         path = self.folder / name
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -58,38 +59,37 @@ class Files:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder, from which entries can be renamed into place."""
-        with tempfile.TemporaryDirectory(dir=self.shelf("scratch")) as folder:
+        """Yields a temporary folder, from which entries can be renamed into place."""
+        with tempfile.TemporaryDirectory(dir=self.section("scratch")) as folder:
             yield Path(folder)
 
-    @contextlib.contextmanager
-    def locked(self, key: str) -> Iterator[None]:
+    def locked(self, key: str) -> contextlib.AbstractContextManager[object]:
         """Keeps other threads and processes from doing the same work at the same time."""
-        with file_lock(self.shelf("locks") / digest(key)):
-            yield
+        return file_lock(self.section("locks") / digest(key))
 
-    def once(self, shelf: str, key: str, make: Callable[[Path], object]) -> Path:
-        """The entry `key`. If it is missing, `make` creates it at the path that it is given."""
-        entry = self.shelf(shelf) / key
-        if not used(entry):
-            with self.locked(f"{shelf}/{key}"), self.scratch() as scratch:
+    def once(self, section: str, key: str, make: Callable[[Path], object]) -> Path:
+        """Returns the entry `key`. If it is missing, `make` creates it at the path that it is given."""
+        entry = self.section(section) / key
+        if not mark_used(entry):
+            with self.locked(f"{section}/{key}"), self.scratch() as scratch:
                 if not entry.exists():
                     make(scratch / "entry")
                     os.replace(scratch / "entry", entry)
         return entry
 
     def sha256(self, path: Path) -> str:
-        """A file's hash. It is read again only when it has changed."""
+        """Returns a file's hash. The file is read again only when it has changed."""
         status = path.stat()
         key = digest([status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, path.name])
-        memo = self.shelf("hashes") / key
-        if not used(memo):
+        memo = self.section("hashes") / key
+        if not mark_used(memo):
             write_atomically(memo, hash_file(path).encode())
         return memo.read_text()
 
     def prune(self, older_than_seconds: float) -> int:
+        """Removes the entries that were not used for that long, and returns the bytes freed."""
         limit = time.time() - older_than_seconds
-        entries = [entry for name in SHELVES for entry in self.shelf(name).iterdir()]
+        entries = [entry for name in SECTIONS for entry in self.section(name).iterdir()]
         freed = 0
         for entry in (*entries, self.folder / "uv"):
             with contextlib.suppress(FileNotFoundError), self.scratch() as trash:
@@ -102,15 +102,3 @@ class Files:
 def _unshared_bytes(folder: Path) -> int:
     found = (os.lstat(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names)
     return sum(status.st_size for status in found if status.st_nlink == 1)
-
-
-def link(source: Path, destination: Path) -> None:
-    """Gives a large file a second name, without copying it."""
-    try:
-        os.link(source.resolve(), destination)
-    except OSError:
-        destination.symlink_to(source.absolute())
-
-
-def copy_tree(source: Path, destination: Path) -> None:
-    shutil.copytree(source, destination, symlinks=True, dirs_exist_ok=True)
