@@ -104,8 +104,11 @@ class Executor:
         return discovery.require(name, profile, driver, self._device_ids, containers=contained).driver
 
     def chips(self, settings: Axes) -> int:
-        """How many chips this run may lease; 0 where it leases none."""
-        return len(self._leases(settings).usable()) if self.leases_chips(settings) else 0
+        """Returns how many chips this run may lease. It is 0 if they cannot be listed: `require` says why."""
+        try:
+            return len(self._leases(settings).usable()) if self.leases_chips(settings) else 0
+        except NightrigError:
+            return 0
 
     def prepare(self, lock: Lock) -> Prepared:
         return self.runtime.prepare(lock, lambda text: self.step(lock.job, text), self.cancel)

@@ -162,10 +162,7 @@ class JobRunner:
             return 1
         if self.lock.device.type == "cpu":
             return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        try:
-            return max(1, self._executor.chips(self.lock.settings) // suite.devices)
-        except NightrigError:
-            return 1  # `prepare` records what is wrong with the chips.
+        return max(1, self._executor.chips(self.lock.settings) // suite.devices)
 
     def _run_to_end(self, selection: Selection, retries: int, shard_count: int) -> None:
         """Runs one shard. After an eviction, a further attempt runs the tests that are left."""

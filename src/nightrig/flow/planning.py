@@ -1,6 +1,5 @@
 """Resolves a plan's jobs, and saves in the run folder all that running and judging them will need."""
 
-import contextlib
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -122,7 +121,7 @@ def save_history(
     saved = folder.store.exists(key)
     if (job.history and not plan.store) or (saved and job.history == "store"):
         return job
-    lock = folder.lock(job.id)
+    lock = folder.readable_lock(job.id)
     if lock is None:
         return job
     records = read_history(store, job.id, plan.id, HISTORY_NIGHTS)
@@ -150,9 +149,8 @@ def copy_plan(source: StoredRun, folder: RunFolder, plan: Plan) -> None:
     for job in plan.jobs:
         for name in ("durations.json", "history.json", "lock.json"):
             source.download(job.id, name, folder.job(job.id).path / name)
-        with contextlib.suppress(ConfigError):  # A damaged lock becomes an error of that job alone.
-            if lock := folder.lock(job.id):
-                copy_blobs(lock, source, folder)
+        if lock := folder.readable_lock(job.id):
+            copy_blobs(lock, source, folder)
         if not job.error and not folder.store.exists(job_key(job.id, "lock.json")):
             raise ConfigError(f"{source.url} has no lock for {job.id}: save the plan again with `plan --out`")
 

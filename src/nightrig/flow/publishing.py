@@ -137,17 +137,10 @@ class Publisher:
         groups = tuple(replace(group, culprit=culprits.get(group.signature, "")) for group in job.groups)
         return replace(job, groups=groups)
 
-    def _lock(self, job: str) -> Lock | None:
-        """Returns None for a damaged lock too. The job's result already says that it is damaged."""
-        try:
-            return self._folder.lock(job)
-        except ConfigError:
-            return None
-
     def _upload_job(self, job: str) -> None:
         if not self._upload_to:
             return
-        lock = self._lock(job)
+        lock = self._folder.readable_lock(job)
         with self._shared_files:
             place = self._place = self._place or self._claim_place(self._upload_to)
             if lock:
@@ -210,7 +203,7 @@ class Publisher:
 
     def _add_to_history(self, job: JobResult) -> None:
         """Stores the job's record as a further try of the plan, unless a stored try has the same results."""
-        plan, lock = self._plan, self._lock(job.id)
+        plan, lock = self._plan, self._folder.readable_lock(job.id)
         if not (self._store and lock) or plan.part or plan.rerun_disabled or plan.choice.is_experiment:
             return
         for name in _tries(plan.id):

@@ -53,7 +53,7 @@ def report(
         publisher = Publisher(project, folder, plan, cache, target, upload=bool(store))
         results = [judge.judge(job) for job in plan.jobs]
         for result in results:
-            publisher.job_ended(result, upload=False)
+            publisher.job_ended(result, upload=not cancel.is_set())
         run, code = publisher.finish(results, cancel, (each for tries in earlier.values() for each in tries))
     return run, folder.path, code
 

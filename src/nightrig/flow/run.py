@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nightrig.concurrency import in_parallel, on_signals, unless_cancelled
-from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
+from nightrig.errors import Cancelled, ExitCode, InfrastructureError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_runner import JobRunner
@@ -154,12 +154,9 @@ class Run:
     def _jobs_at_once(self) -> int:
         if self._runtime.schedules:
             return len(self._plan.jobs)
-        chips: dict[str, int] = {}
-        for job in self._plan.jobs:
-            with contextlib.suppress(NightrigError):  # The job itself reports this error when it runs.
-                if job.axes["device"] not in chips and (lock := self.folder.lock(job.id)):
-                    chips[job.axes["device"]] = self._executor.chips(lock.settings)
-        return max(1, sum(chips.values()))
+        locks = filter(None, (self.folder.readable_lock(job.id) for job in self._plan.jobs))
+        settings = {lock.settings["device"]: lock.settings for lock in locks}
+        return max(1, sum(map(self._executor.chips, settings.values())))
 
     def _run_job(self, job: Planned) -> None:
         """Runs one job. Whatever goes wrong becomes that job's error, and costs no other job anything."""

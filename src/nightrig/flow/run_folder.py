@@ -16,6 +16,7 @@ from nightrig.report import REPORT_FILES
 from nightrig.store import Store
 from nightrig.store.folder import FolderStore
 from nightrig.values.base import encode, write_atomically
+from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan
 
 _ENTRIES = (*REPORT_FILES, "jobs", "blobs", "plan.json")
@@ -41,6 +42,12 @@ class RunFolder(StoredRun):
 
     def job(self, job: str) -> JobFolder:
         return self._jobs.setdefault(job, JobFolder(self.path / "jobs" / job, self._mask))
+
+    def readable_lock(self, job: str) -> Lock | None:
+        """Returns None for a damaged lock too. Judging reports the damage, as an error of that job alone."""
+        with contextlib.suppress(ConfigError):
+            return self.lock(job)
+        return None
 
     def write_plan(self, plan: Plan) -> None:
         write_atomically(self.path / "plan.json", encode(plan))
