@@ -95,7 +95,9 @@ def test_a_token_in_an_id_becomes_its_name_and_can_be_restored():
     other = TOKEN[:-1] + "é"
     mask = Mask({"OLD": TOKEN, "NEW": other})
     tests = (f"t[{TOKEN}]", f"t[{TOKEN[:-1]}\\xe9]", f"t[{other}]")
-    masked = mask.event(Collected(tests, 3, "d")).tests
+    collected = mask.event(Collected(tests, 3, "d", parameters={tests[0]: "hash"}))
+    masked = collected.tests
+    assert collected.parameters == {masked[0]: "hash"}
     assert masked == ("t[***OLD***]", "t[***NEW***]", "t[***NEW.raw***]")
     assert Mask({"OLD": TOKEN[::-1]}).test_id(f"t[{TOKEN[::-1]}]") == masked[0]
     assert mask.unmask_ids(Selection(only=masked)) == Selection(only=tests)

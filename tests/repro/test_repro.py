@@ -93,6 +93,7 @@ def test_the_failed_job_of_a_zip_is_found_shown_and_kept_out_of_history(project,
     archive = shutil.make_archive(tmp_path / "artifact", "zip", project.path / "night")
     shutil.rmtree(project.path / "suites")
     (project.path / "matrix.yaml").unlink()
+    project.env["DOCKER_HOST"] = f"unix://{tmp_path}/no-engine.sock"
 
     again = repro(project, "--test", TEST, "--out", "again", run=archive)
     assert (again.code, again.job["id"], outcomes(again.job)) == (1, "cpu-none-bad", {TEST: "failed"}), again

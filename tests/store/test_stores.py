@@ -194,3 +194,11 @@ def test_a_zip_that_is_too_large_or_damaged_is_refused(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ConfigError, match="download it again"):
         open_store(str(path), S3())
+
+
+def test_a_folder_lists_every_finished_file_or_fails(tmp_path):
+    for name in ("model.partial", ".0123456789ab.partial"):
+        (tmp_path / name).touch()
+    assert open_store(str(tmp_path), S3()).keys() == ["model.partial"]
+    with pytest.raises(InfrastructureError, match="Not a directory"):
+        open_store(str(tmp_path / "model.partial"), S3()).keys("history")

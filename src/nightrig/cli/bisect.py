@@ -47,6 +47,7 @@ def main(args: argparse.Namespace) -> int:
         repeat=args.repeat or 0,
         runtime=args.runtime,
         store=args.store,
+        trust=args.trust,
         out=args.out,
     )
     found = bisect(Project.find(args.matrix), request)

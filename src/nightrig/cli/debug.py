@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
     from nightrig.repro.debug import debug
-    from nightrig.repro.preview import RecordedRequest
+    from nightrig.repro.session import RecordedRequest
 
-    request = RecordedRequest(run=args.run, job=args.job, runtime=args.runtime, store=args.store)
+    request = RecordedRequest(
+        run=args.run, job=args.job, runtime=args.runtime, store=args.store, trust=args.trust
+    )
     return debug(Project.find(args.matrix), request, args.crash)

@@ -16,7 +16,15 @@ nightrig repro runs/20261225-020000-1a2b3c --shell --source ~/src/timm
 def add_recorded(parser: argparse.ArgumentParser) -> None:
     """Adds the options that `repro`, `bisect` and `debug` share."""
     group = parser.add_argument_group("this host")
-    group.add_argument("--runtime", choices=arguments.RUNTIMES, default="", help="default: the recorded one")
+    group.add_argument(
+        "--runtime",
+        choices=arguments.RUNTIMES,
+        default="",
+        help="default: the recorded one; for a zip, docker",
+    )
+    group.add_argument(
+        "--trust", action="store_true", help="treat a zip or another user's run as yours, and give it secrets"
+    )
     group.add_argument("--store", default="", metavar="URL", help="where history and kept wheels are")
     group.add_argument("--matrix", type=Path, metavar="FILE", help="the project whose nightrig.yaml applies")
 
@@ -69,6 +77,7 @@ def main(args: argparse.Namespace) -> int:
         backend=args.backend and args.backend.expanduser(),
         runtime=args.runtime,
         store=args.store,
+        trust=args.trust,
         out=args.out,
     )
     if args.mode:

@@ -137,14 +137,14 @@ class JobRunner:
     def run_tests(self, tests: Sequence[str], *, retries: bool) -> None:
         """Runs these tests in this order, in one process unless one crashes. No baseline skips them."""
         only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX))
-        selection = Selection(only=only, parameters=_parameters(self._recorded_events))
+        selection = Selection(only=only, parameters=collected_parameters(self._recorded_events))
         self._run_to_end(selection, self.lock.suite.retries if retries else 0, 1)
 
     def run_control(self, tests: tuple[str, ...], seconds: float) -> None:
         """Runs these tests on the CPU for at most `seconds`. Their results change no test's outcome."""
         assert self.prepared
         name = self._attempt_name(self._root, "control-")
-        selection = Selection(only=tests, parameters=_parameters(self.events()))
+        selection = Selection(only=tests, parameters=collected_parameters(self.events()))
         order = self._executor.order(self.lock, name, selection, on_cpu=True)
         order = replace(
             order,
@@ -187,7 +187,7 @@ class JobRunner:
                 selection,
                 done=progress.done,
                 retries_left=retries_left(events, path, retries),
-                parameters=selection.parameters | _parameters(events),
+                parameters=selection.parameters | collected_parameters(events),
             )
         order = self._executor.order(self.lock, self._attempt_name(path), selection)
         budget = max(0, order.cores.budget - self._folder.core_bytes()) // shard_count
@@ -212,7 +212,7 @@ class JobRunner:
         return next(name for name in names if name not in used)
 
 
-def _parameters(events: Sequence[Event]) -> dict[str, str]:
+def collected_parameters(events: Sequence[Event]) -> dict[str, str]:
     """Returns the hash of each test's parameters, by which the agent finds a test whose id has changed."""
     collections = (event for event in events if isinstance(event, Collected))
     return {test: value for collected in collections for test, value in collected.parameters.items()}

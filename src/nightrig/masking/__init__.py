@@ -102,6 +102,8 @@ class Mask:
         for key, value in fields.items():
             if key in _ID_KEYS:
                 fields[key] = _map_strings(self.test_id, value)
+            elif key == "parameters":
+                fields[key] = {self.test_id(test): digest for test, digest in value.items()}
             elif key in _FILE_KEYS or (key == "name" and fields["event"] == "crash"):
                 fields[key] = self.file_name(value)
             elif key not in (*_UNMASKED_KEYS, "name"):

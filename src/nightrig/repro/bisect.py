@@ -19,15 +19,20 @@ from nightrig.errors import Cancelled, ConfigError, InfrastructureError, Nightri
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RUNS
-from nightrig.flow.stored_run import StoredRun
 from nightrig.report.findings import change_text
 from nightrig.report.progress import Progress
 from nightrig.report.text import counted, label
-from nightrig.repro import preview
 from nightrig.repro.endpoints import Endpoint, Endpoints, public_version, torch_named
-from nightrig.repro.lock_changes import TREE_FIELDS, steps_between, with_commit, with_torch_of
+from nightrig.repro.lock_changes import (
+    TREE_FIELDS,
+    steps_between,
+    with_commit,
+    with_own_base_image,
+    with_torch_of,
+)
 from nightrig.repro.probes import Answer, Probe, Prober, find_boundary
 from nightrig.repro.recorded import RecordedJob, RunSources, has_tests
+from nightrig.repro.session import RecordedRequest, Session
 from nightrig.repro.tries import failures
 from nightrig.values.base import FORMAT, Value, digest, encode, write_atomically
 from nightrig.values.events import Event
@@ -38,7 +43,7 @@ _HOSTED_REPOSITORY = re.compile(r"(https://(?:github|gitee|gitcode)\.com/[\w.-]+
 
 
 @dataclass(frozen=True, kw_only=True)
-class BisectRequest(preview.RecordedRequest):
+class BisectRequest(RecordedRequest):
     """The arguments of `bisect`."""
 
     test: str
@@ -46,6 +51,9 @@ class BisectRequest(preview.RecordedRequest):
     bad: str = ""
     repeat: int = 0
     out: Path | None = None
+
+    def locations(self) -> list[str]:
+        return [each for each in (self.run, self.good, self.bad) if each]
 
 
 class Culprit(Value, frozen=True):
@@ -112,15 +120,15 @@ class StepsOnly(Progress):
 
 def bisect(project: Project, request: BisectRequest) -> Bisection:
     progress = StepsOnly(Progress(()))
-    run = StoredRun.open(request.run, project.host())
-    recorded = RecordedJob.choose(run, request.job, has_tests([request.test]))
+    session = Session(project, request, has_tests([request.test]), progress.say)
+    recorded = session.recorded
     recorded.require_tests([request.test])
-    sources = RunSources(project, run, recorded.plan, request.store, progress.say)
     folder = RunFolder(request.out or RUNS / folder_name(recorded, request.test))
+    session.open_runtime(with_own_base_image(recorded.lock, project.host()))
     with on_signals() as cancel:
-        executor = preview.open_executor(project, request, recorded, sources.cache, progress, cancel)
-        bisector = Bisector(executor, recorded, sources, request, folder.path)
-        preview.show(executor, recorded, recorded.lock)
+        bisector = Bisector(
+            session.executor(progress, cancel), recorded, session.sources, request, folder.path
+        )
         with folder.held():
             progress.say(f"probes are saved in {folder.path}; to continue later, give the same command")
             return unless_cancelled(bisector.run, cancel)

@@ -14,10 +14,11 @@ from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
-from nightrig.flow.stored_run import StoredRun
+from nightrig.flow.job_runner import collected_parameters
 from nightrig.report.progress import Progress
-from nightrig.repro import preview
-from nightrig.repro.recorded import RecordedJob, RunSources, listing
+from nightrig.repro.lock_changes import with_own_base_image
+from nightrig.repro.recorded import RecordedJob, listing
+from nightrig.repro.session import RecordedRequest, Session
 from nightrig.values.attempt import Selection
 from nightrig.values.base import Say
 from nightrig.values.events import Check, Crash, Infrastructure
@@ -27,16 +28,16 @@ from nightrig.values.result import CHECK_PREFIX
 InteractiveMode = Literal["shell", "pdb", "gdb", "core"]
 
 
-def debug(project: Project, request: preview.RecordedRequest, name: str) -> ExitCode:
+def debug(project: Project, request: RecordedRequest, name: str) -> ExitCode:
     """Opens a core in gdb. `name` is a crash's folder or its test, and may be empty if there is one core."""
-    run, progress = StoredRun.open(request.run, project.host()), Progress(())
-    recorded = RecordedJob.choose(run, request.job, lambda job: bool(_crashes_named(job.crashes, name)))
+    progress = Progress(())
+    session = Session(project, request, lambda job: bool(_crashes_named(job.crashes, name)), progress.say)
+    recorded = session.recorded
     crash = _crash_with_core(recorded, name, progress.say)
-    cache = RunSources(project, run, recorded.plan, request.store, progress.say).cache
-    lock = recorded.lock
+    lock = with_own_base_image(recorded.lock, project.host())
+    session.open_runtime(lock, needs_device=False)
     with on_signals() as cancel, tempfile.TemporaryDirectory(prefix="nightrig-core-") as scratch:
-        executor = preview.open_executor(project, request, recorded, cache, progress, cancel)
-        preview.show(executor, recorded, lock, needs_device=False)
+        executor = session.executor(progress, cancel)
         progress.say(f"fetching the core of {_crash_text(crash)}")
         core = unless_cancelled(lambda: _fetch_core(recorded, crash, Path(scratch)), cancel, grace=0)
         return run_interactive(executor, recorded, lock, "core", inputs=[core])
@@ -55,7 +56,12 @@ def run_interactive(
     for note in prepared.notes:
         executor.progress.say(note)
     only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX)) or None
-    order = executor.order(prepared.lock, "1", Selection(only=only), on_cpu=mode == "core")
+    order = executor.order(
+        prepared.lock,
+        "1",
+        Selection(only=only, parameters=collected_parameters(recorded.events_for(lock))),
+        on_cpu=mode == "core",
+    )
     signal.signal(signal.SIGINT, lambda *_: None)  # From here on, Ctrl-C is for the debugger.
     with tempfile.TemporaryDirectory(prefix="nightrig-out-") as name:
         folder = JobFolder(Path(name), executor.mask)

@@ -14,6 +14,7 @@ from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
 from nightrig.judge.attempts import preceding
 from nightrig.report.text import counted, headline
+from nightrig.repro.lock_changes import with_own_base_image
 from nightrig.repro.recorded import RecordedJob
 from nightrig.repro.tries import TryMatch, TryRunner, failures, match_failures
 from nightrig.values.base import FORMAT, Value, decode, digest, encode, write_atomically
@@ -183,7 +184,8 @@ class Prober:
         saved = self._state.tries.setdefault(key, [])
         yield from saved
         path = self._folder / "probes" / f"{re.sub(r'[^A-Za-z0-9.+]+', '-', name)[:80]}-{key[:8]}"
-        folder, lock = JobFolder(path, self._executor.mask), replace(lock, notes=())
+        folder = JobFolder(path, self._executor.mask)
+        lock = with_own_base_image(replace(lock, notes=()), self._executor.host)
         runner = TryRunner(self._executor, self._recorded, lock, folder, self._tables, keep_cores=False)
         while True:
             result = runner.run_tests(tests)

@@ -1,6 +1,6 @@
 """Reads one job of a recorded run, and finds the blobs, wheels and history that belong to it."""
 
-import datetime
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +17,7 @@ from nightrig.store.records import read_history
 from nightrig.values.base import Say
 from nightrig.values.events import Event
 from nightrig.values.history import Record
+from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan, Planned
 from nightrig.values.result import FAILING, JobResult
 from nightrig.values.rules import Rules
@@ -42,7 +43,7 @@ class RecordedJob:
         self.run = run
         self.plan = plan
         self.lock = lock
-        self.day = _day_of(plan)
+        self.day = plan.day_of(planned)
         self.events = list(run.events(job))
         self.result = _judge(run, plan, planned, self.events)
         """The job's result, judged without a baseline or history."""
@@ -68,6 +69,14 @@ class RecordedJob:
     def runtime(self) -> str:
         """Returns the runtime that the job ran in. For a job that never started, it is the planned one."""
         return self.result.facts.get("runtime", "").partition(",")[0] or self.plan.runtime or "auto"
+
+    def events_for(self, lock: Lock) -> list[Event]:
+        """Returns the events that say which parameters each test id stood for, if that holds for `lock`.
+
+        With another device or source, the parameters may rightly differ, and so it returns none.
+        """
+        is_same = (lock.device.type, lock.source) == (self.lock.device.type, self.lock.source)
+        return self.events if is_same else []
 
     def require_tests(self, tests: Sequence[str]) -> None:
         """Raises ConfigError, with the nearest ids, if the job lacks one of these tests."""
@@ -95,10 +104,6 @@ def listing(lines: Sequence[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _day_of(plan: Plan) -> datetime.date:
-    return datetime.datetime.fromisoformat(plan.started).date()
-
-
 def _judge(run: StoredRun, plan: Plan, job: Planned, events: list[Event]) -> JobResult:
     return judge_job(
         job.id,
@@ -106,7 +111,7 @@ def _judge(run: StoredRun, plan: Plan, job: Planned, events: list[Event]) -> Job
         run.lock(job.id),
         events,
         rules=Rules(()),
-        today=_day_of(plan),
+        today=plan.day_of(job),
         part=plan.shard,
         rerun_disabled=plan.rerun_disabled,
     )
@@ -124,8 +129,8 @@ class RunSources:
         self._project = project
         self._say = say
         self._runs = [run.store]
-        parent, is_in_store, _ = f"{run.url}/".rpartition(f"/{plan.id}/")
-        urls = [url for url in (store_url, parent if is_in_store else "", plan.store) if url]
+        in_store = re.fullmatch(rf"(.+)/{re.escape(plan.id)}(-try\d+)?(/parts/[^/]+)?", run.url)
+        urls = [url for url in (store_url, in_store[1] if in_store else "", plan.store) if url]
         self._stores: dict[str, Store | None] = dict.fromkeys([*urls, ""])
         """Each store by its URL, once it is open. The empty URL stands for the project's own store."""
 

@@ -13,22 +13,24 @@ from msgspec.structs import asdict, replace
 from nightrig.concurrency import on_signals, unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, ExitCode
-from nightrig.flow.executor import Executor, effective_suite
+from nightrig.flow.executor import Executor
+from nightrig.flow.judging import locked_baseline
 from nightrig.flow.publishing import HISTORY_NIGHTS
 from nightrig.flow.run_folder import RunFolder, new_run
 from nightrig.flow.run_setup import RUNS
-from nightrig.flow.stored_run import StoredRun
 from nightrig.judge import exit_code, judge_run
 from nightrig.judge.attempts import preceding, progress_of
-from nightrig.judge.baselines.reading import parse_baseline, skips_for
+from nightrig.judge.baselines.reading import skips_for
 from nightrig.judge.control import cpu_id
+from nightrig.judge.history import summarise
 from nightrig.report import write_job_junit, write_reports
 from nightrig.report.progress import Progress, display
 from nightrig.report.text import counted, headline, label
-from nightrig.repro import lock_changes, preview
+from nightrig.repro import lock_changes
 from nightrig.repro.debug import InteractiveMode, run_interactive
 from nightrig.repro.probes import Answer, answer_for, find_boundary
 from nightrig.repro.recorded import RecordedJob, RunSources, has_tests
+from nightrig.repro.session import RecordedRequest, Session, difference_lines, differences_inside
 from nightrig.repro.tries import TryMatch, TryRunner, failures, match_failures
 from nightrig.values.attempt import Skips
 from nightrig.values.base import Say, Value
@@ -42,7 +44,7 @@ _MAX_LISTED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReproRequest(preview.RecordedRequest):
+class ReproRequest(RecordedRequest):
     """The arguments of `repro`."""
 
     tests: tuple[str, ...] = ()
@@ -85,20 +87,20 @@ class ReproResult(RunResult, frozen=True, kw_only=True):
 
 def repro(project: Project, request: ReproRequest, say: Say) -> tuple[ReproResult, Path, ExitCode]:
     """Runs the job again in a new run folder. Returns the result, that folder and the exit code."""
-    recorded, sources, lock = _open(project, request, say)
+    session, lock = _open(project, request, say)
+    recorded, differences = session.recorded, session.open_runtime(lock)
     run_id, started = new_run()
     choice = Choice(repeats=recorded.plan.id)
     plan = Plan(id=run_id, started=started, jobs=(Planned(lock.job, lock.axes),), choice=choice)
     with on_signals() as cancel, display([lock.job]) as progress:
-        executor = preview.open_executor(project, request, recorded, sources.cache, progress, cancel)
-        differences = preview.show(executor, recorded, lock)
+        executor = session.executor(progress, cancel)
         folder = RunFolder(request.out or RUNS / f"{run_id}-repro", executor.mask)
         if folder.url == recorded.run.url:
             raise ConfigError(f"{folder.path} is the recorded run: choose another --out")
         with folder.held():
             folder.make_room()
             folder.write_plan(replace(plan, runtime=executor.runtime.name))
-            work = _Repro(request, recorded, sources, lock, executor, folder)
+            work = _Repro(request, recorded, session.sources, lock, executor, folder)
             with contextlib.suppress(Cancelled):
                 unless_cancelled(work.run, cancel)
             result = work.report(plan, differences)
@@ -108,29 +110,27 @@ def repro(project: Project, request: ReproRequest, say: Say) -> tuple[ReproResul
 def interact(project: Project, request: ReproRequest, mode: InteractiveMode) -> ExitCode:
     """Opens a shell or a debugger inside the job."""
     progress = Progress(())
-    recorded, sources, lock = _open(project, request, progress.say)
+    session, lock = _open(project, request, progress.say)
+    session.open_runtime(lock)
+    tests = [_id_in(lock, session.recorded, test) for test in request.tests]
     with on_signals() as cancel:
-        executor = preview.open_executor(project, request, recorded, sources.cache, progress, cancel)
-        preview.show(executor, recorded, lock)
-        tests = [_id_in(lock, recorded, test) for test in request.tests]
-        return run_interactive(executor, recorded, lock, mode, tests)
+        return run_interactive(session.executor(progress, cancel), session.recorded, lock, mode, tests)
 
 
-def _open(project: Project, request: ReproRequest, say: Say) -> tuple[RecordedJob, RunSources, Lock]:
-    """Returns the recorded job, its sources, and its lock with the changes that the request asks for."""
-    run = StoredRun.open(request.run, project.host())
-    recorded = RecordedJob.choose(run, request.job, has_tests(request.tests))
+def _open(project: Project, request: ReproRequest, say: Say) -> tuple[Session, Lock]:
+    """Returns the session, and the recorded lock with the changes that the request asks for."""
+    session = Session(project, request, has_tests(request.tests), say)
+    recorded, cache = session.recorded, session.sources.cache
     if not request.source and recorded.result.tests and not recorded.result.interrupted:
         recorded.require_tests(request.tests)
-    sources = RunSources(project, run, recorded.plan, request.store, say)
     lock, device = recorded.lock, recorded.lock.settings["device"]
     if request.device == "cpu":
-        lock = lock_changes.for_cpu(lock, project, sources.cache, say)
+        lock = lock_changes.for_cpu(lock, project, cache, say)
     elif request.device not in ("", device):
         raise ConfigError(f"the job is locked for {device}, so --device must be {device} or cpu")
     lock = lock_changes.with_own_base_image(lock, project.host())
-    lock = lock_changes.with_folders(lock, request.source, request.backend, sources.cache, say)
-    return recorded, sources, lock
+    lock = lock_changes.with_folders(lock, request.source, request.backend, cache, say)
+    return session, lock
 
 
 def _id_in(lock: Lock, recorded: RecordedJob, test: str) -> str:
@@ -161,12 +161,14 @@ class _Repro:
             _id_in(lock, recorded, test): failed.get(test, "") for test in request.tests or failed
         }
         """The recorded signature of each test, by its id on this device."""
-        nights = HISTORY_NIGHTS
+        self._history = recorded.run.history(lock.job)
+        if self._history is None:  # A run of the first release does not hold its history.
+            needs_history = not request.tests or recorded.result.tables
+            records = sources.history(lock.job, recorded.plan.id, HISTORY_NIGHTS) if needs_history else []
+            self._history = summarise(records, lock)
+        tables = self._history.previous.tables if self._history.previous else ()
         if request.tests:
             lock = replace(lock, baseline="")  # No baseline excuses a chosen test.
-            nights = 1 if recorded.result.tables else 0  # A suite may compare its tables with the last ones.
-        self._history = sources.history(lock.job, recorded.plan.id, nights) if nights else []
-        tables = self._history[-1].tables if self._history else ()
         job_folder = folder.job(lock.job)
         self._runner = TryRunner(executor, recorded, lock, job_folder, tables, whole_job=not request.tests)
         self._results: list[JobResult] = []
@@ -238,11 +240,8 @@ class _Repro:
     def _run_whole_job(self) -> JobResult:
         """Runs the recorded share of the suite, in as many shards as then, with the baseline of that time."""
         recorded, lock, plan = self._recorded, self._lock, self._recorded.plan
-        baseline, skips = None, Skips()
-        if lock.baseline:
-            text = self._executor.cache.blob(lock.baseline).read_bytes()
-            baseline = parse_baseline(text, effective_suite(lock).baseline)
-            skips = skips_for(baseline, lock.settings, recorded.day)
+        baseline = locked_baseline(lock, self._executor.cache)
+        skips = skips_for(baseline, lock.settings, recorded.day) if baseline else Skips()
         # A shard's path starts with the machine's share, if there is one. The rest is the split over chips.
         splits = (path[1:] if plan.shard else path for path in progress_of(recorded.events))
         shards = max((math.prod(shard.count for shard in split) for split in splits), default=1)
@@ -266,7 +265,7 @@ class _Repro:
         folder = self._folder.job(self._lock.job)
         folder.recover(patience=0)
         job, tests = self._worst_try(), self._try_counts()
-        differences += preview.differences_inside(self._recorded, folder.events(), differences)
+        differences += differences_inside(self._recorded, folder.events(), differences)
         failed = [test for test in tests if test.recorded]
         # A whole job can also fail for a reason that is no test, such as `min_tests` or a crash at exit.
         then = self._recorded.result
@@ -316,7 +315,7 @@ def _count(test: str, recorded: str, tries: Sequence[TryMatch], after: Sequence[
 
 def summary_lines(result: ReproResult) -> Iterator[str]:
     """Yields the text that ends the command's output. Tests whose failure did not come back are first."""
-    yield from preview.difference_lines(result.repro.differences)
+    yield from difference_lines(result.repro.differences)
     yield _conclusion(result)
     tests = sorted(result.repro.tests, key=lambda test: bool(test.same))
     for test in tests[:_MAX_LISTED]:

@@ -42,6 +42,7 @@ class TryRunner:
             machine_shard=recorded.plan.shard if whole_job else None,
             previous_tables=previous_tables,
             keep_cores=keep_cores,
+            recorded_events=recorded.events_for(lock),
         )
         self._cancel = executor.cancel
         self._recorded = recorded

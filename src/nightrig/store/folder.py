@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import lzma
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -21,6 +22,9 @@ MAX_ZIP_ENTRIES = 200_000
 MAX_ZIP_BYTES = 1 << 30
 """A zip may unpack to this size, or to MAX_ZIP_RATIO times its own size if that is more."""
 MAX_ZIP_RATIO = 20
+
+_UNFINISHED = re.compile(r"\.[0-9a-f]{12}\.partial")
+"""The name of a file while `replacing` writes it."""
 
 
 class FolderStore(Store):
@@ -41,7 +45,7 @@ class FolderStore(Store):
         keys = []
         with self._reporting_errors():
             for top, _, names in os.walk(self.folder / prefix, onerror=_raise_unless_missing):
-                for file in (Path(top, name) for name in names if not name.endswith(".partial")):
+                for file in (Path(top, name) for name in names if not _UNFINISHED.fullmatch(name)):
                     if file.is_file() and not file.is_symlink():
                         keys.append(file.relative_to(self.folder).as_posix())
         return sorted(keys)
@@ -104,7 +108,7 @@ class FolderStore(Store):
 
 def _raise_unless_missing(error: OSError) -> None:
     """Makes an unreadable folder an error. `os.walk` would leave its files out without a word."""
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+    if not isinstance(error, FileNotFoundError):
         raise error
 
 

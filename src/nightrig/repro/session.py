@@ -1,26 +1,32 @@
-"""Sets this host up for a recorded job, and shows what will run and what differs from the recorded run."""
+"""Opens a recorded job and a runtime for it, and shows the user what will run before it does."""
 
 import shlex
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from nightrig.cache import Cache
+from msgspec.structs import replace
+
 from nightrig.config.jobs import host_arch
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.flow.executor import Executor, effective_suite
+from nightrig.flow.stored_run import StoredRun
+from nightrig.flow.stores import is_known_store
 from nightrig.judge.changes import between, differences
 from nightrig.report.findings import change_text
 from nightrig.report.progress import Progress
 from nightrig.report.text import counted, label
-from nightrig.repro.recorded import RecordedJob
-from nightrig.runtime import open_runtime, runtime_for_repro
+from nightrig.repro import trust
+from nightrig.repro.recorded import RecordedJob, RunSources
+from nightrig.runtime import AUTO, open_runtime, runtime_class, runtime_for_repro
+from nightrig.runtime.base import Runtime
+from nightrig.values.base import Say
 from nightrig.values.device import Device
 from nightrig.values.events import Event, Facts
 from nightrig.values.lock import Lock, Tree
-from nightrig.values.result import Change
+from nightrig.values.result import Change, JobResult
 
 _CPU_ADVICE = "`nightrig repro --device cpu` runs the job's tests on this host's processor instead"
 
@@ -33,35 +39,70 @@ class RecordedRequest:
     job: str = ""
     runtime: str = ""
     store: str = ""
+    trust: bool = False
+
+    def locations(self) -> list[str]:
+        """Returns each argument that may name a run whose code will be executed."""
+        return [self.run]
 
 
-def open_executor(
-    project: Project,
-    request: RecordedRequest,
-    recorded: RecordedJob,
-    cache: Cache,
-    progress: Progress,
-    cancel: threading.Event,
-) -> Executor:
-    """Returns an executor for the requested runtime, or else for the one that suits the recorded job."""
-    try:
-        runtime = open_runtime(request.runtime or runtime_for_repro(recorded.runtime), project.host(), cache)
-    except InfrastructureError as error:
-        if request.runtime:
-            raise
-        raise InfrastructureError(
-            f"the job ran in a container, and {error}\n"
-            "With --runtime local, it runs with the same packages on this host's own system"
-        ) from None
-    runtime.sweep()
-    return Executor(project, cache, runtime, progress, cancel)
+class Session:
+    """One command's access to a recorded job: the job, its stores, and this host's settings for it."""
+
+    def __init__(
+        self, project: Project, request: RecordedRequest, is_wanted: Callable[[JobResult], bool], say: Say
+    ) -> None:
+        """`is_wanted` chooses among the run's jobs, if the request names none."""
+        run = StoredRun.open(request.run, project.host())
+        self.recorded = RecordedJob.choose(run, request.job, is_wanted)
+        foreign = (trust.is_foreign(each, project.host()) for each in request.locations())
+        self._is_untrusted = not request.trust and any(foreign)
+        self.project = trust.RestrictedProject(project) if self._is_untrusted else project
+        plan = self.recorded.plan
+        if self._is_untrusted and not is_known_store(project.host(), plan.store):
+            plan = replace(plan, store="")  # Do not use this host's keys on a store of their choice.
+        self.sources = RunSources(self.project, run, plan, request.store, say)
+        self._requested_runtime = request.runtime
+
+    def open_runtime(self, lock: Lock, *, needs_device: bool = True) -> list[Change]:
+        """Opens the runtime, prints what the lock will execute, and returns what differs from the record.
+
+        It raises InfrastructureError if this host cannot run the lock at all. Call it before `on_signals`,
+        since it may ask the user a question.
+        """
+        self._runtime = self._choose_runtime()
+        self._runtime.sweep()
+        executor = self.executor(Progress(()), threading.Event())
+        changes = _show(executor, self.recorded, lock, needs_device)
+        if self._is_untrusted:
+            executor.progress.say(trust.UNTRUSTED_NOTE)
+            if not (self._runtime.contained or self._requested_runtime):
+                trust.confirm_without_container()
+        return changes
+
+    def executor(self, progress: Progress, cancel: threading.Event) -> Executor:
+        """Returns an executor for the runtime that `open_runtime` opened."""
+        return Executor(self.project, self.sources.cache, self._runtime, progress, cancel)
+
+    def _choose_runtime(self) -> Runtime:
+        """Opens the requested runtime, or else the recorded one. Someone else's run prefers a container."""
+        name = self._requested_runtime or runtime_for_repro(self.recorded.runtime)
+        is_our_choice = not self._requested_runtime and name != AUTO
+        if is_our_choice and self._is_untrusted and not runtime_class(name).contained:
+            name = AUTO
+        try:
+            return open_runtime(name, self.project.host(), self.sources.cache)
+        except InfrastructureError as error:
+            if self._requested_runtime:
+                raise
+            raise InfrastructureError(
+                f"the job ran in a container, and {error}\n"
+                "With --runtime local, it runs with the same packages on this host's own system"
+            ) from None
 
 
-def show(executor: Executor, recorded: RecordedJob, lock: Lock, *, needs_device: bool = True) -> list[Change]:
-    """Prints what the lock will execute, and returns how this differs from the recorded run.
-
-    It raises InfrastructureError if this host cannot run the lock at all.
-    """
+def _show(executor: Executor, recorded: RecordedJob, lock: Lock, needs_device: bool) -> list[Change]:
+    """Prints what the lock will execute, and returns how this differs from the recorded run."""
     then, now = recorded.result.facts, {"runtime": executor.runtime.name}
     if needs_device:
         now["driver"] = _require_device(executor, lock)
