@@ -1,6 +1,7 @@
 """What needs no cluster: names, and the two ends of the output's stream."""
 
 import contextlib
+import http.server
 import io
 import json
 import re
@@ -100,3 +101,37 @@ def test_an_unusable_kubeconfig_is_named(tmp_path, monkeypatch, text):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ConfigError, match=re.escape(str(file))):
         ClusterApi(Kubernetes())
+
+
+def test_the_sidecar_sends_artifacts_that_a_test_made_unreadable(tmp_path):
+    file = tmp_path / "pod/artifacts/closed/file"
+    file.parent.mkdir(parents=True)
+    file.write_text("kept")
+    file.chmod(0)
+    file.parent.chmod(0)
+    list(OutputCopy(tmp_path / "here").feed(sent(tmp_path / "pod", {})))
+    assert (tmp_path / "here/artifacts/closed/file").read_text() == "kept"
+    assert [path.stat().st_mode & 0o777 for path in (file.parent, file)] == [0o700, 0o700]
+
+
+def test_a_request_that_is_denied_once_is_made_again(tmp_path, monkeypatch):
+    answers = [403, 401, 200]
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(answers.pop(0))
+            self.end_headers()
+            self.wfile.write(b'{"kind": "Job"}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        config = {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.setenv("NIGHTRIG_RETRY_SECONDS", "20")
+        assert ClusterApi(Kubernetes()).job("a") == {"kind": "Job"}
+        server.shutdown()

@@ -163,6 +163,27 @@ def test_no_engine(doctor, tmp_path, monkeypatch):
     assert doctor("--device", "cpu", runtime="docker")[0].startswith("problem engine:")
 
 
+def test_a_runtime_that_cannot_be_opened(doctor, project, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    (problem,) = doctor("--device", "npu", runtime="kubernetes")  # A cluster's chips are not on this host.
+    assert problem.startswith("problem engine: could not read the cluster's settings")
+    with (project / "nightrig.yaml").open("a") as file:
+        file.write("mounts: [/a:/b:/c]\n")
+    (problem,) = doctor("--device", "cpu", runtime="auto")
+    assert problem.startswith("problem engine: mounts has '/a:/b:/c'")
+
+
+def test_missing_programs(doctor, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name in ("bash", "git") else which(name))
+    assert doctor("--device", "cpu") == [
+        "problem programs: the local runtime needs bash",
+        "warning programs: git is missing, so no repository can be fetched and no patch applied",
+    ]
+
+
 def test_base_images(doctor, project, base_image):
     absent = f"127.0.0.1:{free_port()}/absent:1"
     with (project / "nightrig.yaml").open("a") as file:

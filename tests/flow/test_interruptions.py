@@ -14,25 +14,8 @@ from junitparser import JUnitXml
 
 from support.project import finish, outcomes
 from support.services import wait_for
+from support.suites import WAITS_FOR_GO
 
-WAITS_ONCE = """
-import os, subprocess, time
-
-def note(name):
-    with open(os.environ["NOTES"] + "/ran", "a") as file:
-        print(name, file=file)
-
-def test_first(): note("first")
-
-def test_waits():
-    note("waits")
-    if not os.path.exists(os.environ["NOTES"] + "/go"):
-        subprocess.Popen(["sleep", "600"], start_new_session=True)
-        note("waiting")
-        time.sleep(600)
-
-def test_last(): note("last")
-"""
 COUNTED = """
 import os, time, pytest
 
@@ -64,11 +47,11 @@ def job_processes(notes):
 
 
 def started_and_waiting(project, notes, runtime):
-    project.suite("s", WAITS_ONCE, env={"NOTES": str(notes)})
+    project.suite("s", WAITS_FOR_GO, env={"NOTES": str(notes), "PAUSE": "600"})
     project.suite("later", "def test_a(): pass")
     project.matrix("s", "later")
     process = project.start("run", "--runtime", runtime, "--out", "out", "--json")
-    wait_for(lambda: "waiting" in (notes / "ran").read_text() or process.poll() is not None)
+    wait_for(lambda: "waits" in (notes / "ran").read_text() or process.poll() is not None)
     return process
 
 
@@ -76,7 +59,7 @@ def resumes_without_repeats(project, notes):
     (notes / "go").touch()
     resumed = project.nightrig("run", "--resume", "out", "--json")
     assert (resumed.code, resumed.json["counts"]) == (0, {"passed": 4}), resumed
-    assert (notes / "ran").read_text().split() == ["first", "waits", "waiting", "waits", "last"]
+    assert (notes / "ran").read_text().split() == ["first", "waits", "waits", "last"]
     assert job_processes(notes) == []
 
 

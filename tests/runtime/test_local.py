@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from nightrig.errors import InfrastructureError
+from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.prepare import system
-from nightrig.runtime import open_runtime
+from nightrig.runtime import open_runtime, runtime_for_repro
+from nightrig.values.device import Access
 from nightrig.values.suite import Suite
 from support.runtimes import PYTHON, Rig, orchestrator, told
 from support.services import wait_for
@@ -144,3 +145,26 @@ def test_prune_removes_only_what_was_not_used_lately(rig, job):
     rig.runtime.prune(3600, rig.said.append)
     assert (os.path.exists(job.place), os.path.exists(recent.place)) == (False, True)
     assert rig.look(job, VERSION) == {"version": "1.0"}
+
+
+def test_no_usable_temporary_folder_is_an_error_that_names_the_cause(rig, job, tmp_path, monkeypatch):
+    (tmp_path / "conftest.py").touch()
+    monkeypatch.setattr("nightrig.runtime.local._temporary_folders", lambda: [tmp_path])
+    assert f"({tmp_path}/conftest.py): set TMPDIR" in rig.run(job, "").error
+
+
+def test_a_status_command_that_cannot_run_does_not_stop_the_job(rig, job):
+    staged = rig.stage(job, "tell(ran=True)", access=Access(status=("no-such-smi",)), chips=("0",))
+    assert rig.runtime.run(*staged, print, threading.Event()).error == ""
+    assert "cannot run no-such-smi" in (staged[3] / "artifacts/device-status-1.txt").read_text()
+    assert told(staged) == {"ran": True}
+
+
+def test_runtimes_by_name(rig):
+    assert [runtime_for_repro(name) for name in ("auto", "local", "kubernetes")] == [
+        "auto",
+        "local",
+        "docker",
+    ]
+    with pytest.raises(ConfigError, match="no runtime 'slurm'; choose one of auto, docker"):
+        open_runtime("slurm", rig.host, rig.cache)

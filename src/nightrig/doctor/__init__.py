@@ -31,34 +31,31 @@ def examine(project: Project, names: Sequence[str], runtime: str, store: str) ->
     host = project.host()
     cache = Cache(paths.cache_folder(), host)
     grids, indexes = load_matrix(project) if project.matrix_file.exists() else ({}, Indexes())
-    jobs = {
-        name: find_jobs(project, Choice(devices=(name,))) if name in grids else []
-        for name in names or [_own_device(project, list(grids))]
-    }
-    profiles = {
-        name: [(j.device, j.indexes) for j in own] or [_default_profile(project, name, indexes)]
-        for name, own in jobs.items()
-    }
-    all_jobs = [job for own in jobs.values() for job in own]
+    jobs: list[Job] = []
+    profiles: list[tuple[str, Device, Indexes]] = []
+    torch_indexes: list[tuple[str, str, bool]] = []
+    names = names or [_own_device(project, list(grids))]
+    for name in names:
+        own = find_jobs(project, Choice(devices=(name,))) if name in grids else []
+        jobs += own
+        profiles += [(name, job.device, job.indexes) for job in own]
+        torch_indexes += [_torch_index(job) for job in own if job.settings["torch"] != "none"]
+        if not own:
+            device, urls = _default_profile(project, name, indexes)
+            profiles.append((name, device, urls))
+            torch_indexes.append(("nightly", urls.nightly, False))
 
-    base_images = dict.fromkeys(
-        (name, host.base_images.get(name, device.base_image))
-        for name, own in profiles.items()
-        for device, _ in own
-    )
-    kind, of_runtime = _check_runtime(runtime, host, cache, list(base_images))
+    images = [(name, host.base_images.get(name, device.base_image)) for name, device, _ in profiles]
+    kind, of_runtime = _check_runtime(runtime, host, cache, list(dict.fromkeys(images)))
     checks: list[Iterable[Diagnosis]] = [of_runtime]
     if not kind.schedules:
-        for name, own in profiles.items():
-            constraints = sorted({job.settings.get("driver", "") for job in jobs[name]} - {""})
-            checks.append(host_checks.check_device(name, own[0][0], constraints, local=not kind.contained))
+        for name in names:
+            device = next(device for its_name, device, _ in profiles if its_name == name)
+            checks.append(host_checks.check_device(name, device, jobs, local=not kind.contained))
         checks.append(host_checks.check_cores(local=not kind.contained))
-    checks += [host_checks.check_git(all_jobs), host_checks.check_disks(cache.folder)]
-    defaults = dict.fromkeys(urls.default for own in profiles.values() for _, urls in own)
-    checks += [_check_default_index(cache, url) for url in defaults]
-    needs = [_torch_index(job) for job in all_jobs if job.settings["torch"] != "none"]
-    needs += [("nightly", profiles[name][0][1].nightly, False) for name, own in jobs.items() if not own]
-    checks += [_check_torch_index(cache, *need) for need in dict.fromkeys(needs)]
+    checks += [host_checks.check_git(jobs), host_checks.check_disks(cache.folder)]
+    checks += [_check_default_index(cache, url) for url in sorted({urls.default for _, _, urls in profiles})]
+    checks += [_check_torch_index(cache, *index) for index in dict.fromkeys(torch_indexes)]
     checks.append(_check_store(project, store))
     # The checks are generators, so each waits for its server in a thread of its own.
     return list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
@@ -71,8 +68,10 @@ def _check_runtime(
     kind = runtime_class(PREFERRED if name == AUTO else name)
     try:
         return kind, kind(host, cache).examine(base_images)
-    except NightrigError as error:
-        if name != AUTO or isinstance(error, ConfigError):
+    except ConfigError as error:
+        return kind, [Diagnosis("engine", "problem", str(error), "Correct that setting.")]
+    except InfrastructureError as error:
+        if name != AUTO:
             return kind, [Diagnosis("engine", "problem", str(error), kind.setup_advice)]
     detail = "no container engine answers, so jobs run locally"
     fallback = runtime_class(FALLBACK)(host, cache)

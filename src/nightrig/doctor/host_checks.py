@@ -64,9 +64,7 @@ def check_cores(*, local: bool) -> Iterator[Diagnosis]:
         detail = f"cores go to {pattern}, and a job's container may have no such folder"
         yield Diagnosis("cores", "warning", detail, "As root: sysctl -w kernel.core_pattern=core")
     else:
-        yield Diagnosis(
-            "cores", "ok", f"a crash leaves its core with the job (kernel.core_pattern={pattern})"
-        )
+        yield Diagnosis("cores", "ok", f"a crash's core can be kept (kernel.core_pattern={pattern})")
     if (scope := _kernel_setting("yama/ptrace_scope")) in ("2", "3"):
         detail = f"kernel.yama.ptrace_scope is {scope}, so a hung test gets no native stack"
         fix = "As root: sysctl -w kernel.yama.ptrace_scope=1"
@@ -82,21 +80,19 @@ def _kernel_setting(name: str) -> str:
         return ""
 
 
-def check_device(
-    name: str, device: Device, constraints: Sequence[str], *, local: bool
-) -> Iterator[Diagnosis]:
+def check_device(name: str, device: Device, jobs: Sequence[Job], *, local: bool) -> Iterator[Diagnosis]:
     """Checks one device's chips, nodes, driver and leases."""
     access = device.host
     found = survey(access)
     if has_chips(access) and not found.chips:
         detail = "; ".join([f"this host has no {name} chip", *found.failures])
-        yield Diagnosis(
-            "device", "problem", detail, access.missing or f"Correct `host` in images/{name}.yaml."
-        )
+        fix = access.missing or f"Correct `host` in images/{name}.yaml."
+        yield Diagnosis("device", "problem", detail, fix)
         return
     yield from _chips(name, device, found)
     yield from _device_files(name, device, found, local)
-    yield from _driver(name, found, constraints)
+    constraints = {job.settings.get("driver", "") for job in jobs if job.settings["device"] == name}
+    yield from _driver(name, found, sorted(constraints - {""}))
     if found.chips:
         yield _leases(name, access)
 
@@ -110,12 +106,9 @@ def _chips(name: str, device: Device, found: Survey) -> Iterator[Diagnosis]:
         yield Diagnosis("device", "ok", f"{kind} chips: {', '.join(healthy)}")
     for chip in found.chips:
         if chip.problem:
-            yield Diagnosis(
-                "device",
-                "warning" if healthy else "problem",
-                f"{name} chip {chip.id} is {chip.problem}",
-                "Jobs do not use it until that program ends." if chip.busy else "Reset or replace the chip.",
-            )
+            detail = f"{name} chip {chip.id} is {chip.problem}"
+            fix = "Jobs do not use it until that program ends." if chip.busy else "Reset or replace the chip."
+            yield Diagnosis("device", "warning" if healthy else "problem", detail, fix)
     for failure in found.failures:
         fix = f"Install what is missing, or correct `host` in images/{name}.yaml."
         yield Diagnosis("device", "warning", f"{name}: {failure}", fix)
@@ -147,15 +140,12 @@ def _device_files(name: str, device: Device, found: Survey, local: bool) -> Iter
 
 def _driver(name: str, found: Survey, constraints: Sequence[str]) -> Iterator[Diagnosis]:
     unmet = [constraint for constraint in constraints if not satisfies(found.driver, constraint)]
+    fix = "Change the host's driver, or run those jobs on another host."
+    if not found.driver:
+        fix = f"Correct host.driver in images/{name}.yaml, or take `driver` out of the matrix."
     for constraint in unmet:
-        yield Diagnosis(
-            "driver",
-            "problem",
-            f"jobs need {name} driver {constraint}, and this host's is {found.driver or 'unknown'}",
-            "Change the host's driver, or run those jobs on another host."
-            if found.driver
-            else f"Correct host.driver in images/{name}.yaml, or take `driver` out of the matrix.",
-        )
+        detail = f"jobs need {name} driver {constraint}, and this host's is {found.driver or 'unknown'}"
+        yield Diagnosis("driver", "problem", detail, fix)
     if found.driver and not unmet:
         met = f", which meets {' and '.join(constraints)}" if constraints else ""
         yield Diagnosis("driver", "ok", f"{name} driver {found.driver}{met}")

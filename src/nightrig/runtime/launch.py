@@ -2,10 +2,12 @@
 
 import getpass
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightrig.concurrency import cancellable
 from nightrig.devices.readings import HostReader
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.paths import make_accessible
@@ -108,7 +110,7 @@ def _user_name() -> str:
 
 
 def run_on_this_host(
-    attempt: Attempt, outbox: Path, host: Host, run_agent: Callable[[], StepResult]
+    attempt: Attempt, outbox: Path, host: Host, run_agent: Callable[[], StepResult], cancel: threading.Event
 ) -> AttemptExit:
     """Calls `run_agent`, and turns its result or error into the attempt's exit.
 
@@ -119,8 +121,8 @@ def run_on_this_host(
         outbox.mkdir(parents=True, exist_ok=True)
         if attempt.chips and attempt.access.status:
             reader = HostReader()
-            status = reader.output(attempt.access.status) or "\n".join(reader.failures)
-            write_atomically(outbox / status_file(attempt), status.encode())
+            status = cancellable(lambda: reader.output(attempt.access.status), cancel)
+            write_atomically(outbox / status_file(attempt), (status or "\n".join(reader.failures)).encode())
         return attempt_exit(attempt, run_agent(), host)
     except Cancelled:
         return AttemptExit()

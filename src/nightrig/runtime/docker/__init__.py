@@ -64,7 +64,7 @@ class DockerRuntime(Runtime):
             return self.engine.run(container, cancel)
 
         try:
-            return launch.run_on_this_host(attempt, outbox, self.host, run_agent)
+            return launch.run_on_this_host(attempt, outbox, self.host, run_agent, cancel)
         finally:
             self.engine.wait_for_removals(cancel)
 

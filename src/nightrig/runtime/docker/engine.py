@@ -20,7 +20,7 @@ from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.prepare.steps import LOG_LIMIT, StepResult
 from nightrig.retry import with_backoff
 from nightrig.runtime import owner
-from nightrig.runtime.docker import terminal
+from nightrig.runtime.docker import user_input
 from nightrig.runtime.docker.containers import Container
 from nightrig.values.job import ARCH_OF_ALIAS
 
@@ -298,8 +298,8 @@ class Engine:
             with contextlib.suppress(InfrastructureError), _request("resize the terminal"):
                 self._api.resize(name, lines, columns)
 
-        with terminal.forwarding_input(attached.fileno(), resize):
-            for stream, data in _frames(attached, terminal.is_present()):
+        with user_input.forwarding(attached.fileno(), resize):
+            for stream, data in _frames(attached, user_input.is_terminal()):
                 output = (sys.stderr if stream == STDERR else sys.stdout).buffer
                 output.write(data)
                 output.flush()
@@ -362,7 +362,7 @@ def _arguments(container: Container, limits: dict[str, int]) -> dict[str, Any]:
         "labels": {**container.labels, OWNER_LABEL: owner.me()},
         "init": True,
         "stdin_open": True,
-        "tty": container.terminal and terminal.is_present(),
+        "tty": container.terminal and user_input.is_terminal(),
         "log_config": types.LogConfig(type="none"),
         "healthcheck": {"test": ["NONE"]},
         "network_mode": container.network or None,

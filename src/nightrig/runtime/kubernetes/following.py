@@ -124,8 +124,8 @@ class JobFollower:
         if attempt.devices and not pod.state(JOB, "terminated"):
             if driver := self._require_driver(pod):
                 facts["driver"] = driver
-            if attempt.access.status:
-                files[f"out/{launch.status_file(attempt)}"] = self._output_of(pod, attempt.access.status)
+            if attempt.access.status and (status := self._output_of(pod, attempt.access.status)):
+                files[f"out/{launch.status_file(attempt)}"] = status
         files["out/events.jsonl"] = event_line(Facts(facts))
         if bundle := variables.ca_bundle(self.host):
             files[f"in/{manifests.CA_FILE}"] = Path(bundle).read_bytes()

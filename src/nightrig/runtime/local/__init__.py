@@ -78,7 +78,7 @@ class LocalRuntime(Runtime):
                     command = launch.command(attempt, paths)
                     return run_process(command, env, cancel, locks=[copy.descriptor], terminal=terminal)
 
-        return launch.run_on_this_host(attempt, outbox, self.host, run_agent)
+        return launch.run_on_this_host(attempt, outbox, self.host, run_agent, cancel)
 
     def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
         yield Diagnosis("engine", "ok", "the local runtime needs none; it isolates packages, not the machine")
