@@ -63,7 +63,7 @@ def installed(tmp_path, wheelhouse):
 def test_init_then_run_from_a_wheel(installed, tmp_path, wheelhouse, torch_wheelhouse):
     project = Folder(tmp_path / "elsewhere", wheelhouse, torch_wheelhouse)
     project.env["PYTHONPATH"] = str(installed)
-    where = [sys.executable, "-c", "from nightrig import places; print(places.builtin_folder())"]
+    where = [sys.executable, "-c", "from nightrig import paths; print(paths.builtin_folder())"]
     assert subprocess.check_output(where, env=os.environ | project.env, text=True).startswith(str(installed))
     done = project.shell(re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
     assert done.code == 0, done

@@ -1,3 +1,5 @@
+"""`nightrig clean` removes orphans, and old images, environments and runs."""
+
 import argparse
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--runtime",
         choices=arguments.RUNTIMES,
         default="auto",
-        help="clean up after this one as well as local",
+        help="clean up after this runtime, as well as after the local one",
     )
     arguments.add_matrix(parser)
 

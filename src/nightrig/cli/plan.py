@@ -1,17 +1,19 @@
+"""`nightrig plan` lists the jobs, and can resolve and save them."""
+
 import argparse
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightrig.cli import arguments
+from nightrig.config.github_matrix import github_matrix
+from nightrig.config.jobs import find_jobs
+from nightrig.config.project import Project
 from nightrig.errors import ExitCode
-
-if TYPE_CHECKING:
-    from nightrig.config.project import Project
-    from nightrig.values.job import Job
-    from nightrig.values.lock import Lock
-    from nightrig.values.plan import Plan
+from nightrig.values.base import FORMAT
+from nightrig.values.job import Job
+from nightrig.values.lock import Lock
+from nightrig.values.plan import Plan
 
 EXAMPLES = """
 nightrig plan
@@ -36,9 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from nightrig.config.jobs import find_jobs
-    from nightrig.config.project import Project
-
     project, choice = Project.find(args.matrix), arguments.choice_of(args)
     jobs = find_jobs(project, choice)
     plan: Plan | None = None
@@ -52,22 +51,20 @@ def main(args: argparse.Namespace) -> int:
         arguments.say(f"{job.id}: {job.error}")
     if args.github and len(failed) < len(jobs):
         # The others still run; `report --plan` makes an error of each job that did not resolve.
-        _emit([job for job in jobs if not plan or job.id in locks], plan)
+        _print_github_matrix([job for job in jobs if not plan or job.id in locks], plan)
         return ExitCode.PASS
     if args.json:
-        print(json.dumps(_as_data(jobs, plan, locks), indent=1))
+        print(json.dumps(_as_json(jobs, plan, locks), indent=1))
     elif args.show:
-        _show(project, jobs)
+        _print_dockerfiles(project, jobs)
     else:
-        _list(jobs, locks)
+        _print_jobs(jobs, locks)
     if any(job.misconfigured for job in failed):
         return ExitCode.USAGE
     return ExitCode.INFRASTRUCTURE if failed else ExitCode.PASS
 
 
-def _as_data(jobs: list["Job"], plan: "Plan | None", locks: dict[str, "Lock"]) -> dict[str, object]:
-    from nightrig.values.base import FORMAT
-
+def _as_json(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> dict[str, object]:
     errors = {job.id: job.error for job in plan.jobs if job.error} if plan else {}
     entries = [
         {"id": job.id, "axes": job.axes}
@@ -78,9 +75,7 @@ def _as_data(jobs: list["Job"], plan: "Plan | None", locks: dict[str, "Lock"]) -
     return {"format": FORMAT, **({"id": plan.id} if plan else {}), "jobs": entries}
 
 
-def _emit(jobs: list["Job"], plan: "Plan | None") -> None:
-    from nightrig.config.github_matrix import github_matrix
-
+def _print_github_matrix(jobs: list[Job], plan: Plan | None) -> None:
     matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
     print(matrix)
     if outputs := os.environ.get("GITHUB_OUTPUT"):
@@ -88,7 +83,7 @@ def _emit(jobs: list["Job"], plan: "Plan | None") -> None:
             file.write(f"matrix={matrix}\nrun={plan.id if plan else ''}\n")
 
 
-def _show(project: "Project", jobs: list["Job"]) -> None:
+def _print_dockerfiles(project: Project, jobs: list[Job]) -> None:
     from nightrig.runtime.docker.description import describe
 
     host = project.host()
@@ -96,7 +91,7 @@ def _show(project: "Project", jobs: list["Job"]) -> None:
         print(f"# ===== {job.id} =====\n{describe(job, host)}")
 
 
-def _list(jobs: list["Job"], locks: dict[str, "Lock"]) -> None:
+def _print_jobs(jobs: list[Job], locks: dict[str, Lock]) -> None:
     width = max(len(job.id) for job in jobs)
     for job in jobs:
         words = [f"{axis}={value}" for axis, value in job.axes.items()]

@@ -1,3 +1,5 @@
+"""`nightrig report` merges, judges and publishes runs and JUnit files."""
+
 import argparse
 
 from nightrig.cli import arguments

@@ -1,12 +1,11 @@
+"""`nightrig run` runs the matrix's jobs, a saved plan, or the rest of an interrupted run."""
+
 import argparse
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightrig.cli import arguments
-
-if TYPE_CHECKING:
-    from nightrig.values.attempt import Shard
+from nightrig.values.attempt import Shard
 
 EXAMPLES = """
 nightrig run
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--jobs",
         type=arguments.positive,
         metavar="N",
-        help="jobs side by side; default: one for each chip",
+        help="jobs to run at once; default: one for each chip",
     )
     add("--device-ids", type=arguments.words, default=[], metavar="0,1", help="lease only these chips")
     add("--plan", default="", metavar="DIR", help="run the locks that `plan --out` saved, without resolving")
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="I/N",
         help="run this machine's share of each job; `report` merges them",
     )
-    add("--resume", type=Path, metavar="DIR", help="go on with a run that was cut short")
+    add("--resume", type=Path, metavar="DIR", help="continue a run that was interrupted")
     add(
         "--rerun-disabled",
         action="store_true",
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=3600,
         default=0,
         metavar="TIME",
-        help="find the culprit of each group of new failures, within this time in all; alone, 1h",
+        help="find the culprit of each group of new failures, within this total time; default: 1h",
     )
     arguments.add_results(parser.add_argument_group("results"))
 
@@ -86,9 +85,7 @@ def main(args: argparse.Namespace) -> int:
     return code
 
 
-def _shard(text: str) -> "Shard":
-    from nightrig.values.attempt import Shard
-
+def _shard(text: str) -> Shard:
     match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 1/4")

@@ -1,4 +1,4 @@
-"""`clean`: what dead orchestrators left running, and what nobody has used for a while."""
+"""Stops what dead orchestrators left running, and removes images, downloads and runs that are old."""
 
 import contextlib
 import re
@@ -28,11 +28,12 @@ def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
 
 
 def remove_runs(runs: Path, age: float, say: Say) -> None:
-    """Runs, and the probes of bisections."""
+    """Removes the runs and bisections that are older than `age` seconds, and no other folder."""
     for path in sorted(runs.glob("*/")):
         if path.is_dir() and not path.is_symlink() and time.time() - path.stat().st_mtime > age:
             folder = RunFolder(path)
-            with contextlib.suppress(ConfigError, PermissionError), folder.held():  # In use, or not ours.
+            # These errors mean that the folder is in use, is not a run, or belongs to another user.
+            with contextlib.suppress(ConfigError, PermissionError), folder.held():
                 if not _BISECTION.fullmatch(path.name):
                     folder.plan()
                 remove_tree(path)

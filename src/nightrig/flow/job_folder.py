@@ -1,7 +1,8 @@
-"""`jobs/<job id>/`: where attempts are written, and how a finished one joins the job's files.
+"""Manages `jobs/<job id>/`, where attempts write their output and finished ones join the job's files.
 
-An attempt lives in `attempts/<name>/` until it is sealed: appended to `events.jsonl` and `output.log`, with
-its crashes moved up. Sealing first notes where those files end, so it can be cut short and done again.
+An attempt stays in `attempts/<name>/` until it is sealed. Sealing masks its events and its log, appends them
+to `events.jsonl` and `output.log`, and moves its crashes and artifacts up. It first notes the lengths of
+those two files, so that it can be interrupted and done again.
 """
 
 import contextlib
@@ -15,13 +16,12 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
-from msgspec.structs import replace
 
 from nightrig.concurrency import try_flock
 from nightrig.masking import Mask
 from nightrig.paths import make_accessible, remove_tree
 from nightrig.store.base import file_mode
-from nightrig.values.base import Value, decode, digest, encode, replacing, write_atomically
+from nightrig.values.base import Value, digest, encode, replacing, write_atomically
 from nightrig.values.events import Begin, Event, Exit, event_line, parse_events
 from nightrig.values.lock import Lock
 
@@ -34,12 +34,16 @@ MAX_PATH_BYTES = 500
 
 
 class _Seal(Value, frozen=True):
+    """`seal.json`: the lengths of the job's files before an attempt is appended, and how it ended."""
+
     events: int
     log: int
     exit: Exit
 
 
 class JobFolder:
+    """Writes the files of one job. Its shards may use it from several threads."""
+
     def __init__(self, path: Path, mask: Mask | None = None) -> None:
         self.path = path
         self.events_file = path / "events.jsonl"
@@ -70,44 +74,39 @@ class JobFolder:
         return sum(core.stat().st_size for core in self.path.glob("crashes/*/*.zst"))
 
     def begin(self, begin: Begin) -> Path:
-        """The new attempt's output folder."""
+        """Records the start of an attempt, and returns the folder for its output."""
         folder = self._attempts / begin.attempt
         with self._sealing:  # Sealing another shard removes `attempts/` if it is empty.
             (folder / "out").mkdir(parents=True, exist_ok=True)
-        folder.chmod(0o700)  # Not masked yet.
+        folder.chmod(0o700)  # The output is not masked yet.
         write_atomically(folder / "begin.json", event_line(self.mask.event(begin)))
         return folder / "out"
 
-    def unsealed(self) -> list[Begin]:
-        """Attempts that were cut short, those that were being sealed first."""
-        files = sorted(
-            self._attempts.glob("*/begin.json"), key=lambda f: not f.with_name("seal.json").exists()
-        )
-        # The name is taken from the folder, because the file may be someone else's and name any path.
-        return [replace(decode(file.read_bytes(), Begin, file), attempt=file.parent.name) for file in files]
-
     def abandoned(self) -> dict[str, Path]:
-        """The output folder of each attempt that was under way when its orchestrator was killed."""
-        folders = (self._attempts / begin.attempt for begin in self.unsealed())
+        """Returns the output folder of each attempt that was running when its orchestrator was killed."""
+        folders = (file.parent for file in self._attempts.glob("*/begin.json"))
         return {folder.name: folder / "out" for folder in folders if not (folder / "seal.json").exists()}
 
     def record(self, begin: Begin, event: Event, log: str = "") -> None:
-        """An attempt that never reached a runtime, such as a failed build."""
+        """Records an attempt that never reached a runtime, such as a failed build."""
         out = self.begin(begin)
         (out / "events.jsonl").write_bytes(event_line(event))
         (out / "output.log").write_text(log, "utf-8", "backslashreplace")
         self.seal(begin.attempt, Exit(time.time()))
 
     def recover(self, patience: float = ORPHAN_SECONDS) -> None:
-        """Seal what a killed orchestrator left."""
+        """Seals the attempts that a killed orchestrator left, after waiting for their agents to stop."""
         with self._sealing:
-            for begin in self.unsealed():
-                events = self._attempts / begin.attempt / "out" / "events.jsonl"
+            self._finish_seals()
+            for name, outbox in self.abandoned().items():
+                events = outbox / "events.jsonl"
                 _wait_for_writer(events, patience)
-                self.seal(begin.attempt, Exit(events.lstat().st_mtime if events.exists() else begin.time))
+                last_written = events if events.exists() else outbox.with_name("begin.json")
+                self.seal(name, Exit(last_written.lstat().st_mtime))
             remove_tree(self._attempts)
 
     def seal(self, name: str, exit: Exit) -> None:
+        """Adds an attempt to the job's files, unless that was already done."""
         folder = self._attempts / name
         with self._sealing:
             if not (folder / "begin.json").exists():
@@ -186,22 +185,19 @@ def _shortened(name: str) -> str:
 
 @contextlib.contextmanager
 def untrusted(path: Path) -> Iterator[IO[bytes] | None]:
-    """Open a file that a job wrote. None if it is missing, unreadable, a link or a special file."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except OSError:
-        yield None
-        return
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        yield None
-        return
-    with open(descriptor, "rb") as file:
+    """Opens a file that a job wrote. Yields None if it is missing, unreadable, a link or a special file."""
+    with contextlib.ExitStack() as opened:
+        file = None
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            opened.callback(os.close, descriptor)
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                file = opened.enter_context(open(descriptor, "rb", closefd=False))
         yield file
 
 
 def _wait_for_writer(events: Path, patience: float) -> None:
-    """The agent holds a lock on its event file for as long as it lives."""
+    """Waits for the agent to end. It holds a lock on its event file for as long as it runs."""
     deadline = time.monotonic() + patience
     with untrusted(events) as file:
         while file and time.monotonic() < deadline and not try_flock(file.fileno(), shared=True):

@@ -1,4 +1,4 @@
-"""A run's folder on this host. A saved plan is the same folder before any job has run."""
+"""Manages a run's folder on this host. A saved plan is the same folder before any job has run."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _ENTRIES = (*REPORT_FILES, "jobs", "blobs", "plan.json")
 
 
 def new_run() -> tuple[str, str]:
-    """An id that sorts by time, and the time."""
+    """Returns a new run id, which sorts by time, and the current time."""
     now = datetime.now(UTC)
     order = f"{now.microsecond * 256 // 1_000_000:02x}"
     return f"{now:%Y%m%d-%H%M%S}-{order}{secrets.token_hex(2)}", now.isoformat(timespec="seconds")
@@ -34,6 +34,8 @@ def read_plan(run: Store) -> Plan:
 
 
 class RunFolder(StoredRun):
+    """A run that this process may write as well as read."""
+
     def __init__(self, path: Path, mask: Mask | None = None) -> None:
         self.path = Path(os.path.abspath(path))
         super().__init__(FolderStore(self.path))
@@ -79,7 +81,7 @@ class RunFolder(StoredRun):
                     folders.clear()
 
     def make_room(self) -> None:
-        """An earlier run in this folder moves to `earlier/`: it is neither lost nor mixed into this one."""
+        """Moves an earlier run in this folder to `earlier/`, so that it is neither lost nor mixed in."""
         entries = [name for name in _ENTRIES if (self.path / name).exists()]
         if not entries:
             return
@@ -95,6 +97,6 @@ class RunFolder(StoredRun):
             (self.path / name).rename(aside / name)
 
     def withdraw_reports(self) -> None:
-        """While results change, no report may speak for them."""
+        """Removes the reports, which would be out of date once more tests have run."""
         for name in reversed(REPORT_FILES):
             (self.path / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The three ways into a run: from the matrix, from a saved plan, or from where an earlier one stopped."""
+"""Decides what `run` does: start from the matrix, run a saved plan, or resume an interrupted run."""
 
 import os
 from dataclasses import dataclass
@@ -45,11 +45,13 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class RunSetup:
+    """What a run will do, and in which folder."""
+
     project: Project
     plan: Plan
     folder: Path
     unresolved: tuple[Job, ...] = ()
-    """Those that still have to be resolved."""
+    """The jobs that still have to be resolved."""
     saved_plan: StoredRun | None = None
     """The saved plan whose locks are copied."""
     in_place: bool = False
@@ -74,7 +76,10 @@ def _from_matrix(request: RunRequest) -> RunSetup:
 
 
 def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
-    """Of the matrix's devices, the one that this host has. A host whose driver died looks like a CPU's."""
+    """Returns the matrix's device that this host has.
+
+    If that is the CPU, a note says so, because a host whose driver has failed looks the same.
+    """
     profiles = {name: project.device(name) for name in matrix_devices(project)}
     if not profiles:
         raise ConfigError(f"{project.matrix_file} has no job: add a device under `matrix`")
@@ -96,9 +101,10 @@ def _from_plan(request: RunRequest) -> RunSetup:
     source = StoredRun.open(request.plan, project.host())
     saved = source.plan()
     jobs = tuple(select(saved.jobs, request.choice))
-    ids = [job.id for job in jobs]
-    some = "" if len(jobs) == len(saved.jobs) else ids[0] if len(ids) == 1 else digest(ids)[:8]
-    plan = _with_options(project, replace(saved, jobs=jobs, part=some), request)
+    part = ""
+    if len(jobs) < len(saved.jobs):
+        part = jobs[0].id if len(jobs) == 1 else digest([job.id for job in jobs])[:8]
+    plan = _with_options(project, replace(saved, jobs=jobs, part=part), request)
     folder = request.out or _default_folder(plan)
     if os.path.abspath(folder) != source.url:
         return RunSetup(project, plan, folder, saved_plan=source)
@@ -113,13 +119,11 @@ def _resumed(request: RunRequest, folder: Path) -> RunSetup:
     refuse_repro(plan, str(folder))
     elsewhere = request.out and os.path.abspath(request.out) != os.path.abspath(folder)
     if request.plan or elsewhere or request.shard not in (None, plan.shard):
-        raise ConfigError("--resume goes on with the run as it was begun: drop --plan, --out and --shard")
-    if not _asks_for(request, plan):
-        raise ConfigError(
-            f"--resume goes on with the jobs that {folder} began with: drop the options that choose others"
-        )
-    began = Path(plan.matrix)
-    project = Project.find(request.matrix or (began if began.is_file() else None))
+        raise ConfigError("--resume continues the run as it was started: drop --plan, --out and --shard")
+    if not _chooses_same_jobs(request, plan):
+        raise ConfigError(f"--resume continues the jobs of {folder}: drop the options that choose other jobs")
+    matrix = Path(plan.matrix)
+    project = Project.find(request.matrix or (matrix if matrix.is_file() else None))
     store = _store_to_resume(project, plan, request.store)
     plan = replace(plan, store=store, runtime=request.runtime or plan.runtime or AUTO)
     unlocked = tuple(job.id for job in plan.jobs if not run.store.exists(job_key(job.id, "lock.json")))
@@ -132,7 +136,7 @@ def _store_to_resume(project: Project, plan: Plan, option: str) -> str:
         return chosen_store(project.host(), option)
     if not is_known_store(project.host(), plan.store):
         raise ConfigError(
-            f"this run was begun with the store {plan.store}, which this host has not used: "
+            f"this run was started with the store {plan.store}, which this host has not used: "
             "give that store, or another one, with --store"
         )
     return plan.store
@@ -145,13 +149,13 @@ def refuse_repro(plan: Plan, place: str) -> None:
         )
 
 
-def _asks_for(request: RunRequest, plan: Plan) -> bool:
-    """The first command line may be repeated. Other choices would get a verdict on jobs they do not name."""
+def _chooses_same_jobs(request: RunRequest, plan: Plan) -> bool:
+    """Returns whether the options fit the run. Repeating the first command line is allowed."""
     asked, began = request.choice, plan.choice
     swaps = (asked.sources, began.sources), (asked.patches, began.patches), (asked.backend, began.backend)
     return (
         all(not now or now == then for now, then in swaps)
-        and request.rerun_disabled <= plan.rerun_disabled
+        and (plan.rerun_disabled or not request.rerun_disabled)
         and len(select(plan.jobs, asked)) == len(plan.jobs)
     )
 
