@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.flow.stores import open_run
+from nightrig.flow.stored_run import StoredRun
 from nightrig.store import folder, open_store
 from nightrig.store import s3 as s3_module
 from nightrig.values.host import S3, Host
@@ -105,7 +105,7 @@ def test_links_in_a_folder_are_not_followed(tmp_path):
 def test_a_run_is_found_inside_a_downloaded_zip(tmp_path):
     open_store(str(tmp_path / "artifact"), S3()).put("runs/one/run.json", b"{}")
     archive = shutil.make_archive(str(tmp_path / "artifact"), "zip", tmp_path / "artifact")
-    assert open_run(archive, Host()).get("run.json") == b"{}"
+    assert StoredRun.open(archive, Host()).store.get("run.json") == b"{}"
 
 
 def test_only_one_of_several_writers_creates_a_key(store):

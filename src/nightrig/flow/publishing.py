@@ -9,9 +9,8 @@ import itertools
 import shlex
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
@@ -24,8 +23,8 @@ from nightrig.judge import exit_code, judge_run
 from nightrig.judge.history import record_of
 from nightrig.report import REPORT_FILES, write_job_junit, write_reports
 from nightrig.store import Store
-from nightrig.values.base import decode, encode
-from nightrig.values.history import Record
+from nightrig.store.records import try_names, write_history
+from nightrig.values.base import encode
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan
 from nightrig.values.result import JobResult, RunResult
@@ -178,7 +177,7 @@ class Publisher:
     def _claim_place(self, store: Store) -> Store:
         """Returns the first place in the store that is free, or that holds an earlier state of this run."""
         plan = self._plan
-        names = _tries(f"{plan.id}/parts/{plan.part}" if plan.part else plan.id)
+        names = try_names(f"{plan.id}/parts/{plan.part}" if plan.part else plan.id)
         while True:
             place = store.at(next(names))
             place.create("plan.json", encode(plan))
@@ -202,37 +201,10 @@ class Publisher:
         )
 
     def _add_to_history(self, job: JobResult) -> None:
-        """Stores the job's record as a further try of the plan, unless a stored try has the same results."""
+        """Records a whole job of the matrix. A part, or a run of other code or other tests, is left out."""
         plan, lock = self._plan, self._folder.readable_lock(job.id)
-        if not (self._store and lock) or plan.part or plan.rerun_disabled or plan.choice.is_experiment:
-            return
-        for name in _tries(plan.id):
-            key, record = f"history/{job.id}/{name}.json", record_of(name, job, lock)
-            if self._store.create(key, msgspec.json.encode(record)):
-                return
-            try:
-                stored = decode(self._store.get(key) or b"", Record, key)
-            except ConfigError:
-                continue
-            if not stored.complete and _includes(record, stored):
-                self._store.put(key, msgspec.json.encode(record))
-                return
-            if _includes(stored, record) and (stored.verdict == record.verdict or not record.complete):
-                return
-
-
-def _tries(name: str) -> Iterator[str]:
-    """Yields `name`, `name-try2`, `name-try3` and so on."""
-    yield name
-    for number in itertools.count(2):
-        yield f"{name}-try{number}"
-
-
-def _includes(record: Record, other: Record) -> bool:
-    """Returns whether `record` has each result of `other`, with the same outcome and duration."""
-    return all(
-        tests.items() <= record.tests.get(outcome, {}).items() for outcome, tests in other.tests.items()
-    )
+        if self._store and lock and not (plan.part or plan.rerun_disabled or plan.choice.is_experiment):
+            write_history(self._store, record_of(plan.id, job, lock))
 
 
 def _starts_with(run: StoredRun, other: StoredRun, key: str) -> bool:

@@ -13,7 +13,6 @@ from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.stored_run import StoredRun
 from nightrig.masking import Mask
 from nightrig.report import REPORT_FILES
-from nightrig.store import Store
 from nightrig.store.folder import FolderStore
 from nightrig.values.base import encode, write_atomically
 from nightrig.values.lock import Lock
@@ -27,10 +26,6 @@ def new_run() -> tuple[str, str]:
     now = datetime.now(UTC)
     order = f"{now.microsecond * 256 // 1_000_000:02x}"
     return f"{now:%Y%m%d-%H%M%S}-{order}{secrets.token_hex(2)}", now.isoformat(timespec="seconds")
-
-
-def read_plan(run: Store) -> Plan:
-    return StoredRun(run).plan()
 
 
 class RunFolder(StoredRun):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from nightrig import paths
 from nightrig.config.project import Project
-from nightrig.flow.stored_run import StoredRun
 from nightrig.store import Store, open_store
 from nightrig.values.base import digest, write_atomically
 from nightrig.values.host import Host
@@ -39,11 +38,3 @@ def is_known_store(host: Host, url: str) -> bool:
 
 def _marker(url: str) -> Path:
     return paths.cache_folder() / "stores" / digest(ascii(url))
-
-
-def find_runs(location: str, host: Host) -> list[Store]:
-    return [run.store for run in StoredRun.find(location, host)]
-
-
-def open_run(location: str, host: Host) -> Store:
-    return StoredRun.open(location, host).store

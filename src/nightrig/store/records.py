@@ -1,22 +1,54 @@
 """Reads and writes history. Each job and run has its own key, so runs never overwrite each other."""
 
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Iterator
 
 import msgspec
 
 from nightrig.errors import ConfigError
+from nightrig.store.base import Store
 from nightrig.values.base import decode
 from nightrig.values.history import Record
 
-if TYPE_CHECKING:
-    from nightrig.store import Store
+
+def try_names(name: str) -> Iterator[str]:
+    """Yields the names for the tries of one plan: `name`, `name-try2`, `name-try3` and so on."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-try{number}"
 
 
-def write_history(store: "Store", record: Record) -> None:
-    store.put(f"history/{record.job}/{record.run}.json", msgspec.json.encode(record))
+def write_history(store: Store, record: Record) -> None:
+    """Stores the record as a further try of its run, unless a stored try already has its results.
+
+    It replaces only an incomplete record whose results it has too, as after a resume.
+    """
+    for run in try_names(record.run):
+        key = f"history/{record.job}/{run}.json"
+        data = msgspec.json.encode(msgspec.structs.replace(record, run=run))
+        if store.create(key, data):
+            return
+        stored = _read(store, key)
+        if stored and not stored.complete and _includes(record, stored):
+            store.put(key, data)
+            return
+        if stored and _includes(stored, record) and (stored.verdict == record.verdict or not record.complete):
+            return
 
 
-def read_history(store: "Store", job_id: str, before: str | None, limit: int) -> list[Record]:
+def _includes(record: Record, other: Record) -> bool:
+    """Returns whether `record` has each result of `other`, with the same outcome and duration."""
+    return all(tests.items() <= record.tests.get(kind, {}).items() for kind, tests in other.tests.items())
+
+
+def _read(store: Store, key: str) -> Record | None:
+    try:
+        return decode(store.get(key) or b"", Record, key)
+    except ConfigError:
+        return None
+
+
+def read_history(store: Store, job_id: str, before: str | None, limit: int) -> list[Record]:
     """Returns the job's last `limit` records of the runs before `before`, oldest first.
 
     A record that is damaged, or from a newer nightrig, is skipped, so that it does not stop every later run.
@@ -27,13 +59,11 @@ def read_history(store: "Store", job_id: str, before: str | None, limit: int) ->
         if len(records) >= limit:
             break
         run = key.removeprefix(folder).removesuffix(".json")
-        if key == f"{folder}{run}.json" and (before is None or run < before):
-            try:
-                records.append(decode(store.get(key) or b"", Record, key))
-            except ConfigError:
-                continue
+        wanted = key.endswith(".json") and (before is None or run < before)
+        if wanted and (record := _read(store, key)):
+            records.append(record)
     return records[::-1]
 
 
-def recorded_jobs(store: "Store") -> list[str]:
+def recorded_jobs(store: Store) -> list[str]:
     return sorted({key.split("/")[1] for key in store.keys("history/") if key.count("/") == 2})
