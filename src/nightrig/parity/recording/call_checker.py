@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nightrig.agent.device_probe import probe_device
 from nightrig.parity.checking import check_call, describe_error
 from nightrig.parity.findings import ParityStatus, Reason, TensorComparison
 from nightrig.parity.recording.journal import INCOMPARABLE, PASSED, ReplayResult, ReplaySettings
@@ -90,10 +91,9 @@ class CallChecker:
             (folder / f"{name[:200]}.py").write_text(script, encoding="utf-8", errors="backslashreplace")
 
     def check_health(self) -> None:
-        """Raises if the device no longer holds and returns a tensor, as after a fatal error."""
-        values = torch.arange(8.0)
-        if not torch.equal(values.to(self.settings.device).cpu(), values):
-            raise RuntimeError("a tensor comes back from the device changed")
+        """Raises RuntimeError if the device no longer computes, as after a fatal error."""
+        if problem := probe_device(self.settings.device):
+            raise RuntimeError(problem)
 
 
 def _detail(each: TensorComparison) -> tuple[str, ...]:
