@@ -1,6 +1,7 @@
 """The `parity` commands: check, record, replay and speed. Importing this needs only the standard library."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import math
 import os
@@ -96,6 +97,8 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(args: argparse.Namespace) -> ParityExitCode:
     require("torch", "numpy", "pytest", "expecttest", "hypothesis")
+    if importlib.metadata.version("torch").startswith(("2.9.", "2.10.")):
+        require("setuptools")  # OpInfo imports it in these versions.
     export({f"PARITY_{name.upper()}": getattr(args, name) for name in SELECTIONS} | {"ARTIFACTS": args.out})
     use_device(args.device)
 
