@@ -185,3 +185,17 @@ def test_undefined_values_leave_shape_and_dtype_to_check(name, reference, args):
         is ParityStatus.INCOMPARABLE
     )
     assert check(name, lambda *given: reference(*given)[None], reference, *args).status is ParityStatus.WRONG
+
+
+def test_the_device_is_opened_before_the_first_backward_pass_on_the_cpu():
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.autograd.grad or (func is torch.Tensor.to and args[1] == "meta:7"):
+                seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        check_call(Call("sin", torch.sin, [torch.ones(2, requires_grad=True)]), "meta:7", backward=True)
+    assert seen[:2] == ["to", "grad"]

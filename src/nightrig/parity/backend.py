@@ -1,6 +1,7 @@
 """Handles what differs between backends: reduced precision, missing operators and CPU fallbacks."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 
@@ -40,3 +41,13 @@ def full_precision(device: str) -> Iterator[None]:
             stack.callback(setattr, convolution, "allow_hf32", convolution.allow_hf32)
             convolution.allow_hf32 = False
         yield
+
+
+@functools.cache
+def open_device(device: str) -> None:
+    """Puts a tensor on the device, once in each process. Call it before any backward pass on the CPU.
+
+    Autograd counts the devices during the process's first backward pass, and cannot use one that opens later.
+    """
+    with contextlib.suppress(Exception):  # The check that follows meets the same error, and reports it.
+        torch.ones(1).to(device)

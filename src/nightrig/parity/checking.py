@@ -27,6 +27,7 @@ def check_call(call: Call, device: str, *, backward: bool = False, mode: str = m
 
 def run_observed(check: Callable[[], ParityResult], device: str, *, gradients: bool) -> ParityResult:
     """Runs `check` at the device's full precision, and adds the backend's CPU fallback warnings."""
+    backend.open_device(device)
     with warnings.catch_warnings(record=True) as messages, torch.set_grad_enabled(gradients):
         warnings.simplefilter("always")
         with backend.full_precision(device):
