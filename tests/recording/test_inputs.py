@@ -2,9 +2,12 @@
 
 import json
 import math
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn import functional
 
 from nightrig.parity.recording import formats
@@ -233,3 +236,21 @@ def test_a_process_says_when_it_reaches_the_limit(recorded, tmp_path, monkeypatc
     assert len(recorded(lambda: [torch.ones(size) for size in range(9)])) == 2
     assert json.loads(next(tmp_path.glob("calls-*")).read_text().splitlines()[-1]) == {"truncated": 2}
     assert formats.read_folder(tmp_path).truncated
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "target"),
+    [
+        (partial(F.nll_loss, weight=torch.tensor([1.0, 2, 3])), (2, 3), [0, 2]),
+        (F.nll_loss, (1, 3, 1, 2), [[[0, 2]]]),
+        (F.multilabel_margin_loss, (1, 3), [[2, -1, 0]]),
+    ],
+)
+def test_a_loss_is_replayed_without_the_state_that_its_device_saved(recorded, examine, loss, shape, target):
+    x, target = torch.randn(shape, requires_grad=True), torch.tensor(target)
+    (call,) = [each for each in recorded(lambda: loss(x, target).backward()) if "_backward" in each.op]
+    saved = replace(call.args[-1], values=(0.0,) * len(call.args[-1].values))
+    call = replace(call, args=(*call.args[:-1], saved))
+    rebuilt = rebuild(call, mixed=False)
+    assert torch.equal(rebuilt.function(*rebuilt.args, **rebuilt.kwargs), loss(x, target))
+    assert examine(call).status == "passed"

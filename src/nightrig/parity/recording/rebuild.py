@@ -21,6 +21,11 @@ from nightrig.parity.recording.recorded_calls import (
     Unreplayable,
 )
 
+_SAVES_STATE = re.compile(
+    r"_embedding_bag(_forward_only)?|_ctc_loss|(nll_loss(2d)?|multilabel_margin_loss)_forward"
+)
+"""Operators whose first output is the result. The others are the device's own state for the backward pass."""
+
 
 def rebuild(recorded: RecordedCall, *, mixed: bool) -> Call:
     """Returns the call with real arguments, which have the same values each time.
@@ -89,7 +94,7 @@ def _defined_outputs(call: RecordedCall) -> Any:
 
     A device may return anything for a gradient that was not requested, and for the state that it saves.
     """
-    if re.fullmatch(r"aten\.(_embedding_bag(_forward_only)?|_ctc_loss|nll_loss(2d)?_forward)\.\w+", call.op):
+    if _SAVES_STATE.fullmatch(call.op.split(".")[1]):
         return [True]
     return by_name(call).get("output_mask")
 
@@ -184,8 +189,9 @@ def _as_public(call: RecordedCall, public: str, given: Arguments, *, backward: b
     upstream = [
         given[name] for name in given if name.startswith("grad") and isinstance(given[name], RecordedTensor)
     ]
-    for name in _DIFFERENTIATED if backward else ():
-        if isinstance(kwargs.get(name), RecordedTensor):
+    for name in _DIFFERENTIATED:
+        is_class_weight = name == "weight" and "nll_loss" in public
+        if backward and isinstance(kwargs.get(name), RecordedTensor) and not is_class_weight:
             kwargs[name] = replace(kwargs[name], requires_grad=True)
     first = kwargs.pop(_parameters(public)[0], None)  # A keyword cannot be called `self`.
     return replace(call, op=public, args=(first,), kwargs=kwargs, upstream=tuple(upstream[:1]))
@@ -223,6 +229,7 @@ _REWRITES: dict[str, Callable[[str, Arguments], tuple[str, Arguments]]] = {
     r"(native|cudnn|miopen)_batch_norm(_backward)?": _batch_norm,
     r"native_group_norm(_backward)?": _group_norm,
     r"native_layer_norm(_backward)?": lambda *_: ("aten.layer_norm.default", {}),
+    r"(nll_loss(2d)?|multilabel_margin_loss)_backward": lambda forward, _: (f"aten.{forward}.default", {}),
     r"matmul_backward": lambda *_: ("aten.matmul.default", {}),
     r"linear_backward": lambda _, given: ("aten.linear.default", {"input": given["self"]}),
     r"log_sigmoid_(for|back)ward": lambda *_: ("aten.log_sigmoid.default", {}),
