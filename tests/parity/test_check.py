@@ -199,3 +199,37 @@ def test_the_device_is_opened_before_the_first_backward_pass_on_the_cpu():
     with Watch():
         check_call(Call("sin", torch.sin, [torch.ones(2, requires_grad=True)]), "meta:7", backward=True)
     assert seen[:2] == ["to", "grad"]
+
+
+@pytest.mark.parametrize(("shortfall", "status"), [(2e-7, ParityStatus.PASSED), (2e-6, ParityStatus.WRONG)])
+def test_a_formula_that_cancels_on_the_cpu_may_cancel_on_the_device(shortfall, status):
+    def kernel(x):  # XLA's erf stops just short of -1.
+        return x * (1 + torch.erf(x / 2**0.5).clamp(min=shortfall - 1)) / 2
+
+    assert check("gelu", kernel, F.gelu, torch.linspace(-9, 4, 1000)).status is status
+
+
+@pytest.mark.parametrize(
+    ("reference", "point", "slope", "status"),
+    [
+        (F.hardswish, -3.0, -0.5, ParityStatus.PASSED),
+        (F.hardswish, -3.0, -0.25, ParityStatus.PASSED),
+        (F.hardswish, -3.0, -0.6, ParityStatus.WRONG),
+        (F.hardswish, -3.5, -0.25, ParityStatus.WRONG),
+        (F.relu6, 6.0, 1.0, ParityStatus.PASSED),
+        (F.relu, 0.0, 1.0, ParityStatus.WRONG),
+        (lambda x: 1 / (x + 3), -3.0, -5.0, ParityStatus.WRONG),
+    ],
+)
+def test_at_a_kink_any_slope_between_the_two_sides_is_right(reference, point, slope, status):
+    def kernel(x):
+        return torch.cat([slope * x[:1], reference(x[1:])])
+
+    x = torch.tensor([point, 1.0], requires_grad=True)
+    assert check("f", kernel, reference, x, backward=True).status is status
+
+
+def test_a_kink_does_not_excuse_other_elements():
+    x = torch.tensor([-3.0, 1.0], requires_grad=True)
+    finding = check("f", lambda x: -0.5 * x, F.hardswish, x, backward=True)
+    assert "1 of 2 elements are wrong; the worst, at [1]" in finding.message

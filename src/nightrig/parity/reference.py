@@ -6,6 +6,7 @@ The last kind of run measures how much rounding can change each element of the r
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nightrig.parity import backend, invariants
 from nightrig.parity.calls import Call, CallRun, Placement, Tensors, run
 from nightrig.parity.findings import TensorComparison
-from nightrig.parity.rule import compare, is_inexact, layout_problem, rounding_unit
+from nightrig.parity.rule import ROUNDINGS, compare, is_inexact, layout_problem, rounding_unit
 
 _TINY_ERROR = 2.0**-32
 """Far below any tested rounding, so it seldom crosses a step of `floor`, and far above float64's."""
@@ -145,17 +146,46 @@ class CpuReference:
         on_device, on_cpu = view(actual), view(self.first)
         if on_device.keys() != on_cpu.keys():
             return [TensorComparison("results", "", (), layout_problems(on_device, on_cpu), ratio=torch.inf)]
-        return [
-            compare(
-                name,
-                on_device[name],
-                on_cpu[name],
-                partial(self._reference, view, name),
-                self._sensitivities(view, name),
-                self.call.tolerance,
-            )
-            for name in on_cpu
-        ]
+        return [self._compare(view, name, on_device[name], on_cpu[name]) for name in on_cpu]
+
+    def _compare(self, view: View, name: str, actual: Tensor, cpu: Tensor) -> TensorComparison:
+        def by_rule(values: Tensor) -> TensorComparison:
+            reference = partial(self._reference, view, name)
+            return compare(name, values, cpu, reference, self._sensitivities(view, name), self.call.tolerance)
+
+        comparison = by_rule(actual)
+        if comparison.allowed is None or not (kinks := self._kinks(name, cpu)):
+            return comparison
+        low, high = kinks
+        comparison = by_rule(torch.where((low <= actual) & (actual <= high), cpu, actual))
+        if comparison.allowed is None:
+            return comparison
+        return replace(comparison, allowed=comparison.allowed + (high - low).nan_to_num(0))
+
+    def _kinks(self, name: str, cpu: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Returns the lowest and highest valid values of a gradient at kinks, and NaN for other elements.
+
+        At a kink, such as hardswish at -3, any value between the slopes of the two sides is valid. The inputs
+        are scaled and not shifted, so kinks at zero and ties between inputs keep the value that torch defines.
+        """
+        if name not in self.first.gradients or cpu.is_complex():
+            return None
+        sides = [done.gradients.get(name) for done in self._one_sided_runs if done]
+        slopes = [each for each in sides if each is not None and each.shape == cpu.shape]
+        if len(slopes) < 2:
+            return None
+        low, high = torch.minimum(*slopes), torch.maximum(*slopes)
+        margin = ROUNDINGS * rounding_unit(cpu.dtype) * torch.maximum(low.abs(), high.abs())
+        jumps = (high - low > margin) & (low - margin <= cpu) & (cpu <= high + margin)
+        if not jumps.any():
+            return None
+        return (low - margin).where(jumps, torch.nan), (high + margin).where(jumps, torch.nan)
+
+    @cached_property
+    def _one_sided_runs(self) -> list[CallRun | None]:
+        """The call in float64 with its inputs a little smaller, and a little larger."""
+        scalings = [partial(torch.mul, other=1 + step) for step in (-_TINY_ERROR, _TINY_ERROR)]
+        return [self._try(Placement(float64=True, perturb=each)) for each in scalings]
 
     def _reference(self, view: View, name: str) -> Tensor | None:
         return view(self._float64_run).get(name) if self._float64_run else None

@@ -25,6 +25,8 @@ SMALL_SLACK = 256.0
 """An element must also be within this many times the allowed error of the elements no larger than it."""
 SMALL_HALF_SLACK = 4.0
 """Replaces SMALL_SLACK in half precision, where cancellation inside a kernel happens in float32."""
+MAX_CANCELLATION = 16 * torch.finfo(torch.float32).eps
+"""The most extra error that small elements are allowed because the CPU's own formula cancels."""
 NO_REFERENCE_SLACK = 4.0
 """Multiplies the allowed error when no higher precision can show the CPU's error, as in float64."""
 
@@ -176,6 +178,10 @@ class _Errors:
         base = CPU_ERRORS * max_among_smaller(self.cpu_error) + ROUNDINGS * self.unit * self.size
         # A valid formula such as `1 - sigmoid(x)` loses everything below the last bit of the 1.
         lost = ROUNDINGS * min(self.info.eps, torch.finfo(torch.float32).eps) * min(1.0, self.size.max())
+        # Where the CPU loses most digits of a small element, the formula itself cancels, as in gelu's
+        # `x * (1 + erf(...))`. A device may then lose as much on an element where the CPU was lucky.
+        cancelled = self.cpu_error[self.cpu_error > self.small_slack * ROUNDINGS * self.unit * self.size]
+        lost += min(CPU_ERRORS * cancelled.max(initial=0), MAX_CANCELLATION)
         moved = np.zeros_like(base)
         for each in itertools.chain([moved], map(_flat, sensitivities)):
             moved = np.maximum(moved, self.unit * each)
