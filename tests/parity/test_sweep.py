@@ -109,7 +109,9 @@ def test_planted_faults(faulty):
         for cell in ("frac-float16", "atan2-bfloat16", "bitwise_xor-int64")
         for check in FORWARD
     }
-    assert set(failures) == {f"test_operator[{cell}-eager]" for cell in expected}
+    ordinary = {name for name in failures if not name.endswith("[corner]")}
+    assert ordinary == {f"test_operator[{cell}-eager]" for cell in expected}
+    assert {name.removesuffix("[corner]") for name in failures} == ordinary
     assert all("wrong result on sim" in message for message in failures.values())
 
     forward = faulty.table("Operator support: forward, eager")
@@ -139,7 +141,7 @@ def test_faults_of_compiled_code_and_of_modules(tmp_path):
         dtypes="float32",
         checks="forward backward",
         samples="2",
-        args=["-k", "not (embedding and compile)"],
+        args=["-k", "not (embedding and compile) and not corner"],
     )
     assert set(sweep.messages("failure")) == {
         "test_operator[erf-float32-forward-compile:aot_eager]",
@@ -156,6 +158,12 @@ def test_the_table_names_the_operator_that_crashed(tmp_path):
     assert sweep.process.returncode == -signal.SIGSEGV
     table = sweep.table("Operator support: forward, eager")
     assert (table["abs"]["float32"], table["erf"]["float32"]) == ("passed", "crashed")
+    [(test, row)] = sweep.table("Calls that crashed or hung").items()
+    assert (test, row["call"]) == ("erf-float32-forward-eager", "erf(float32[20, 20])")
+    [script] = tmp_path.glob("repro-*.py")
+    assert row["reproduce"] == f"python {script}"
+    assert sweep.python(script).returncode == -signal.SIGSEGV
+    assert sweep.python(script, "cpu").stdout == "right\n"
 
 
 def test_a_device_that_supports_nothing_fails(tmp_path):

@@ -16,6 +16,9 @@ _FEW = 32
 def owners(test_id: str) -> Iterator[str]:
     """Yields the id, and then the ids of its function, classes, file and folders."""
     yield test_id
+    if test_id.endswith("][corner]"):
+        # A parity test of corner samples is part of the operator's test, which older baselines list.
+        yield test_id.removesuffix("[corner]")
     path, separator, names = test_id.partition("::")
     if separator:
         plain, bracket, _ = names.partition("[")

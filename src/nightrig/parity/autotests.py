@@ -23,7 +23,7 @@ from nightrig.parity import modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
 from nightrig.parity.findings import ParityStatus, Reason
-from nightrig.parity.reproducer import CheckedCall
+from nightrig.parity.reproducer import CheckedCall, crash_evidence
 from nightrig.parity.rule import Tolerance, dtype_name, widest
 
 _ABSENT = object()
@@ -303,9 +303,12 @@ class _Search:
         )
         @hypothesis.given(hypothesis.strategies.data())
         def search(data: hypothesis.strategies.DataObject) -> None:
-            self._try(Example(data.draw, self.dtype), device)
+            self._try(Example(data.draw, self.dtype), device, save_evidence)
 
-        with contextlib.suppress(_Mismatch, hypothesis.errors.Unsatisfiable, hypothesis.errors.Flaky):
+        with (
+            crash_evidence(label, device, self.mode) as save_evidence,
+            contextlib.suppress(_Mismatch, hypothesis.errors.Unsatisfiable, hypothesis.errors.Flaky),
+        ):
             search()
         if self.smallest_failure:
             pytest.fail(self.smallest_failure.explain(label), pytrace=False)
@@ -316,12 +319,13 @@ class _Search:
                 f"no valid example was found; the last was rejected because: {self.rejection}", pytrace=False
             )
 
-    def _try(self, example: Example, device: str) -> None:
+    def _try(self, example: Example, device: str, save_evidence: Callable[[Call, bool], None]) -> None:
         try:
             call = replace(self.call, kwargs=example.value(dict(self.arguments)))
         except InvalidExample as error:
             self.rejection = str(error)
             hypothesis.reject()
+        save_evidence(call, self.backward)
         with _no_new_parameters():
             finding = check_call(call, device, backward=self.backward, mode=self.mode)
         if finding.status is ParityStatus.PASSED and not finding.comparisons:

@@ -166,7 +166,7 @@ class CpuReference:
         """Returns the lowest and highest valid values of a gradient at kinks, and NaN for other elements.
 
         At a kink, such as hardswish at -3, any value between the slopes of the two sides is valid. The inputs
-        are scaled and not shifted, so kinks at zero and ties between inputs keep the value that torch defines.
+        are scaled, not shifted, so kinks at zero and ties between inputs keep the value that torch defines.
         """
         if name not in self.first.gradients or cpu.is_complex():
             return None

@@ -7,13 +7,15 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
+from torch.utils._pytree import tree_leaves
 
 from nightrig.parity import modes, settings
 from nightrig.parity.calls import (
@@ -22,6 +24,7 @@ from nightrig.parity.calls import (
     Placement,
     differentiable,
     fetch,
+    leaves,
     named_tensors,
     random_like,
     returned,
@@ -55,11 +58,9 @@ class CheckedCall:
             f"call: {describe_call(self.call)}",
         ]
         if script := reproducer(self):
-            path = settings.artifacts() / f"repro-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:200]}.py"
+            path = _script_path(label)
             path.write_text(script, encoding="utf-8")
-            # A job's folder is moved after the run, so give the path relative to the job's log.
-            shown = f"artifacts/{path.name}" if path.parent.name == "artifacts" else path
-            lines.append(f"reproduce: python {shown}")
+            lines.append(f"reproduce: {_command(path)}")
         return "\n".join(lines)
 
 
@@ -108,6 +109,8 @@ torch.backends.cudnn.allow_tf32 = False
 constants = [place(*each) for each in saved["constants"]]
 inputs = [place(*each) for each in saved["inputs"]]
 {execution}
+for result in results.values():
+    result.cpu()  # A lazy device computes only now.
 verdicts = [is_right(name, results[name], *wanted) for name, wanted in saved["wanted"].items()]
 print("right" if all(verdicts) else "wrong")
 sys.exit(not all(verdicts))
@@ -118,9 +121,17 @@ with torch.no_grad():
 _BACKWARD = """\
 leaves = {{name: inputs[index].requires_grad_() for name, index in {leaves!r}.items()}}
 outputs = {function}(*inputs)
+shapes = [[list(each.shape) for each in tensors] for tensors in (outputs, saved["upstream"])]
+if shapes[0] != shapes[1]:
+    sys.exit("the outputs have the shapes {{}} and should have {{}}".format(*shapes))
 upstream = [place(gradient, True).to(output) for gradient, output in zip(saved["upstream"], outputs)]
 gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
 results = dict(zip(leaves, gradients))"""
+_UNTIL_ERROR = """\
+for index in {leaves!r}.values():
+    inputs[index].requires_grad_()
+{function}(*inputs)
+results = {{}}"""
 
 
 def describe_call(call: Call) -> str:
@@ -148,69 +159,143 @@ def _brief(value: Any) -> str:
 
 
 def reproducer(checked: CheckedCall) -> str | None:
-    """Returns a script that reproduces a failed check. To write it, the call is run once more.
+    """Returns a script that reproduces a failed check. To write it, the call is run again.
 
     Returns None if fixed values cannot show the failure, as with a random result, or if they exceed 32 MiB.
     """
-    call, finding, device = checked.call, checked.finding, checked.device
-    backward, mode = checked.backward, checked.mode
-    wanted = {
-        each.name: (
-            each.expected,
-            each.allowed,
-            getattr(torch, each.dtype) if each.allowed is not None else each.expected.dtype,
-        )
-        for each in finding.comparisons
-        if each.expected is not None
-    }
-    if not wanted and finding.status is not ParityStatus.ERROR:
-        return None
+    wanted = {}
+    for each in checked.finding.comparisons:
+        if each.expected is not None:
+            dtype = each.expected.dtype if each.allowed is None else getattr(torch, each.dtype)
+            wanted[each.name] = (each.expected, each.allowed, dtype)
     try:
-        args, kwargs = Placement(device).arguments(call, gradients=backward)
+        trace = _Trace(checked, checked.device)
     except Exception:  # The device no longer accepts tensors.
         return None
-    placed = dict(named_tensors(args, kwargs))
-    originals = call.tensors()
-    first_names: dict[int, str] = {}  # A tensor that is passed twice is saved once.
-    for name, tensor in placed.items():
-        first_names.setdefault(id(tensor), name)
-    names = list(first_names.values())
-    tracer = SourceTracer([placed[name] for name in names], device)
-    differentiated: list[Tensor] = []
-    results = {f"{name} after the call": tensor for name, tensor in placed.items()}
-    with contextlib.suppress(Exception), warnings.catch_warnings(), torch.set_grad_enabled(backward):
-        warnings.simplefilter("ignore")
-        with tracer:
-            result = call.function(*args, **kwargs)
-            differentiated = differentiable(call, result) if backward else []
-        results |= returned(result)
-    function = "call" if mode == modes.EAGER else f"torch.compile(call, backend={modes.backend_of(mode)!r})"
-    if backward:
-        leaves = {
+    expected = trace
+    if checked.backward:
+        # The upstream gradients must fit the CPU's outputs, because the device's may have wrong shapes.
+        call = checked.call
+        expected = _Trace(
+            replace(checked, call=replace(call, function=call.reference or call.function)), "cpu"
+        )
+        if trace.completed and len(trace.outputs) < len(expected.outputs):
+            # The device dropped the graph of an output. Only the CPU's trace knows which one.
+            return _script(checked, _Trace(checked, "cpu"), expected.outputs, wanted)
+    if not wanted and checked.finding.status is not ParityStatus.ERROR:
+        return None
+    return _script(checked, trace, expected.outputs, wanted)
+
+
+@contextlib.contextmanager
+def crash_evidence(label: str, device: str, mode: str) -> Iterator[Callable[[Call, bool], None]]:
+    """Yields a function to call before each check, with the call and whether the check is a backward one.
+
+    It saves a reproducer, and a table for the report that names the call. A dying process could not write
+    them, so they are written first, without using the device, and removed when the block ends.
+    """
+    path = _script_path(label)
+    table = f"parity-crash-{path.stem}"
+
+    def save(call: Call, backward: bool) -> None:
+        finding = ParityResult(ParityStatus.ERROR, "The process died or was stopped during this call.")
+        checked = CheckedCall(call, finding, device, backward, mode)
+        script = None
+        # Without a script, the table still names the call.
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+            trace = _Trace(checked, "cpu")
+            script = _script(checked, trace, trace.outputs, {}) if trace.completed else None
+        if script:
+            settings.overwrite(path, script.encode())
+        else:
+            path.unlink(missing_ok=True)
+        row = [label, describe_call(call), _command(path) if script else ""]
+        settings.write_table(table, "Calls that crashed or hung", ["test", "call", "reproduce"], [row])
+
+    try:
+        yield save
+    finally:
+        path.unlink(missing_ok=True)
+        settings.table_path(table).unlink(missing_ok=True)
+
+
+def _script_path(label: str) -> Path:
+    return settings.artifacts() / f"repro-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:200]}.py"
+
+
+def _command(path: Path) -> str:
+    # A job's folder is moved after the run, so give the path relative to the job's log.
+    return f"python artifacts/{path.name}" if path.parent.name == "artifacts" else f"python {path}"
+
+
+class _Trace:
+    """Runs a call's function on one device, and keeps its torch calls up to the first exception."""
+
+    def __init__(self, checked: CheckedCall, device: str) -> None:
+        call = checked.call
+        args, kwargs = Placement(device).arguments(call, gradients=checked.backward)
+        if isinstance(call.kwargs.get("device"), str):
+            kwargs["device"] = torch.device(device)  # The script replaces a device, but not a string.
+        self.inputs = dict(named_tensors(args, kwargs))
+        first_names: dict[int, str] = {}  # A tensor that is passed twice is saved once.
+        for name, tensor in self.inputs.items():
+            first_names.setdefault(id(tensor), name)
+        self.distinct_names = list(first_names.values())
+        self.tracer = SourceTracer([self.inputs[name] for name in self.distinct_names], device)
+        self.results = {f"{name} after the call": tensor for name, tensor in self.inputs.items()}
+        self.outputs: list[Tensor] = []
+        """The outputs that the backward pass starts from."""
+        self.completed = False
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with torch.set_grad_enabled(checked.backward), self.tracer:
+                result = call.function(*args, **kwargs)
+                self.outputs = differentiable(call, result) if checked.backward else []
+            self.results |= returned(result)
+            self.completed = True
+
+
+def _script(checked: CheckedCall, trace: _Trace, outputs: list[Tensor], wanted: dict[str, Any]) -> str | None:
+    """Returns the script for a trace, or None if it is too large. `outputs` shape the upstream gradients."""
+    call, tracer = checked.call, trace.tracer
+    function = "call"
+    if checked.mode != modes.EAGER:
+        function = f"torch.compile(call, backend={modes.backend_of(checked.mode)!r})"
+    if checked.backward:
+        gradients = {
             f"gradient of {name}": tracer.parameters.index(tracer.source(tensor))
-            for name, tensor in placed.items()
+            for name, tensor in trace.inputs.items()
             if tensor.requires_grad
         }
-        execution = _BACKWARD.format(function=function, leaves=leaves)
-        ending = tracer.source(differentiated)
+        execution = (_BACKWARD if trace.completed else _UNTIL_ERROR).format(
+            function=function, leaves=gradients
+        )
+        ending = tracer.source(trace.outputs)
     else:
-        pairs = (f"{name!r}: {tracer.source(results[name])}" for name in wanted if name in results)
-        execution, ending = _FORWARD.format(function=function), f"{{{', '.join(pairs)}}}"
+        # With nothing to compare, return every result: a lazy device runs a call only when one is read.
+        names = [name for name in trace.results if name in wanted or not wanted]
+        pairs = (f"{name!r}: {tracer.source(trace.results[name])}" for name in names)
+        execution = _FORWARD.format(function=function)
+        ending = f"{{{', '.join(pairs)}}}"
+    originals = call.tensors()
+    kept = [each for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, OnCpu)]
+    on_cpu = {id(tensor) for _, tensor in leaves("", kept)}
     saved = {
-        "inputs": [(originals[name].detach(), placed[name].device.type != "cpu") for name in names],
+        "inputs": [
+            (originals[name].detach(), id(originals[name]) not in on_cpu) for name in trace.distinct_names
+        ],
         "constants": tracer.constants,
-        "upstream": list(call.upstream or random_like(differentiated)),
+        "upstream": list(call.upstream or random_like(outputs)),
         "wanted": wanted,
     }
     data = io.BytesIO()
     torch.save(saved, data)
     if data.tell() > _MAX_BYTES:
         return None
+    heading = [*describe_call(call).splitlines(), *checked.finding.message.splitlines()]
     return _SCRIPT.format(
-        heading="\n".join(
-            f"# {line}" for line in (*describe_call(call).splitlines(), *finding.message.splitlines())
-        ),
-        device=device,
+        heading="\n".join(f"# {line}" for line in heading),
+        device=checked.device,
         parameters=", ".join(tracer.parameters),
         body=textwrap.indent("\n".join([*tracer.lines, f"return {ending}"]), "    "),
         data=base64.b64encode(data.getvalue()).decode(),

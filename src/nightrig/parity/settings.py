@@ -55,13 +55,21 @@ def words(variable: str, choices: Collection[str] = ()) -> tuple[str, ...]:
     return given
 
 
-def write_table(file_stem: str, title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Writes a table for the job's report, in one write, so that a crash leaves the old or the new table.
+def table_path(file_stem: str) -> Path:
+    return artifacts() / f"{file_stem}.table.json"
 
-    It overwrites the file in place, because the sweep calls it twice per test, and ext4 waits for the disk
+
+def write_table(file_stem: str, title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Writes a table for the job's report to the artifacts folder."""
+    table = {"title": title, "columns": columns, "rows": list(rows)}
+    overwrite(table_path(file_stem), json.dumps(table).encode())
+
+
+def overwrite(path: Path, text: bytes) -> None:
+    """Replaces a file's text in one write, so that a crash leaves the old text or the new one.
+
+    It writes in place and pads with spaces. The sweep does this for every sample, and ext4 waits for the disk
     when a file is replaced or truncated.
     """
-    data = json.dumps({"title": title, "columns": columns, "rows": list(rows)}).encode()
-    path = artifacts() / f"{file_stem}.table.json"
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-        file.write(data.ljust(os.fstat(file.fileno()).st_size))
+        file.write(text.ljust(os.fstat(file.fileno()).st_size))

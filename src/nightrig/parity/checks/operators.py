@@ -130,15 +130,38 @@ def all_operators() -> dict[str, SweepOperator]:
     return {operator.name: operator for operator in operators}
 
 
-@lru_cache(maxsize=1)
-def samples(operator: SweepOperator, dtype: torch.dtype, seed: int) -> list[Call]:
-    """Returns the operator's samples: the largest first, then the others in a seeded random order."""
+def is_corner(call: Call) -> bool:
+    """Returns True if the call has an empty tensor, or if its first argument is a 0-d tensor."""
+    first = call.args[0]
+    is_scalar = isinstance(first, torch.Tensor) and first.ndim == 0
+    return is_scalar or any(tensor.numel() == 0 for tensor in call.tensors().values())
+
+
+@cache
+def has_corner_test(operator: SweepOperator) -> bool:
+    """Returns True if the operator has both corner and ordinary samples, which then get separate tests.
+
+    It looks at one dtype and one seed, so that every shard and every run collects the same tests.
+    """
+    if operator.name.startswith("large.") or not operator.dtypes:
+        return False
+    dtype = torch.float32 if torch.float32 in operator.dtypes else min(operator.dtypes, key=str)
+    return {is_corner(call) for call in _seeded_calls(operator, dtype, 0)} == {True, False}
+
+
+def _seeded_calls(operator: SweepOperator, dtype: torch.dtype, seed: int) -> list[Call]:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        calls = list(operator.make_calls(dtype))
+        return list(operator.make_calls(dtype))
+
+
+@lru_cache(maxsize=1)
+def samples(operator: SweepOperator, dtype: torch.dtype, seed: int) -> list[Call]:
+    """Returns the operator's samples: the largest first, then the others in a seeded random order."""
+    calls = _seeded_calls(operator, dtype, seed)
     random.Random(seed).shuffle(calls)
     if calls:
         calls.insert(0, calls.pop(max(range(len(calls)), key=lambda index: _size(calls[index]))))

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 from nightrig.parity import modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
-from nightrig.parity.checks.operators import SweepOperator, all_operators, samples
+from nightrig.parity.checks.operators import SweepOperator, all_operators, has_corner_test, is_corner, samples
 from nightrig.parity.finite_differences import check_gradients
-from nightrig.parity.reproducer import CheckedCall
+from nightrig.parity.reproducer import CheckedCall, crash_evidence
 from nightrig.parity.rule import dtype_name, is_inexact
 from nightrig.parity.settings import write_table
 
@@ -36,9 +36,18 @@ class SweepCell:
     dtype: torch.dtype
     check: str
     mode: str
+    corner: bool = False
+    """Whether it checks the 0-d and empty samples. Their failures must not hide those of ordinary samples."""
 
     def __str__(self) -> str:
-        return f"{self.operator.name}-{dtype_name(self.dtype)}-{self.check}-{self.mode}"
+        """Returns what pytest puts between the id's brackets. A corner test's id ends in `[corner]`."""
+        name = f"{self.operator.name}-{dtype_name(self.dtype)}-{self.check}-{self.mode}"
+        return f"{name}][corner" if self.corner else name
+
+    @property
+    def label(self) -> str:
+        """The test's name in file names and messages."""
+        return str(self).replace("][", "-")
 
 
 class SweepSelection:
@@ -77,11 +86,15 @@ class SweepSelection:
             for mode in self.modes:
                 if applies.get(check, dtype in operator.dtypes) and dtype_name(dtype) in self.dtypes(mode):
                     yield SweepCell(operator, dtype, check, mode)
+                    if has_corner_test(operator):
+                        yield SweepCell(operator, dtype, check, mode, corner=True)
 
 
 _SAMPLES = 20
 _ELEMENTS_PER_SAMPLE = 10_000
 """An operator with larger samples on average gets fewer, or grid_sampler_3d would take minutes."""
+_CORNER_SHARE = 2
+"""A corner test takes one sample for this many ordinary ones."""
 _COMPILED_SHARE = 10
 """A compiled check takes one sample for this many eager ones, because each is compiled again."""
 
@@ -91,29 +104,44 @@ def calls_of(cell: SweepCell) -> list[Call]:
     count = settings.number("NIGHTRIG_PARITY_SAMPLES", _SAMPLES)
     if cell.mode != modes.EAGER:
         count = max(1, count // _COMPILED_SHARE)
-    calls = samples(cell.operator, cell.dtype, settings.seed(f"{cell.operator.name} {cell.dtype}"))[:count]
+    calls = samples(cell.operator, cell.dtype, settings.seed(f"{cell.operator.name} {cell.dtype}"))
+    if has_corner_test(cell.operator):
+        calls = [call for call in calls if is_corner(call) == cell.corner]
+    if cell.corner:
+        count = max(1, count // _CORNER_SHARE)
+    calls = calls[:count]
     totals = accumulate(sum(tensor.numel() for tensor in call.tensors().values()) for call in calls)
     return calls[: max(1, sum(total <= count * _ELEMENTS_PER_SAMPLE for total in totals))]
 
 
-def run_cell(cell: SweepCell, device: str) -> Iterator[CheckedCall]:
-    """Checks the test's samples one at a time, and yields each result."""
+def run_cell(cell: SweepCell, device: str) -> list[CheckedCall]:
+    """Checks the test's samples up to the first failure, and returns the results."""
     calls = calls_of(cell)
     torch.manual_seed(settings.seed(str(cell)))
+    results = []
+    with crash_evidence(cell.label, device, cell.mode) as save_evidence:
+        for call, backward in _steps(cell, calls):
+            save_evidence(call, backward)
+            if cell.check == "differences":
+                finding = check_gradients(call, device, mode=cell.mode, formula=False)
+            else:
+                finding = check_call(call, device, backward=backward, mode=cell.mode)
+            results.append(CheckedCall(call, finding, device, backward, cell.mode))
+            if finding.failed:
+                break
+    return results
+
+
+def _steps(cell: SweepCell, calls: list[Call]) -> Iterator[tuple[Call, bool]]:
+    """Yields each call to check, with whether its backward pass is checked."""
     for index, call in enumerate(calls):
-        if cell.check == "differences":
-            yield CheckedCall(
-                call, check_gradients(call, device, mode=cell.mode, formula=False), device, True, cell.mode
-            )
+        if cell.check != "noncontiguous":
+            yield call, cell.check != "forward"
             continue
-        directions = [cell.check == "backward"]
-        if cell.check == "noncontiguous":
-            call = _noncontiguous(call, reverse=index % 2 == 1)
-            if cell.dtype in cell.operator.gradient_dtypes:
-                directions.append(True)
-        for backward in directions:
-            finding = check_call(call, device, backward=backward, mode=cell.mode)
-            yield CheckedCall(call, finding, device, backward, cell.mode)
+        scattered = _noncontiguous(call, reverse=index % 2 == 1)
+        yield scattered, False
+        if cell.dtype in cell.operator.gradient_dtypes:
+            yield scattered, True
 
 
 def _noncontiguous(call: Call, reverse: bool) -> Call:
@@ -153,7 +181,8 @@ class SupportTables:
         self._fallbacks: dict[str, str] = {}
 
     def set(self, cell: SweepCell, text: str) -> None:
-        name, dtypes = cell.operator.name, self._selection.dtypes(cell.mode)
+        name = f"{cell.operator.name} (corner)" if cell.corner else cell.operator.name
+        dtypes = self._selection.dtypes(cell.mode)
         rows = self._rows[cell.check, cell.mode]
         row = rows.setdefault(name, [name] + [""] * len(dtypes))
         row[1 + dtypes.index(dtype_name(cell.dtype))] = text

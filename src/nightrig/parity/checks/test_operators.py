@@ -21,11 +21,7 @@ __test__ = bool(_CELLS)
 @pytest.mark.parametrize("cell", _CELLS, ids=str)
 def test_operator(cell: SweepCell, device: str, capfd: pytest.CaptureFixture[str]) -> None:
     _TABLES.set(cell, "crashed")  # This stays in the table if the process dies during the test.
-    results = []
-    for checked in run_cell(cell, device):
-        results.append(checked)
-        if checked.finding.failed:
-            break
+    results = run_cell(cell, device)
     messages = capfd.readouterr().err  # torch_npu reports a fallback here, not as a Python warning.
     sys.stderr.write(messages)
     fallbacks = {
@@ -41,7 +37,7 @@ def test_operator(cell: SweepCell, device: str, capfd: pytest.CaptureFixture[str
     summary = _summary(worst, results)
     _TABLES.set(cell, f"{summary} (CPU fallback)" if fallbacks else summary)
     if worst.finding.failed or (worst.finding.status is ParityStatus.UNSUPPORTED and _is_required(cell)):
-        pytest.fail(worst.explain(str(cell)), pytrace=False)
+        pytest.fail(worst.explain(cell.label), pytrace=False)
     if worst.finding.status is not ParityStatus.PASSED:
         pytest.skip(f"{summary}: {worst.finding.message}")
 
