@@ -202,3 +202,27 @@ def test_one_kernel_has_one_signature_from_any_test_and_either_tool():
     for text in (pystack, py_spy):
         threads = stacks.native_threads(text, 0)
         assert stacks.signature("SIGSEGV", stacks.python_only(threads), threads) == "SIGSEGV in at::conv"
+
+
+@pytest.mark.parametrize("content", [b"", b"text", b"\x7fELF\x02\x01" + bytes(10) + b"\x04\x00" + bytes(46)])
+def test_a_file_that_only_has_the_name_of_a_core_is_not_one(tmp_path, content):
+    (tmp_path / "core").write_bytes(content)
+    assert read_core(tmp_path / "core") is None
+
+
+def test_a_broken_tool_gives_no_stacks_and_leaves_no_file(tmp_path):
+    for name in ("pystack", "zstandard"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit(1)")
+    tools, before = DebugTools(str(tmp_path)), sorted(tmp_path.iterdir())
+    assert tools.core_stacks(tmp_path / "core") == ""
+    assert not tools.compress(tmp_path / "core", tmp_path / "core.zst", 100)
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_a_long_stack_and_equal_threads_are_shortened():
+    frame = stacks.Frame("recurse", "a.py", "1")
+    threads = [stacks.Thread("1", [frame] * 125), stacks.Thread("2", [frame]), stacks.Thread("3", [frame])]
+    text = stacks.shown(threads)
+    assert "... and 5 more" in text and "2 other threads:" in text
+    assert text.count("recurse") == 121

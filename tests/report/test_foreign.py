@@ -1,5 +1,6 @@
 import datetime
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -224,3 +225,22 @@ def test_pytest_writes_several_cases_for_one_test(tmp_path):
 def test_a_test_that_pytest_ran_twice_is_not_flaky(tmp_path):
     xml = b'<testsuite name="pytest" tests="2"><testcase name="a"/><testcase name="a"/></testsuite>'
     assert outcomes(judged(tmp_path / "a.xml", xml)) == {"passed": "a a#2"}
+
+
+def test_no_case_with_a_failure_passes_whatever_else_it_says(tmp_path):
+    chance = random.Random(1)
+    attributes = ["", 'status="run"', 'status="notrun"', 'status="disabled"', 'result="skipped"']
+    others = ["<skipped/>", '<skipped type="pytest.xfail"/>', "<flakyFailure/>", "<rerunError/>"]
+    failures = [
+        "<failure/>",
+        '<error type="nightrig.skipped"/>',
+        '<error message="failed on teardown with"/>',
+    ]
+    for _ in range(200):
+        cases = [chance.sample(others, chance.randrange(2)) for _ in range(chance.randrange(1, 4))]
+        chance.choice(cases).insert(chance.randrange(2), chance.choice(failures))
+        body = "".join(
+            f'<testcase name="a" {chance.choice(attributes)}>{"".join(c)}</testcase>' for c in cases
+        )
+        xml = f'<testsuite name="{chance.choice(["pytest", "other"])}">{body}</testsuite>'
+        assert judged(tmp_path / "a.xml", xml.encode()).verdict == "fail", xml
