@@ -1,8 +1,10 @@
 """What `report` judges by and where it publishes, on run folders that are written without running a job."""
 
 import datetime
+import itertools
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import msgspec
@@ -11,8 +13,9 @@ from msgspec.structs import replace
 
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.flow import judging
+from nightrig.flow import judging, planning
 from nightrig.flow.report import report
+from nightrig.flow.run import run as run_command
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, open_request
 from nightrig.flow.stores import remember_store
@@ -165,21 +168,50 @@ def test_artifacts_of_two_machines_both_stay():
     assert [(artifacts / name).read_text() for name in ("rows.csv", "shard-2of2/rows.csv")] == ["1", "2"]
 
 
-def test_one_refused_file_stops_no_other_upload(monkeypatch):
-    write_run("run", jobs="ab").store.put("jobs/a/artifacts/refused", b"")
-    upload = FolderStore.upload
-
-    def refusing(store, key, path):
-        if key.endswith("refused"):
-            raise InfrastructureError("the key is too long")
-        upload(store, key, path)
-
-    monkeypatch.setattr(FolderStore, "upload", refusing)
-    run, code = reported("run", store="store")
+def test_one_refused_file_stops_no_other_upload(s3):
+    too_long = "jobs/a/artifacts/" + "/".join(["d" * 200] * 6)
+    write_run("run", jobs="ab").store.put(too_long, b"")
+    run, code = reported("run", store=f"s3://{s3.bucket}/refused")
     assert (code, run.verdict, run.store_failed) == (3, "error", True)
-    assert "jobs/a/artifacts/refused: the key is too long" in run.notes[0]
-    assert len(stored("*/jobs/*/events.jsonl")) == len(stored("history/*/*")) == 2
-    assert json.loads(Path("store", RUN, "run.json").read_text())["notes"] == list(run.notes)
+    assert f"1 of the run's files could not be stored, such as {too_long}" in run.notes[0]
+    assert {f"refused/{RUN}/jobs/{job}/events.jsonl" for job in "ab"} <= set(s3.keys("refused/"))
+    assert len(s3.keys("refused/history/")) == 2
+    assert json.loads(s3.read(f"refused/{RUN}/run.json"))["notes"] == list(run.notes)
+
+
+def test_a_second_run_of_a_whole_plan_goes_beside_the_first(s3):
+    write_run("first", "failed", try_id="1")
+    write_run("second", try_id="2")
+    store = f"s3://{s3.bucket}/twice"
+    places = [reported(name, store=store)[0].location for name in ("first", "second", "first", "second")]
+    assert places == [f"{store}/{RUN}", f"{store}/{RUN}-try2"] * 2
+    assert json.loads(s3.read(f"twice/{RUN}/run.json"))["verdict"] == "fail"
+    assert len(s3.keys("twice/history/")) == 2
+
+
+@pytest.mark.parametrize(
+    ("other", "out", "words"),
+    [
+        ({}, "runs/1", "is one of the inputs"),
+        ({}, "runs/1/plan.json", "is a file"),
+        ({}, "runs/1/jobs/a", "junit.xml that is not part of a run"),
+        ({"rerun_disabled": True}, "merged", "only some of these runs"),
+        ({"id": "../x"}, "merged", "cannot be a folder's name"),
+        ({"jobs": "a", "try_id": "2", "id": "20261226-020000-aaaaaa"}, "merged", "different results of a"),
+    ],
+)
+def test_a_merge_that_cannot_be_right_is_refused(other, out, words):
+    write_run("runs/1", "failed", try_id="1").store.put("jobs/a/junit.xml", b"")
+    write_run("runs/2", **{"jobs": "b", **other})
+    with pytest.raises(ConfigError, match=words):
+        reported("runs", out=out)
+
+
+def test_damaged_culprits_change_no_verdict_and_the_folder_itself_may_be_a_link():
+    write_run("run").store.put("jobs/a/culprits.json", b"{")
+    Path("latest").symlink_to("run")
+    run, code = reported("latest", out="")
+    assert (code, "culprits.json is damaged" in run.jobs[0].notes[0]) == (0, True)
 
 
 @pytest.mark.parametrize("named", ["", "elsewhere"])
@@ -220,3 +252,45 @@ def test_a_link_to_more_results_is_neither_followed_nor_left_out_in_silence(name
     Path("parts", name).symlink_to(Path(target).absolute())
     with pytest.raises(ConfigError, match=f"{name} is a link"):
         reported("parts")
+
+
+def resumed(**options):
+    """Resumes a run whose jobs have finished, so that no test has to run."""
+    return run_command(RunRequest(resume=Path("run"), runtime="local", **options))
+
+
+def test_run_holds_the_records_of_one_job_at_a_time(monkeypatch):
+    class Records(list):
+        pass
+
+    read = []
+
+    def read_one_job(*_):
+        assert not any(earlier() is not None for earlier in read)
+        records = Records([LAST_NIGHT])
+        read.append(weakref.ref(records))
+        return records
+
+    monkeypatch.setattr(planning, "read_history", read_one_job)
+    write_run("run", jobs="abc")
+    assert (resumed(store="store")[2], len(read)) == (0, 3)
+
+
+@pytest.mark.parametrize(("failures", "verdicts"), [(1, ["pass", "pass"]), (9, ["error", "pass"])])
+def test_history_is_read_again_and_a_job_without_it_cannot_pass(monkeypatch, failures, verdicts):
+    tries = itertools.count()
+
+    def unreliable(store, job, *_):
+        if job == "a" and next(tries) < failures:
+            raise InfrastructureError("the store is away")
+        return []
+
+    monkeypatch.setattr(planning, "read_history", unreliable)
+    write_run("run", jobs="ab")
+    assert [job.verdict for job in resumed(store="store")[0].jobs] == verdicts
+
+
+def test_a_run_that_lacks_its_history_is_an_error_wherever_it_is_judged():
+    (write_run("run").path / "jobs/a/history.json").unlink()
+    assert "history could not be read" in resumed()[0].jobs[0].reasons[0]
+    assert [reported("run", store=store)[1] for store in ("", "store")] == [3, 0]

@@ -176,7 +176,7 @@ class Publisher:
 
     def _claim_place(self, store: Store) -> Store:
         """Returns the first place in the store that is free, or that holds an earlier state of this run."""
-        plan = self._plan
+        plan = self._folder.plan()
         names = try_names(f"{plan.id}/parts/{plan.part}" if plan.part else plan.id)
         while True:
             place = store.at(next(names))
