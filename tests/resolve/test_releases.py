@@ -260,6 +260,7 @@ def test_pip_s_files_are_honoured(bench, index, tmp_path, monkeypatch):
     lock = bench.lock("2.13.0", install=("einops", "private"))
     assert lock.packages == {"einops": "1.0", "private": "1.0", "pytest": "1.0", "torch": "2.13.0+cpu"}
     assert "takes precedence over torch==2.1" in lock.notes[0]
+    assert "find-links folder absent does not exist" in lock.notes[1]
     assert str(tmp_path).encode() not in encode(lock)
     index.fail(100)
     wheel("pytest", "0.9").save(bench.wheelhouse)
@@ -302,3 +303,33 @@ def test_an_index_s_torch_in_place_of_a_wheelhouse_s_gets_a_note(bench, index):
     index.add(wheel("torchvision", "0.27.0+cpu", ["torch==2.12.0"]), to="whl/cpu")
     (note,) = bench.lock("2.12.0", install=("torchvision",)).notes
     assert note.startswith("torch 2.12.0+cpu comes from an index")
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ({"settings": {"python": "3"}}, "write a version such as 3.12"),
+        ({"settings": {"arch": "riscv64"}}, "write x86_64 or aarch64"),
+        (
+            {"device": Device(type="a", backend=Backend("a", "a")), "backend_version": "9"},
+            "no wheel of the backend",
+        ),
+        ({"source": Source(path="empty"), "install": (".",)}, "no pyproject.toml or setup.py"),
+        ({"source": Source(path="torch"), "install": (".",)}, "the source is torch"),
+        ({"source": Source(path="toml"), "install": (".",)}, "pyproject.toml of the source cannot be read"),
+        ({"source": Source(path="type"), "install": (".",)}, "project.dependencies is not valid"),
+        ({"source": Source(path="build"), "install": (".",)}, "build requirements cannot be met"),
+    ],
+)
+def test_a_wrong_job_gets_an_error_that_names_the_cause(bench, job, message):
+    bench.write(
+        {
+            "empty/a.py": "",
+            "torch/pyproject.toml": "project.name = 'torch'",
+            "toml/pyproject.toml": "[project",
+            "type/pyproject.toml": "project = {name = 'a', dependencies = 'numpy'}",
+            "build/pyproject.toml": "project.name = 'a'\nbuild-system.requires = ['absent']",
+        }
+    )
+    with pytest.raises(ConfigError, match=message):
+        bench.lock(**job)

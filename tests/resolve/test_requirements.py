@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from nightrig.errors import ConfigError, SetupError
 from nightrig.resolve.requirements import Requirements
 from nightrig.resolve.torch_index import parse_page
+from nightrig.values.device import Backend, Device
 from nightrig.values.suite import Source, Variation
 from support.index import sdist, torch, wheel
 from support.jobs import layer
@@ -159,7 +160,7 @@ def test_a_file_as_people_save_it(tmp_path):
     ]
     assert [str(line.requirement) for line in found.constraints] == ["x<2"]
     assert found.options == ["--no-binary=a", "--no-binary=b"]
-    assert found.notes[0].startswith("a.txt:6: --extra-index-url is ignored")
+    assert found.ignored_indexes[0].startswith("a.txt:6: --extra-index-url is ignored")
 
 
 @pytest.mark.parametrize(
@@ -225,3 +226,68 @@ def test_a_page_as_pytorch_writes_it():
     assert (first.filename, first.sha256, first.has_metadata) == (name.format("+"), "", True)
     assert second.url == "https://index.invalid/whl/torch-1.0-py3-none-any.whl"
     assert (second.sha256, second.has_metadata) == ("a" * 64, False)
+
+
+def test_dependency_groups_include_other_groups_and_the_project_itself(stocked, index):
+    index.add(wheel("plugin", "9"), wheel("six", "1"), wheel("mock", "1"))
+    project = """
+        [project]
+        name = "plugin"
+        optional-dependencies = {fast = ["six"]}
+        [dependency-groups]
+        Unit_Test = ["einops<2", {include-group = "base"}]
+        base = ["plugin[fast]", {include-group = "unit-test"}]
+    """
+    stocked.write({"lib/pyproject.toml": project, "lib/sub/pyproject.toml": "dependency-groups.a = ['mock']"})
+    source = Source(path="lib")
+    lock = stocked.lock(source=source, install=("--group unit-test", "--group=sub/pyproject.toml:a"))
+    assert lock.packages == {"einops": "1.0", "six": "1", "mock": "1", "pytest": "1.0"}
+    assert lock.installs_source
+    for line, message in {".[base]": "add `--group base`", "--group bass": "did you mean 'base'"}.items():
+        with pytest.raises(ConfigError, match=message):
+            stocked.lock(source=source, install=(line,))
+
+
+def test_an_ignored_index_is_named_whether_or_not_the_job_resolves(stocked):
+    stocked.write({"a.txt": "--extra-index-url http://127.0.0.1:9/vendor\n"})
+    assert "a.txt:1: --extra-index-url is ignored" in stocked.lock(install=("-r a.txt",)).notes[0]
+    with pytest.raises(ConfigError, match=r"(?s)vendorlib.*a.txt:1: --extra-index-url is ignored.*PIP_EXTRA"):
+        stocked.lock(install=("-r a.txt", "vendorlib"))
+
+
+@pytest.mark.parametrize(("line", "side"), [("-r a.txt", "a.txt:1 requires"), ("plugin", "a dependency")])
+def test_a_pin_on_the_backend_names_both_sides_and_override_ignores_it(stocked, index, line, side):
+    index.add(
+        wheel("torch-acme", "2.13.0"), wheel("torch-acme", "2.7.1"), wheel("torch-acme", "3", ["absent"])
+    )
+    index.add(wheel("plugin", "1", ["torch-acme==2.7.1"]))
+    stocked.write({"a.txt": "torch_acme==2.7.1"})
+    device = Device(type="acme", backend=Backend("torch_acme", "torch_acme"))
+    job = {"device": device, "backend_version": "2.13.0", "install": (line,)}
+    with pytest.raises(ConfigError, match=rf"(?s)torch-acme 2\.13\.0, but {side}.*override: \[torch-acme\]"):
+        stocked.lock("2.13.0", **job)
+    assert stocked.lock("2.13.0", override=("torch-acme",), **job).packages["torch-acme"] == "2.13.0"
+
+
+def test_the_source_s_build_backend_gets_the_job_s_torch_and_overrides(stocked):
+    check = "import torch, einops\nassert (torch.__version__, einops.__version__) == ('2.13.0+cpu', '2.0')\n"
+    project = IN_TREE.replace("[]", """["torch==2.1.0", 'einops<2']""")
+    stocked.write({"lib/pyproject.toml": project, "lib/backend.py": check + BACKEND})
+    lock = stocked.lock("2.13.0", source=Source(path="lib"), install=(".",), override=("torch", "einops>=2"))
+    assert layer(lock, "build") == {"einops": "2.0"}
+    assert (stocked.cache().unpacked(lock.source) / "pyproject.toml").read_text() == project
+
+
+def test_a_version_from_git_is_the_commit_s_tag_or_gets_a_note(stocked, index, git):
+    index.add(wheel("setuptools-scm", "9"))
+    repository = git.repository("plugin")
+    project = '[build-system]\nrequires = ["setuptools_scm"]\n[project]\nname = "p"\ndynamic = ["version"]'
+    tagged = repository.commit({"pyproject.toml": project})
+    for tag in ("v1.2.0", "v1.2.0rc1", "stable"):
+        repository.git("tag", "-a", tag, "-m", tag)
+    repository.commit({"a": ""})
+    for ref in ("v1.2.0", tagged):
+        lock = stocked.lock(source=Source(git=repository.url, ref=ref), install=(".",))
+        assert (lock.source.version, lock.notes) == ("1.2.0", ())
+    for source in (Source(git=repository.url), Source(path=str(repository.folder))):
+        assert "built as version 0.0.0" in stocked.lock(source=source, install=(".",)).notes[0]

@@ -79,6 +79,13 @@ class Git:
             raise ConfigError(f"{url} has no branch, tag or commit {ref!r}: fix `ref`")
         return commit
 
+    def tags(self, url: str) -> dict[str, str]:
+        """Returns the commit of each tag."""
+        listed = self._remote(url, self._repository(url), "ls-remote", "--tags", "origin")
+        # The line for an annotated tag's commit, `NAME^{}`, follows the tag's own and so replaces it.
+        pairs = (line.split("\trefs/tags/") for line in listed.splitlines())
+        return {name.removesuffix("^{}"): commit for commit, name in pairs}
+
     def export(
         self,
         url: str,

@@ -147,7 +147,8 @@ class WheelBuilder:
             yield sdist.sha256, _Build("install", f"{sdist.name} {sdist.version}", unpack, sdist.version)
         if (tree := self.lock.source) and self.lock.installs_source:
             checkout = functools.partial(self.cache.checkout, tree)
-            yield self.cache.tree_key(tree), _Build("install", "the suite's source", checkout)
+            build = _Build("install", "the suite's source", checkout, tree.version or "0.0.0")
+            yield self.cache.tree_key(tree) + tree.version, build
 
     def _unpack(self, sdist: Wheel, folder: Path) -> None:
         archives.unpack(self.cache.wheel(sdist), folder)

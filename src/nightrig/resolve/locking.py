@@ -135,6 +135,8 @@ class JobResolver:
 
     def lock(self) -> Lock:
         job, torch = self.job, self._locked_torch()
+        if self._source and self._suite.source and self._packages.installs_source:
+            self._source = self._sources.with_tag_version(self._source, self._suite.source)
         wheels = [self._locked_package(link) for link in self._links]
         wheels += [self._solver.lock(link, "build") for link in self._build_requirements(wheels)]
         tools = self.crash_tools()
@@ -230,7 +232,9 @@ class JobResolver:
         if not lines:
             return []
         prefer = {wheel.name: wheel.version for wheel in wheels if wheel.layer == "dependencies"}
-        request = SolveRequest(tuple(sorted(set(lines))), chosen=(), prefer=prefer)
+        request = SolveRequest(
+            tuple(sorted(set(lines))), overrides=self._packages.overrides, chosen=(), prefer=prefer
+        )
         try:
             links = self._solver.solve(request, f"the build requirements of {self.job.id}", self._notes)
         except Unsolvable as error:

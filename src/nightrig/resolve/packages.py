@@ -20,10 +20,8 @@ from nightrig.values.job import Job
 from nightrig.values.lock import Tree
 from nightrig.values.suite import Suite
 
-# Matches uv's explanation when a dependency limits the version of torch or of a sibling.
-_VERSION_LIMIT = re.compile(
-    rf"(?:depends? on|requires?) ({'|'.join(TORCH_AND_SIBLINGS)})(?:\[[^\]]*\])?(?:\{{[^}}]*\}})?[<>=!~]"
-)
+# Matches each place in uv's explanation where a dependency limits the version of a package.
+_VERSION_LIMIT = re.compile(r"(?:depends? on|requires?) ([\w.-]+)(?:\[[^\]]*\])?(?:\{[^}]*\})?[<>=!~]")
 
 
 class PackageResolver:
@@ -46,15 +44,26 @@ class PackageResolver:
         self._target = solver.target
         self._job = job
         self._torch = torch
-        self._overrides = [RequirementLine(parse(text, "override"), "override") for text in suite.override]
-        overridden = {line.name for line in self._overrides}
+        override_lines = [RequirementLine(parse(text, "override"), "override") for text in suite.override]
+        overridden = {line.name for line in override_lines}
         self._unconstrained = tuple(name for name in TORCH_AND_SIBLINGS if overridden & {name, "torch"})
+        self._chosen = torch.wheels
+        """The wheels that the matrix decides: torch, what comes with it, and a release of the backend."""
+        self._fixed = set(TORCH_AND_SIBLINGS)
+        if job.device.backend and job.backend_version:
+            self._chosen += (self._backend_release(f"{job.device.backend.package}=={job.backend_version}"),)
+            name = self._chosen[-1].link.name
+            self._fixed.add(name)
+            if name in overridden:
+                self._unconstrained += (name,)
+        self.overrides = _texts(line for line in override_lines if line.name not in self._fixed)
         self._dynamic_source: Tree | None = None
         """The source, if only its build backend can tell its requirements."""
         self._provided: list[str] = []
         self._pip_constraints = solver.memo.once("constraints", self._read_pip_constraints)
         self._wanted = self._collect(suite, source, backend)
         self._wanted.take_from_index({*overridden, *self._unconstrained})
+        self.notes += self._wanted.ignored_indexes
         self.installs_source = self._wanted.source_extras is not None
 
     def named_siblings(self) -> set[str]:
@@ -63,21 +72,23 @@ class PackageResolver:
 
     def specifier(self, name: str) -> str:
         """Returns the versions of a sibling that the job's requirements and pip's constraints allow."""
-        lines = (line for line in (*self._lines_on_torch(), *self._pip_constraints) if line.name == name)
+        lines = (line for line in (*self._lines_on_fixed(), *self._pip_constraints) if line.name == name)
         return ",".join(clause for line in lines for clause in sorted(map(str, line.requirement.specifier)))
 
     def solve(self) -> tuple[FileLink, ...]:
         """Returns one file for each package. A required sibling that was not chosen is NOT_CHOSEN."""
-        self._check_against_torch()
+        self._check_against_chosen()
         try:
             return self._solver.solve(self._request(), f"the packages of {self._job.id}", self.notes)
         except Unsolvable as error:
             if re.match(r"Failed to (download and )?build|The build backend", str(error)):
                 message = f"a package cannot be built to read its requirements: {error}"
                 raise SetupError("install", message, str(error)) from None
-            if limit := _VERSION_LIMIT.search(str(error)):
-                raise self._conflict(limit[1], f"a dependency rules that out:\n{error}") from None
-            raise ConfigError(f"the requirements cannot be met for {self._target}: {error}") from None
+            for name in _VERSION_LIMIT.findall(str(error)):
+                if name in self._fixed and name not in self._unconstrained:
+                    raise self._conflict(name, f"a dependency rules that out:\n{error}") from None
+            message = f"the requirements cannot be met for {self._target}: {error}"
+            raise ConfigError("\n".join([message, *self._wanted.ignored_indexes])) from None
 
     def _read_pip_constraints(self) -> list[RequirementLine]:
         found = Requirements((Path("/"),))
@@ -91,8 +102,8 @@ class PackageResolver:
 
     def _collect(self, suite: Suite, source: Tree | None, backend: Tree | None) -> Requirements:
         folders = (self._cache.unpacked(source), self._job.root) if source else (self._job.root,)
-        wanted = Requirements(folders, notes=self.notes)
-        wanted.constraints += [line for line in self._pip_constraints if line.name not in TORCH_AND_SIBLINGS]
+        wanted = Requirements(folders)
+        wanted.constraints += [line for line in self._pip_constraints if line.name not in self._fixed]
         for text in suite.install:
             wanted.add(text, "install")
         for text in self._job.device.install:
@@ -129,15 +140,15 @@ class PackageResolver:
     def _applicable(self, lines: Iterable[RequirementLine]) -> list[RequirementLine]:
         return [line for line in lines if self._target.applies(line.requirement)]
 
-    def _lines_on_torch(self) -> list[RequirementLine]:
-        """Returns the job's own requirements on torch and its siblings that are not overridden."""
+    def _lines_on_fixed(self) -> list[RequirementLine]:
+        """Returns the job's own requirements on the packages that the matrix decides, unless overridden."""
         lines = self._applicable((*self._wanted.lines, *self._wanted.constraints, *self._wanted.git))
-        return [x for x in lines if x.name in TORCH_AND_SIBLINGS and x.name not in self._unconstrained]
+        return [x for x in lines if x.name in self._fixed and x.name not in self._unconstrained]
 
-    def _check_against_torch(self) -> None:
-        """Raises an error for a requirement that would replace the chosen torch or a sibling."""
-        chosen = {wheel.link.name: wheel.version for wheel in self._torch.wheels}
-        for line in self._lines_on_torch():
+    def _check_against_chosen(self) -> None:
+        """Raises an error for a requirement that would replace the chosen torch, a sibling or the backend."""
+        chosen = {wheel.link.name: wheel.version for wheel in self._chosen}
+        for line in self._lines_on_fixed():
             if line.requirement.url or isinstance(line, GitLine):
                 raise self._conflict(line.name, f"{line.origin} takes {line.name} from a URL")
             if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
@@ -145,15 +156,13 @@ class PackageResolver:
         for line in self._pip_constraints:
             if line.name in chosen and not accepts(line.requirement, chosen[line.name]):
                 self.notes.append(
-                    f"The matrix's torch takes precedence over {line.requirement} in {line.origin}."
+                    f"The matrix's {line.name} takes precedence over {line.requirement} in {line.origin}."
                 )
 
     def _request(self) -> SolveRequest:
         wanted, backend = self._wanted, self._job.device.backend
-        requirements, chosen = _texts(wanted.lines), self._torch.wheels
-        if backend and self._job.backend_version:
-            chosen += (self._backend_release(f"{backend.package}=={self._job.backend_version}"),)
-        elif backend and not (backend.git or backend.path):
+        requirements = _texts(wanted.lines)
+        if backend and not (self._job.backend_version or backend.git or backend.path):
             requirements += (backend.package,)
         sources, archives = SourceResolver(self._solver.memo, self._job.root, self.notes), []
         for line in wanted.git:
@@ -165,8 +174,8 @@ class PackageResolver:
             requirements,
             options=tuple(wanted.options),
             constraints=_texts(wanted.constraints),
-            overrides=_texts(line for line in self._overrides if line.name not in TORCH_AND_SIBLINGS),
-            chosen=chosen,
+            overrides=self.overrides,
+            chosen=self._chosen,
             unconstrained=self._unconstrained,
             provided=tuple(self._provided),
             source=self._dynamic_source,
@@ -191,11 +200,12 @@ class PackageResolver:
         return replace(wheel, requires=tuple(others))
 
     def _conflict(self, name: str, other_side: str) -> ConfigError:
-        links = [wheel.link for wheel in self._torch.wheels if wheel.link.name in ("torch", name)]
+        links = [wheel.link for wheel in self._chosen if wheel.link.name in ("torch", name)]
         tested = " with ".join(f"{link.name} {link.version}" for link in links) or "no torch"
+        option = "--torch" if name in TORCH_AND_SIBLINGS else "the matrix's `backend` axis"
         return ConfigError(
             f"the job tests {tested}, but {other_side}\n"
-            f"To ignore that, add `override: [{name}]` to the suite. Or test another version with --torch"
+            f"To ignore that, add `override: [{name}]` to the suite. Or test another version with {option}"
         )
 
 

@@ -1,8 +1,9 @@
 """Reads requirements from `install`, from requirement files as pip does, and from pyproject.toml."""
 
+import json
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,8 @@ _SOURCE = re.compile(r"\./?\s*(\[[\w\s,.-]*\])?")
 _GIT = re.compile(
     r"(?:(?P<name>[\w.-]+\s*(?:\[[^\]]*\])?)\s*@\s*)?git\+(?P<url>\S+?)(?:(?:\s+;|;\s)(?P<marker>.*))?"
 )
+_NAME_AND_EXTRAS = re.compile(r"\s*([\w.-]+)\s*(?:\[([^\]]*)\])?")
+_VERSION_FROM_GIT = re.compile(r"setuptools[-_]scm|hatch[-_]vcs|flit[-_]scm", re.IGNORECASE)
 _INDEX_OPTION = re.compile(r"-[if]|--((extra-)?index-url|find-links|no-index|trusted-host)")
 _IGNORED_OPTIONS = ("--prefer-binary", "--require-hashes", "--use-feature")
 
@@ -61,7 +64,8 @@ class Requirements:
     """Options for uv."""
     source_extras: set[str] | None = None
     """The extras of `.`, or None if the source itself is not installed."""
-    notes: list[str] = field(default_factory=list)
+    ignored_indexes: list[str] = field(default_factory=list)
+    """A note for each line that names an index."""
     _read: set[tuple[Path, bool]] = field(default_factory=set)
 
     def add(self, text: str, origin: str, beside: Path | None = None, constraint: bool = False) -> None:
@@ -97,8 +101,9 @@ class Requirements:
         self, option: str, value: str, origin: str, beside: Path | None, constraint: bool
     ) -> None:
         if _INDEX_OPTION.fullmatch(option):
-            self.notes.append(
-                f"{origin}: {option} is ignored; indexes come from matrix.yaml and pip's settings."
+            self.ignored_indexes.append(
+                f"{origin}: {option} is ignored. Put that setting in pip's configuration (or a variable "
+                "such as PIP_EXTRA_INDEX_URL), or name the index under `indexes` in matrix.yaml."
             )
         elif option == "--pre":
             self.options = list(dict.fromkeys([*self.options, "--prerelease=allow"]))
@@ -110,14 +115,28 @@ class Requirements:
             )
         elif option in ("-r", "--requirement", "-c", "--constraint"):
             self._include(value, origin, beside, option in ("-c", "--constraint"))
+        elif option == "--group":
+            self._add_group(value, origin)
         elif option in ("-e", "--editable") and not value.startswith("-"):
             self.add(value, origin, beside, constraint)
         elif option in ("--no-binary", "--only-binary") and re.fullmatch(r"[\w:][\w.,:\s-]*", value):
             self.options += [f"{option}={name}" for name in re.findall(r"[^,\s]+", value)]
         else:
             raise ConfigError(
-                f"{origin}: {option} {scrub(value)} is not supported; -r, -c, -e and --no-binary are"
+                f"{origin}: {option} {scrub(value)} is not supported; -r, -c, -e, --group and --no-binary are"
             )
+
+    def _add_group(self, value: str, origin: str) -> None:
+        """Adds a dependency group (PEP 735), written as pip takes it: `NAME` or `DIR/pyproject.toml:NAME`."""
+        file, _, group = value.rpartition(":")
+        path, root = self._find(file or "pyproject.toml", origin, None)
+        project = PyProject(path.parent, "the source" if path.parent == root else path.parent.name)
+        for text in project.group(group):
+            own = _NAME_AND_EXTRAS.match(text)
+            if own and canonicalize_name(own[1]) == project.name and path.parent == self.folders[0].resolve():
+                # The project names itself. It means the source, not a release on an index.
+                text = f".[{own[2] or ''}]"
+            self.add(text, f"the group {group} in {project.origin}")
 
     def _include(self, name: str, origin: str, beside: Path | None, constraint: bool) -> None:
         path, root = self._find(name, origin, beside)
@@ -188,7 +207,7 @@ class PyProject:
     def __init__(self, folder: Path, owner: str) -> None:
         self.origin = f"pyproject.toml of {owner}"
         self._data: dict[str, Any] = {}
-        path = folder / "pyproject.toml"
+        self._path = path = folder / "pyproject.toml"
         if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
             try:
                 self._data = tomllib.loads(path.read_text("utf-8-sig"))
@@ -218,16 +237,55 @@ class PyProject:
         while pending:
             extra = canonicalize_name(pending.pop())
             if extra not in optional:
-                raise ConfigError(f"{self.origin} has no extra {extra!r}; {suggest(extra, optional)}")
+                advice = suggest(extra, optional)
+                if extra in self._groups():
+                    advice = f"it has a dependency group of that name: add `--group {extra}` to `install`"
+                raise ConfigError(f"{self.origin} has no extra {extra!r}; {advice}")
             if extra not in seen:
                 seen.add(extra)
                 for line in optional[extra]:
-                    own = re.match(r"\s*([\w.-]+)\s*\[([^\]]*)\]", line)
+                    own = _NAME_AND_EXTRAS.match(line)
                     if own and canonicalize_name(own[1]) == self.name:
-                        pending += re.findall(r"[\w.-]+", own[2])
+                        pending += re.findall(r"[\w.-]+", own[2] or "")
                     else:
                         lines.append(line)
         return lines
+
+    def group(self, name: str) -> list[str]:
+        """Returns the requirements of a dependency group, and of the groups that it includes."""
+        groups, lines, pending, seen = self._groups(), [], [name], set()
+        while pending:
+            name = canonicalize_name(pending.pop())
+            if name not in groups:
+                raise ConfigError(f"{self.origin} has no dependency group {name!r}; {suggest(name, groups)}")
+            if name not in seen:
+                seen.add(name)
+                lines += [item for item in groups[name] if isinstance(item, str)]
+                pending += [item.get("include-group", "") for item in groups[name] if isinstance(item, dict)]
+        return lines
+
+    def _groups(self) -> dict[str, list[str | dict[str, str]]]:
+        table = self._data.get("dependency-groups", {})
+        try:
+            groups = msgspec.convert(table, dict[str, list[str | dict[str, str]]])
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{self.origin}: dependency-groups is not valid: {error}") from None
+        return {canonicalize_name(name): items for name, items in groups.items()}
+
+    def takes_version_from_git(self) -> bool:
+        return any(map(_VERSION_FROM_GIT.match, self.build_requires()))
+
+    def replace_build_requires(self, replacement: Callable[[str], str]) -> None:
+        """Rewrites the file. `replacement` returns the new requirement for a package name, or ""."""
+        lines = self._get(list[str], [], "build-system", "requires")
+        new = [replacement(canonicalize_name(parse(line, self.origin).name)) or line for line in lines]
+        if new == lines:
+            return
+        before, header, after = self._path.read_text("utf-8-sig").partition("[build-system]")
+        for old_line, new_line in zip(lines, new, strict=True):
+            if found := re.search(f"[\"']{re.escape(old_line)}[\"']", after):
+                after = after[: found.start()] + json.dumps(new_line) + after[found.end() :]
+        self._path.write_text(before + header + after, "utf-8")
 
     def _get(self, kind: type[T], default: T, table: str, key: str) -> T:
         try:

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from nightrig.cache.network import OutOfReach, with_retries
@@ -20,6 +22,7 @@ from nightrig.cache.urls import is_web, local_path
 from nightrig.cache.uv import FileLink, SearchPlaces, Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
+from nightrig.resolve.requirements import PyProject
 from nightrig.resolve.target import Target
 from nightrig.resolve.torch_index import TORCH_AND_SIBLINGS, comes_with_torch
 from nightrig.resolve.wheel_metadata import WheelMetadata, lock_file
@@ -86,6 +89,11 @@ class Solver:
 
         links = self.memo.stored(["solve", request, self.inputs()], tuple[FileLink, ...], look_up, notes)
         notes += filter(None, map(self._replacement_note, _real_files(links)))
+        for folder in (local_path(x) for x in self._cache.network.pip.find_links if not is_web(x)):
+            if not folder.exists():
+                notes.append(
+                    f"pip's find-links folder {folder.name} does not exist, so no wheel comes from it."
+                )
         return links
 
     def solve_now(self, request: SolveRequest, fail_fast: bool = True) -> tuple[FileLink, ...]:
@@ -198,11 +206,27 @@ class Solver:
         lines = []
         if request.source:
             self._cache.checkout(request.source, scratch / "source")
+            project = PyProject(scratch / "source", "the source")
+            project.replace_build_requires(lambda name: self._build_requirement(request, name))
             lines.append((scratch / "source").as_uri() + request.extras)
         for sha256, extras in request.archives:
             shutil.copyfile(self._cache.blob(sha256), scratch / f"{sha256}.tar.gz")
             lines.append((scratch / f"{sha256}.tar.gz").as_uri() + extras)
         return lines
+
+    def _build_requirement(self, request: SolveRequest, name: str) -> str:
+        """Returns what uv should install for `name` when it runs the source's build backend, or "".
+
+        uv applies no override to build requirements, so the source's own pin on torch would decide.
+        """
+        for wheel in request.chosen or ():
+            if wheel.link.name == name and name in TORCH_AND_SIBLINGS:
+                if Target.of_host().rank(wheel.link) is None:
+                    return name  # The job's own wheel cannot be imported here, so any release must do.
+                return f"{name} @ {self._cache.wheel(self.lock(wheel.link, 'torch')).as_uri()}"
+        return next(
+            (line for line in request.overrides if canonicalize_name(Requirement(line).name) == name), ""
+        )
 
     def _file(self, package: Mapping[str, Any], scratch: Path) -> FileLink:
         """Returns the best file of a package in uv's solution. A wheelhouse's file comes first."""

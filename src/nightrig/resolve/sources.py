@@ -1,10 +1,11 @@
 """Pins source trees: a git ref to its commit, an sdist to its hash, and a folder to an archive."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from msgspec.structs import replace
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from nightrig.cache import archives, git
 from nightrig.cache.cache import PatchError
@@ -13,7 +14,7 @@ from nightrig.cache.uv import Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.paths import builtin_folder
 from nightrig.resolve.memo import Memo
-from nightrig.resolve.requirements import GitLine, parse
+from nightrig.resolve.requirements import GitLine, PyProject, parse
 from nightrig.resolve.solver import Solver, SolveRequest
 from nightrig.resolve.wheel_metadata import torch_commit
 from nightrig.values.device import Backend
@@ -83,6 +84,22 @@ class SourceResolver:
         except ConfigError:
             raise ConfigError(f"{reason}, and there is no tag {tag}: set `source.ref`") from None
         self._notes.append(f"The source is at the tag {tag}, because {reason}.")
+        return tree
+
+    def with_tag_version(self, tree: Tree, source: Source) -> Tree:
+        """Gives a version to a source whose build would read it from git, since no tree has a .git."""
+        if tree.version or not PyProject(self._cache.unpacked(tree), "the source").takes_version_from_git():
+            return tree
+        url, versions = self._url(source.git) if source.git else "", []
+        tags = self._memo.once(("tags", url), lambda: self._cache.git.tags(url)) if url else {}
+        for tag in (tag for tag, commit in tags.items() if commit == tree.commit):
+            with contextlib.suppress(InvalidVersion):
+                versions.append(Version(tag))
+        if versions:
+            return replace(tree, version=str(max(versions)))
+        self._notes.append(
+            "The source takes its version from git tags, and is not at one, so it is built as version 0.0.0."
+        )
         return tree
 
     def baseline(self, name: str) -> str:

@@ -3,6 +3,7 @@
 import functools
 import platform
 import re
+import sys
 from collections.abc import Iterable
 
 from packaging import tags
@@ -35,6 +36,10 @@ class Target(Value, frozen=True):
         on_host = re.match(r"2\.(\d+)", platform.libc_ver()[1])
         glibc = 28 if on_host and int(on_host[1]) < 34 else 34
         return cls(int(python[1]), arch, glibc)
+
+    @classmethod
+    def of_host(cls) -> "Target":
+        return cls.of({"python": f"3.{sys.version_info.minor}", "arch": platform.machine()})
 
     def __str__(self) -> str:
         return f"Python 3.{self.minor} on {self.arch}"
