@@ -225,3 +225,21 @@ def test_a_shell_and_pdb_are_inside_the_job(project):
     assert "inside test_suite.py" in typing("echo $MARK *.py\n", "--shell")
     assert "(Pdb) 4200" in typing("p secret * 100\nq\n", "--pdb")
     assert not (project.path / "runs").exists()
+
+
+def test_a_test_whose_id_holds_a_token_is_found_again_after_the_token_is_renewed(project):
+    code = """
+        import os, pytest
+        @pytest.mark.parametrize("token", [os.environ["HF_TOKEN"], "public"])
+        def test_login(token): assert token == "public"
+    """
+    project.suite("s", code)
+    project.env["HF_TOKEN"] = old = "hf_9fK2mQ7xLp04ZrTb81WcYd35NvHs6JgEaUo"
+    test = "test_suite.py::test_login[***HF_TOKEN***]"
+    run = record(project, "s")
+    assert outcomes(run.job) == {test: "failed", "test_suite.py::test_login[public]": "passed"}
+    kept = b"".join(file.read_bytes() for file in (project.path / "night").rglob("*") if file.is_file())
+    assert not any(old[at : at + 8] in f"{kept}{run.err}" for at in range(len(old) - 7))
+    project.env["HF_TOKEN"] = old[::-1]
+    again = repro(project, "--test", test)
+    assert outcomes(again.job) == {test: "failed"} and again.json["repro"]["same_failure"], again

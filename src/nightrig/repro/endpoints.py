@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 from nightrig import resolve
 from nightrig.errors import ConfigError, NightrigError
 from nightrig.flow.stored_run import StoredRun
+from nightrig.judge.history import join_tries
 from nightrig.judge.outcomes import stands_in
 from nightrig.repro.lock_changes import with_torch_of
 from nightrig.repro.recorded import RecordedJob, RunSources
@@ -31,7 +32,7 @@ class Endpoints:
     """Chooses the ends for one test, from the job's history or from what the user named."""
 
     def __init__(self, recorded: RecordedJob, sources: RunSources, test: str) -> None:
-        records = sources.history(recorded.lock.job, recorded.plan.id, MAX_RECORDS)
+        records = join_tries(sources.history(recorded.lock.job, recorded.plan.id, MAX_RECORDS))
         self.previous_tables = records[-1].tables if records else ()
         self._recorded = recorded
         self._sources = sources

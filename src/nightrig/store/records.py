@@ -1,6 +1,7 @@
 """Reads and writes history. Each job and run has its own key, so runs never overwrite each other."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -49,20 +50,23 @@ def _read(store: Store, key: str) -> Record | None:
 
 
 def read_history(store: Store, job_id: str, before: str | None, limit: int) -> list[Record]:
-    """Returns the job's last `limit` records of the runs before `before`, oldest first.
+    """Returns the records of the job's last `limit` runs before `before`, with all their tries, oldest first.
 
     A record that is damaged, or from a newer nightrig, is skipped, so that it does not stop every later run.
     """
     folder = f"history/{job_id}/"
-    records: list[Record] = []
-    for key in reversed(store.keys(folder)):
-        if len(records) >= limit:
+    tries: dict[str, dict[int, str]] = {}
+    for key in store.keys(folder):
+        name = re.fullmatch(r"(.+?)(?:-try(\d+))?\.json", key.removeprefix(folder))
+        if name and (before is None or name[1] < before):
+            tries.setdefault(name[1], {})[int(name[2] or 1)] = key
+    runs: list[list[Record]] = []
+    for run in sorted(tries, reverse=True):
+        if len(runs) >= limit:
             break
-        run = key.removeprefix(folder).removesuffix(".json")
-        wanted = key.endswith(".json") and (before is None or run < before)
-        if wanted and (record := _read(store, key)):
-            records.append(record)
-    return records[::-1]
+        if records := [record for _, key in sorted(tries[run].items()) if (record := _read(store, key))]:
+            runs.append(records)
+    return [record for records in reversed(runs) for record in records]
 
 
 def recorded_jobs(store: Store) -> list[str]:
