@@ -1,4 +1,4 @@
-"""An attempt from start to end."""
+"""Runs one attempt from start to end: set-up, the tests, and the closing events."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from nightrig.agent import packages, preflight, process_tree
+from nightrig.agent import preflight, process_tree
 from nightrig.agent.commands import run_commands
 from nightrig.agent.context import AttemptContext, CheckFailed, DeviceLost
 from nightrig.agent.events import Events
@@ -21,13 +21,15 @@ from nightrig.agent.supervisor import run_suite
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CANCELLED = 130
 _INFRASTRUCTURE = 3
+_LARGEST_TABLE = 16 << 20
 
 
 class _Cancelled(BaseException):
-    pass
+    """The agent was asked to stop."""
 
 
 def main(inbox: Path, outbox: Path) -> int:
+    """Runs the attempt. Returns 0 if the agent got to its end, whatever became of the tests."""
     process_tree.adopt_orphans()
     outbox.mkdir(parents=True, exist_ok=True)
     events = Events(outbox / "events.jsonl")
@@ -60,7 +62,7 @@ def _attempt(context: AttemptContext) -> None:
         else:
             context.output.searches.append(context.expected)
             _run_tests(context)
-            packages.require_torch(context, "after the tests")
+            preflight.require_torch(context, "after the tests")
     except CheckFailed as failure:
         context.record_check(failure)
     except DeviceLost as failure:
@@ -68,7 +70,7 @@ def _attempt(context: AttemptContext) -> None:
         context.tell(failure)
     process_tree.kill()
     context.output.cut()
-    write_tables(context)
+    _write_tables(context)
     context.events.write("end", faults=context.events.faults, **context.met())
 
 
@@ -80,21 +82,20 @@ def _prepare(context: AttemptContext) -> None:
     try:
         if not context.cwd.is_dir():
             raise CheckFailed("cwd", f"the source has no folder {order.cwd}: correct the suite's `cwd`")
-        packages.require_torch(context, "before the tests")
+        preflight.require_torch(context, "before the tests")
         if order.setup:
             preflight.run_setup(context)
-            packages.require_torch(context, "after set-up")
+            preflight.require_torch(context, "after set-up")
         facts["toolkit"] = preflight.toolkit_version(context)
     except CheckFailed as failure:
         if order.interactive != "shell" or not context.cwd.is_dir():
             raise
-        context.tell(failure)  # the shell is the place to find out why
+        context.tell(failure)  # The shell still opens, so that the user can find the cause.
     finally:
-        installed = packages.installed(context)
+        installed = preflight.installed_packages(context)
         facts["torch"] = installed.get("torch", "")
-        context.events.write(
-            "facts", facts={name: fact for name, fact in facts.items() if fact}, packages=installed
-        )
+        known = {name: fact for name, fact in facts.items() if fact}
+        context.events.write("facts", facts=known, packages=installed)
 
 
 def _run_tests(context: AttemptContext) -> None:
@@ -109,6 +110,8 @@ def _run_tests(context: AttemptContext) -> None:
 
 
 def _stop_when_asked() -> None:
+    """Cancels the attempt on a signal, or when the orchestrator closes the pipe NIGHTRIG_LIFELINE."""
+
     def cancel(*_: object) -> None:
         _ignore_stop_signals()
         raise _Cancelled
@@ -130,22 +133,20 @@ def _ignore_stop_signals() -> None:
         signal.signal(number, lambda *_: None)
 
 
-_LARGEST = 16 << 20
-
-
-def write_tables(context: AttemptContext) -> None:
+def _write_tables(context: AttemptContext) -> None:
+    """Writes an event for each `*.table.json` among the artifacts."""
     for path in sorted(context.artifacts.glob("*.table.json")):
         try:
-            table = _read(path)
+            table = _read_table(path)
         except (OSError, ValueError, RecursionError) as error:
             context.output.say(f"--- {path.name} is left out of the summary: {error}")
         else:
             context.events.write("table", **table)
 
 
-def _read(path: Path) -> dict[str, object]:
-    if path.is_symlink() or not path.is_file() or path.stat().st_size > _LARGEST:
-        raise ValueError(f"it must be a plain file of at most {_LARGEST >> 20} MiB")
+def _read_table(path: Path) -> dict[str, object]:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > _LARGEST_TABLE:
+        raise ValueError(f"it must be a plain file of at most {_LARGEST_TABLE >> 20} MiB")
     table = json.loads(path.read_bytes())
     if not isinstance(table, dict) or not isinstance(table.get("rows"), list):
         raise ValueError("it must be an object with `title`, `columns` and `rows`")

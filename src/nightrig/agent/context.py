@@ -1,27 +1,30 @@
-"""What every step of an attempt shares, and the one way to start a process and to explain its death."""
+"""Holds what every step of an attempt shares, and starts its processes."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from nightrig.agent import process_tree, runners
 from nightrig.agent.crashes.investigator import CrashInvestigator
-from nightrig.agent.environment import suite_environment
 from nightrig.agent.events import Events, Result
 from nightrig.agent.order import Order
 from nightrig.agent.output import Output, Search
 from nightrig.agent.process import Process, child_alarm
 from nightrig.agent.process_log import DeviceLog, ProcessLog
 
+_AGENT = Path(__file__).absolute().parent
+_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+_NOT_INHERITED = ("NIGHTRIG_LIFELINE", "NIGHTRIG_TOOLS", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+
 
 class CheckFailed(Exception):
-    """The tests cannot be run, or cannot be believed, because of what the job was given."""
+    """A set-up check failed, so the tests cannot be run or their results cannot be trusted."""
 
     def __init__(self, name: str, message: str, detail: str = "", crash: str = "") -> None:
         super().__init__(message)
@@ -29,7 +32,7 @@ class CheckFailed(Exception):
 
 
 class DeviceLost(Exception):
-    """Nothing more can be said about the tests on this chip."""
+    """The device does not work, so nothing more can be said about the tests."""
 
 
 class DeviceState:
@@ -59,6 +62,8 @@ class DeviceState:
 
 
 class AttemptContext:
+    """The order, the folders, the logs and the time limit of one attempt."""
+
     def __init__(self, inbox: Path, outbox: Path, scratch: Path, events: Events) -> None:
         self.inbox, self.scratch, self.events = inbox, scratch, events
         self.order = order = Order(inbox / "order.json")
@@ -66,7 +71,7 @@ class AttemptContext:
         self.cwd = (self.source / order.cwd).resolve()
         self.artifacts = outbox / "artifacts"
         self.artifacts.mkdir(exist_ok=True)
-        self.env = suite_environment(order, self.cwd, inbox, self.artifacts, scratch)
+        self.env = _environment(order, self.cwd, inbox, self.artifacts, scratch)
         self.output = Output(outbox / "output.log")
         self.process_log = ProcessLog(Path(self.env["NIGHTRIG_PROCESS_LOG"]))
         self.device = DeviceState(order, Path(self.env["NIGHTRIG_DEVICE_LOG"]))
@@ -74,7 +79,7 @@ class AttemptContext:
         self._met: dict[str, object] = self.met()
         self.deadline = time.monotonic() + order.timeout["job"]
         self.services: list[int] = []
-        """What set-up left running. It lives until the attempt ends."""
+        """The processes that set-up left running. They live until the attempt ends."""
         self.wrong_torches: set[str] = set()
         self.crashes = CrashInvestigator(
             order,
@@ -91,7 +96,7 @@ class AttemptContext:
         self._alarm = child_alarm()
 
     def met(self) -> dict[str, object]:
-        """Which of the suite's requirements its tests have met so far."""
+        """Returns which of the suite's requirements its tests have met so far."""
         used = None if self.device.observable is False else self.device.used
         return {"device_used": used, "matched": list(self.expected.found)}
 
@@ -104,9 +109,7 @@ class AttemptContext:
         if name:
             self.events.write("facts", facts={"device_name": name})
         if not observable:
-            self.output.say(
-                f"--- use of {self.order.device} cannot be observed: it has no allocator counters"
-            )
+            self.output.say(f"--- use of {self.order.device} cannot be observed: no counter shows it")
 
     def record_met(self) -> None:
         if (met := self.met()) != self._met:
@@ -123,18 +126,19 @@ class AttemptContext:
             print(f"nightrig: {failure}", file=sys.stderr)
 
     def limit(self, seconds: float) -> float:
+        """Returns the time at which a step of this length must end, which is never after the job's limit."""
         return min(time.monotonic() + seconds, self.deadline)
 
     def out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
 
     def overrun(self, limit: str) -> str:
-        """Names the time limit that has just been passed."""
+        """Returns a message for a step that passed this time limit, or the job's own."""
         limit = "job" if self.out_of_time() else limit
         return f"stopped at the limit of {dict(self.order.timeout)[limit]:g} s (timeout.{limit})"
 
     def runner_command(self, task: str, **settings: object) -> list[str]:
-        """`settings` and the ones added here are `runners.Settings`."""
+        """Returns the command that starts a runner. `settings` are keys of `runners.RunnerSettings`."""
         path = self.scratch / "runner.json"
         common = {
             "source": str(self.source),
@@ -145,22 +149,17 @@ class AttemptContext:
         path.write_text(json.dumps({"task": task, **common, **settings}))
         return [sys.executable, str(Path(runners.__file__).with_name("__main__.py")), str(path)]
 
-    @contextlib.contextmanager
-    def runner(self, task: str, arguments: Sequence[str] = (), **settings: object) -> Iterator[Process]:
+    def runner(self, task: str, *arguments: str, **settings: object) -> AbstractContextManager[Process]:
         handler = not self.crashes.allow_cores()
         command = [*self.runner_command(task, fatal_handler=handler, **settings), *arguments]
-        with self._started(command, is_runner=True, has_fatal_handler=handler) as process:
-            yield process
+        return self._started(command, is_runner=True, has_fatal_handler=handler)
 
-    @contextlib.contextmanager
-    def shell(self, script: str) -> Iterator[Process]:
+    def shell(self, script: str) -> AbstractContextManager[Process]:
         self.crashes.allow_cores()
-        with self._started(
-            ["bash", "-e", "-o", "pipefail", "-c", script], is_runner=False, has_fatal_handler=False
-        ) as process:
-            yield process
+        command = ["bash", "-e", "-o", "pipefail", "-c", script]
+        return self._started(command, is_runner=False, has_fatal_handler=False)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _started(self, command: list[str], *, is_runner: bool, has_fatal_handler: bool) -> Iterator[Process]:
         self.mark()
         process = Process(
@@ -179,6 +178,47 @@ class AttemptContext:
         self.crashes.after_exit(process)
 
     def mark(self) -> None:
-        """A test or step begins: earlier output and out-of-memory kills are not its own."""
+        """Marks the start of a test or step, so that it is not blamed for earlier output or kills."""
         self.output.cut()
         self.crashes.begin_test()
+
+
+def _environment(order: Order, cwd: Path, inbox: Path, artifacts: Path, scratch: Path) -> dict[str, str]:
+    """Returns the environment variables that the suite runs with."""
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    env.update(
+        PWD=str(cwd),
+        PYTHONHASHSEED=str(order.seed % 2**32),
+        PYTHONUNBUFFERED="1",
+        PYTHONFAULTHANDLER="1",
+    )
+    if order.log_variable:
+        env[order.log_variable] = str(scratch / "device-logs")
+        (scratch / "device-logs").mkdir()
+    for name, value in order.env.items():
+        if value is None:
+            env.pop(name, None)
+        elif name in _SEARCH_PATHS:
+            env[name] = _join(value, env.get(name, ""))
+        else:
+            env[name] = value
+    if order.constraints:
+        constraints = scratch / "constraints.txt"
+        constraints.write_text("\n".join(order.constraints) + "\n")
+        for name in ("PIP_CONSTRAINT", "UV_CONSTRAINT"):
+            env[name] = f"{constraints} {env.get(name, '')}".strip()
+    env.update(
+        PYTHONPATH=_join(str(_AGENT / "startup"), env.get("PYTHONPATH", ""), str(_AGENT.parents[1])),
+        NIGHTRIG_DEVICE=order.device,
+        NIGHTRIG_SEED=str(order.seed),
+        NIGHTRIG_ARTIFACTS=str(artifacts),
+        NIGHTRIG_PREVIOUS=str(inbox / "previous"),
+        NIGHTRIG_BACKEND=order.backend,
+        NIGHTRIG_PROCESS_LOG=str(scratch / "process-log"),
+        NIGHTRIG_DEVICE_LOG=str(scratch / "device-use-log"),
+    )
+    return env
+
+
+def _join(*paths: str) -> str:
+    return os.pathsep.join(filter(None, paths))

@@ -1,4 +1,4 @@
-"""`order.json`, as `nightrig.values.attempt.Order` writes it."""
+"""Reads `order.json`. These classes mirror `nightrig.values`, which the agent cannot import."""
 
 from __future__ import annotations
 

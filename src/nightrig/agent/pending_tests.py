@@ -1,4 +1,4 @@
-"""Keeps count of the attempt's tests: which are still owed a result, and which another try."""
+"""Records results, and keeps track of which tests still need a first try or a retry."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from nightrig.agent.context import AttemptContext, CheckFailed
 from nightrig.agent.events import FAILING, Result
 from nightrig.agent.order import Selection
-from nightrig.agent.packages import require_imported_torch
+from nightrig.agent.preflight import require_imported_torch
 from nightrig.agent.selection import choose
 
-_HEADLINE = 200
+_LONGEST_HEADLINE = 200
 
 
 class PendingTests:
@@ -18,7 +18,7 @@ class PendingTests:
         self._context = context
         self.opened = False
         self.waiting: dict[str, None] = {}
-        """In the order in which they run."""
+        """The tests of this round that have no result yet, in the order in which they run."""
         self.reported: set[str] = set()
         self._retry: dict[str, None] = {}
         self._crashes = 0
@@ -26,10 +26,9 @@ class PendingTests:
         """What the ids mean that do not show their parameters. Every runner is held to this."""
         self._round = 0
 
-    def open(
-        self, collected: Sequence[str], selection: Selection, parameters: Mapping[str, str] = {}
-    ) -> None:
-        share = choose(collected, selection, parameters)
+    def open(self, tests: Sequence[str], selection: Selection, parameters: Mapping[str, str] = {}) -> None:
+        """Chooses this attempt's share of the collected tests, and lists it in the event log."""
+        share = choose(tests, selection, parameters)
         self.parameters = {**self.parameters, **parameters}
         self._context.events.write(
             "collected", tests=share.tests, total=share.total, digest=share.digest, parameters=parameters
@@ -48,8 +47,8 @@ class PendingTests:
         self._context.output.say(f"--- {test}")
 
     def report(self, result: Result) -> None:
-        """A result that no retry can change."""
-        try:  # Before the result: an attempt that is cut short keeps its results, and gets no later check.
+        """Writes a result that is not retried."""
+        try:  # This comes first, because an attempt that is cut short keeps its results.
             require_imported_torch(self._context, "during the tests")
         except CheckFailed as failure:
             self._context.record_check(failure)
@@ -59,15 +58,14 @@ class PendingTests:
         self.reported.add(result.id)
         self.waiting.pop(result.id, None)
         if result.outcome != "passed":
+            line = f"--- {result.outcome.upper()} {result.id}"
             message = result.message.partition("\n")[0]
-            if len(message) > _HEADLINE:  # Between words, since half of a secret would not be masked.
-                message = message[:_HEADLINE].rpartition(" ")[0] + " ..."
-            self._context.output.say(
-                f"--- {result.outcome.upper()} {result.id}{': ' * bool(message)}{message}"
-            )
+            if len(message) > _LONGEST_HEADLINE:  # Cut between words: half of a secret may not be masked.
+                message = message[:_LONGEST_HEADLINE].rpartition(" ")[0] + " ..."
+            self._context.output.say(f"{line}: {message}" if message else line)
 
     def finish(self, result: Result, *, retry: bool = False) -> None:
-        """One try of a test has ended."""
+        """Writes the result of one try. A failure waits for the next round of retries."""
         self.report(result)
         if retry or result.outcome in FAILING:
             self._retry[result.id] = None
@@ -75,6 +73,7 @@ class PendingTests:
             self._retry.pop(result.id, None)
 
     def count(self, *, crashed: bool) -> None:
+        """Counts the crashes in a row. After each one, the device must be checked again."""
         self._crashes = self._crashes + 1 if crashed else 0
         if crashed:
             self._context.device.doubt()
@@ -83,18 +82,15 @@ class PendingTests:
         """Returns whether any test waits for its first try, or may get another."""
         return bool(self.waiting or (self._retry and self._round < self._context.order.retries))
 
-    def crashed_out(self) -> bool:
-        return self._crashes >= self._context.order.max_crashes
-
     def reason_to_stop(self) -> str:
         if self._context.out_of_time():
             return f"the job was {self._context.overrun('job')}"
-        if self.crashed_out():
+        if self._crashes >= self._context.order.max_crashes:
             return f"the job gave up after {self._crashes} crashes in a row (max_crashes)"
         return ""
 
     def abandon(self, tests: Sequence[str], reason: str) -> None:
-        """A test that was only waiting for a retry keeps the result that it has."""
+        """Gives up on these tests. One that was only waiting for a retry keeps the result that it has."""
         for test in tests:
             if test not in self.reported:
                 self._context.events.result(Result(test, "not_run", message=reason))
@@ -102,12 +98,12 @@ class PendingTests:
             del self.waiting[test]
 
     def rounds(self) -> Iterator[None]:
-        """The first try of every test, then each round of retries."""
+        """Yields once for the first try of every test, and once for each round of retries."""
         yield
         retries, left = self._context.order.retries, self._context.order.selection["retries_left"]
         for used in range(retries):
             self._retry = {test: None for test in self._retry if left.get(test, retries) > used}
-            if not self._retry or self._context.out_of_time() or self.crashed_out():
+            if not self._retry or self.reason_to_stop():
                 return
             self._round += 1
             self.waiting, self._retry, self._crashes = self._retry, {}, 0

@@ -1,4 +1,4 @@
-"""Decides which of the collected tests this attempt answers for. Pure."""
+"""Decides which of the collected tests this attempt is responsible for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nightrig.agent.matching import Disabled, Patterns
 from nightrig.agent.order import Selection, Shard, Skips
 
 _SHORTEST = 0.001
-"""Tests that were recorded as instant still spread over the shards."""
+"""The least weight of a test, so that tests that took no time are still spread over the shards."""
 
 
 class Share(NamedTuple):
@@ -35,7 +35,7 @@ def choose(collected: Sequence[str], selection: Selection, parameters: Mapping[s
 
 
 def split(tests: Sequence[str], durations: Mapping[str, float], shard: Shard) -> list[str]:
-    """Longest first, each to the lightest shard. The order of `tests` matters only within the share."""
+    """Returns one shard's tests, in the given order. Each test, longest first, joins the lightest shard."""
     known = sorted(durations[test] for test in tests if test in durations)
     median = known[len(known) // 2] if known else 1
     weights = {test: max(durations.get(test, median), _SHORTEST) for test in tests}

@@ -81,7 +81,7 @@ class _Runner:
         wanted = tests.waiting if tests.opened else context.order.selection["only"]
         with context.runner(
             task,
-            arguments,
+            *arguments,
             files=None if wanted is None else sorted(set(map(_file, wanted))),
             excluded=self._excluded(),
             parameters=tests.parameters,

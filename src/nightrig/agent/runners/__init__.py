@@ -1,4 +1,4 @@
-"""The processes that import the suite's code, and so may die at any moment."""
+"""The runners: the processes that import the suite's code, and so may crash at any moment."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ DUMP_SIGNAL = signal.SIGRTMAX - 3
 """Makes a runner write its Python stacks. Suites use SIGUSR1 and SIGUSR2 themselves."""
 
 
-class Settings(TypedDict):
+class RunnerSettings(TypedDict):
     task: str
     """`pytest`, `unittest` or `check`."""
     source: str
@@ -21,11 +21,11 @@ class Settings(TypedDict):
     fatal_handler: bool
     probes: bool
     files: list[str] | None
-    """Collect only these."""
+    """The only files to collect, or None for all."""
     excluded: list[str]
     parameters: dict[str, str]
     """What the ids of an earlier process meant. See `identity.py`."""
     continues: bool
     """True if an earlier runner of this attempt has run a part of the suite."""
     selection: Selection
-    """For a runner that a user starts, with no supervisor."""
+    """This is given only to a runner that a user starts, with no supervisor."""

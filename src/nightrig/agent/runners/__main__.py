@@ -1,4 +1,4 @@
-"""`python __main__.py SETTINGS [ARGUMENT...]`: one runner."""
+"""`python __main__.py SETTINGS [ARGUMENT...]` starts one runner."""
 
 import os
 import sys

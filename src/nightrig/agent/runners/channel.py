@@ -15,7 +15,7 @@ from typing import Any
 from nightrig_startup import Unpatched  # type: ignore[import-not-found]
 
 from nightrig.agent.device_probe import probe_device
-from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, Settings, device
+from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, RunnerSettings, device
 from nightrig.agent.runners.identity import CollectedTests
 from nightrig.agent.runners.outcomes import Outcome, error_summary
 
@@ -35,7 +35,7 @@ class Channel:
 
     supervised = False
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunnerSettings) -> None:
         self._settings = settings
         files = settings.get("files")
         self._files = None if files is None else set(files)
@@ -108,7 +108,7 @@ class Channel:
 class _SupervisedChannel(Channel):
     supervised = True
 
-    def __init__(self, settings: Settings, descriptor: int) -> None:
+    def __init__(self, settings: RunnerSettings, descriptor: int) -> None:
         super().__init__(settings)
         os.set_inheritable(descriptor, False)
         self._descriptor = descriptor
@@ -152,7 +152,7 @@ class _SupervisedChannel(Channel):
         self._ask("start", id=test)
 
 
-def connect(settings: Settings) -> Channel:
+def connect(settings: RunnerSettings) -> Channel:
     """Returns the channel of this process, and makes its output UTF-8 whatever the locale is."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

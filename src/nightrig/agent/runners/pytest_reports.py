@@ -1,4 +1,4 @@
-"""Folds pytest's reports on one try of a test into one outcome."""
+"""Combines pytest's reports on one try of a test into one outcome."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_ste
 from nightrig.agent.text import last_line
 
 _TIMEOUT = re.compile(r"Failed: Timeout \(?>")
-"""From pytest-timeout's signal method."""
+"""The message of pytest-timeout's signal method."""
 
 
-class Try:
+class PytestTry:
     """Gathers what happens in one try of a test."""
 
     def __init__(self) -> None:
@@ -52,11 +52,11 @@ class Try:
         elif teardown:  # pytest takes this for the expected failure of a test that is marked xfail.
             outcome = Outcome("error", teardown, self.reports[-1].longreprtext if self.reports else "")
         else:
-            outcome = _unfailed(self.reports)
+            outcome = _outcome_without_failure(self.reports)
         return outcome._replace(ran=self.ran, teardown=teardown)
 
 
-def _unfailed(reports: Sequence[Any]) -> Outcome:
+def _outcome_without_failure(reports: Sequence[Any]) -> Outcome:
     for report in reports:
         if report.skipped and hasattr(report, "wasxfail"):
             return Outcome("xfailed", str(report.wasxfail))
@@ -65,15 +65,16 @@ def _unfailed(reports: Sequence[Any]) -> Outcome:
         if report.skipped:
             return Outcome("skipped", message(report))
         if report.when == "call" and report.passed:
-            return (
-                Outcome("xpassed", str(report.wasxfail)) if hasattr(report, "wasxfail") else Outcome("passed")
-            )
+            if hasattr(report, "wasxfail"):
+                return Outcome("xpassed", str(report.wasxfail))
+            return Outcome("passed")
     if any(report.when == "call" and report.skipped for report in reports):
         return Outcome("skipped", "its subtests were skipped")
     return Outcome("error", "pytest did not run the test's body")
 
 
 def message(report: Any) -> str:
+    """Returns the reason for a skip, or the exception's own words."""
     if isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -81,19 +82,20 @@ def message(report: Any) -> str:
         return str(crash.message)
     errors = re.findall(r"^E +(.*)", report.longreprtext, re.MULTILINE)
     named = [line for line in errors if re.match(r"[\w.]+: ", line)]
-    return str((named[-1:] or errors or [last_line(report.longreprtext)])[0])
+    if named:
+        return str(named[-1])
+    return str(errors[0]) if errors else last_line(report.longreprtext)
 
 
 def _label(report: Any) -> str:
-    """Of a subtest; empty for the test's own report."""
-    context = getattr(report, "context", None)
+    """Returns the label of a subtest, or nothing for the test's own report."""
+    context: Any = getattr(report, "context", None)
     if not hasattr(context, "kwargs"):
         return ""
-    assert context is not None
     parts = [context.msg, *(f"{name}={value}" for name, value in context.kwargs.items())]
     return f"[{', '.join(map(str, filter(None, parts))) or 'subtest'}] "
 
 
 def _log(report: Any) -> str:
-    """What pytest caught from `logging`. All other output reaches the supervisor directly."""
+    """Returns what pytest caught from `logging`. All other output reaches the supervisor directly."""
     return "".join(f"\n--- {title}\n{text}\n" for title, text in report.sections)

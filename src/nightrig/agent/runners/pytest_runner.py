@@ -1,37 +1,35 @@
-"""Runs pytest with a plugin that no option of the suite can switch off."""
+"""Runs pytest, one test at a time, with plugins that no option of the suite can switch off."""
 
 from __future__ import annotations
 
-import importlib.util
+import json
 import os
 import sys
+import tempfile
 import traceback
 import unittest
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pytest
 
 from nightrig.agent.events import FAILING
-from nightrig.agent.runners import Settings, device, forking, pytest_config, pytest_reports
+from nightrig.agent.runners import RunnerSettings, device, pytest_reports
 from nightrig.agent.runners.channel import Channel
-from nightrig.agent.runners.identity import (
-    CollectedTests,
-    Descriptions,
-    FileNames,
-    generated_from,
-    without_addresses,
-)
 from nightrig.agent.runners.outcomes import Outcome, error_summary
+from nightrig.agent.runners.pytest_collection import (
+    CollectionPlugin,
+    HookWrapper,
+    OptionsPlugin,
+    confine_to_source,
+)
 
-_Wrapper = Generator[None, Any, None]
 
-
-def run(settings: Settings, channel: Channel) -> int:
-    arguments = pytest_config.confined(sys.argv[1:], Path(settings["source"]))
-    collector = _Collector(channel, FileNames(settings["source"]), settings["parameters"])
-    plugins = [_Options(channel, settings.get("continues", False)), collector, _Loop(channel, collector)]
+def run(settings: RunnerSettings, channel: Channel) -> int:
+    arguments = confine_to_source(sys.argv[1:], Path(settings["source"]))
+    collector = CollectionPlugin(channel, settings)
+    plugins = [OptionsPlugin(channel, settings.get("continues", False)), collector, _Loop(channel, collector)]
     if device.DEVICE != "cpu":
         plugins.append(_DeviceUse(channel.meter))
     status = int(pytest.main(arguments, plugins=plugins))
@@ -40,133 +38,14 @@ def run(settings: Settings, channel: Channel) -> int:
     return status
 
 
-class _Options:
-    def __init__(self, channel: Channel, continues: bool) -> None:
-        self._channel, self._continues = channel, continues
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> _Wrapper:
-        # pytest's capture holds all output in memory, and loses the last words of a process that dies.
-        if self._channel.supervised:
-            early_config.known_args_namespace.capture = "no"
-        # pytest-cov must add to what earlier runners measured, or a retry would miss `--cov-fail-under`.
-        if self._continues and hasattr(early_config.known_args_namespace, "cov_append"):
-            early_config.known_args_namespace.cov_append = True
-        yield
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> _Wrapper:
-        pytest_config.override(config, supervised=self._channel.supervised)
-        yield
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._channel.enable_faulthandler()
-        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
-        if terminal and self._channel.supervised:
-            terminal.showfspath = False
-
-
-class _Collector:
-    """Collects only the wanted files, and says which one is being imported."""
-
-    def __init__(self, channel: Channel, names: FileNames, parameters: dict[str, str]) -> None:
-        self._channel, self._names, self._earlier_parameters = channel, names, parameters
-        self._positions: dict[int, int] = {}
-        self.files: list[str] = []
-
-    def name(self, node: Any) -> str:
-        return "".join((self._names(node.path), *node.nodeid.partition("::")[1:]))
-
-    def identify(self, items: list[pytest.Item]) -> CollectedTests[pytest.Item]:
-        """Gives each item its id. Equal ids are numbered as collected, however a plugin shuffled them."""
-        found = CollectedTests[pytest.Item](self._earlier_parameters)
-        for item in sorted(items, key=lambda item: self._positions.get(id(item), sys.maxsize)):
-            name = without_addresses(self.name(item), item.path)
-            parameters: object
-            if hasattr(item, "callspec"):
-                function, parameters = getattr(item, "originalname", ""), item.callspec.params
-            else:
-                owner = getattr(item, "cls", None) or getattr(item, "module", None)
-                function, parameters = generated_from(item.name, owner)
-            found.add(name, item, f"{self.name(item.parent or item)}::{function}", parameters)
-        places = {id(item): place for place, item in enumerate(items)}
-        found.tests = dict(sorted(found.tests.items(), key=lambda pair: places[id(pair[1])]))
-        return found
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> _Wrapper:
-        # pytest refuses a node id whose file yields nothing.
-        config = session.config
-        config.args[:] = [text for text in config.args if "::" not in text or self._wanted_node(text, config)]
-        yield
-
-    def _wanted_node(self, argument: str, config: pytest.Config) -> bool:
-        path = argument.partition("::")[0]
-        if config.option.pyargs and not os.path.exists(path):
-            try:
-                path = getattr(importlib.util.find_spec(path), "origin", None) or path
-            except (ImportError, ValueError, AttributeError):
-                return True
-        return not os.path.isfile(path) or self._channel.wanted(self._names(Path(os.path.abspath(path))))
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        return self._channel.excluded(self._names(collection_path)) or None
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper:
-        file = "" if isinstance(collector, pytest.Session) else self._names(collector.path)
-        is_file = isinstance(collector, pytest.File) and not isinstance(collector, pytest.Package)
-        if is_file and not self._channel.wanted(file):
-            vars(collector)["collect"] = list
-            yield
-            return
-        self._channel.collecting(file)
-        answer = yield
-        if answer.excinfo:
-            error = answer.excinfo[1]
-            outcome = Outcome(
-                "error", error_summary(error), "".join(traceback.format_exception(*answer.excinfo))
-            )
-        elif (report := answer.get_result()).passed:
-            outcome = Outcome("passed")
-        else:
-            detail = report.longreprtext if report.failed else ""
-            outcome = Outcome("error" if report.failed else "skipped", pytest_reports.message(report), detail)
-        if outcome.outcome != "passed":
-            self._channel.unloadable(self.name(collector), outcome)
-        elif not isinstance(collector, pytest.Session):
-            self.files.append(self.name(collector))
-        self._channel.collecting("")
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> _Wrapper:
-        """Sorts a set of objects that is given to `parametrize`, since its order follows their addresses."""
-        parametrize = metafunc.parametrize
-
-        def in_fixed_order(argnames: Any, argvalues: Any, *args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            if isinstance(argvalues, (set, frozenset)):
-                describe = Descriptions()
-                if any(map(describe, argvalues)):
-                    argvalues = sorted(argvalues, key=lambda value: describe(value) or repr(value))
-            parametrize(argnames, argvalues, *args, **kwargs)
-
-        vars(metafunc)["parametrize"] = in_fixed_order
-        yield
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._positions.setdefault(id(item), len(self._positions))
-
-
 class _Loop:
     """Runs the tests that the supervisor names, and reports each try."""
 
-    def __init__(self, channel: Channel, collector: _Collector) -> None:
+    def __init__(self, channel: Channel, collector: CollectionPlugin) -> None:
         self._channel, self._collector = channel, collector
         self._test = ""
         self._item: pytest.Item | None = None
-        self._try = pytest_reports.Try()
+        self._try = pytest_reports.PytestTry()
         self._failures_reported = 0
         """How many of the failures that pytest has counted are in the results of tests or files."""
         self._set_up = self._asking = self._any_failure = False
@@ -203,26 +82,53 @@ class _Loop:
         try:
             outcome = self._last_try(item, following)
         except BaseException as error:
-            message = "; ".join(
-                [*self._try.errors, f"pytest was stopped in this test by {error_summary(error)}"]
-            )
-            self._channel.result(Outcome("error", message, traceback.format_exc(-10)), aborts=True)
+            self._channel.result(self._stopped_by(error), aborts=True)
             raise
         self._channel.result(outcome)
 
-    def _run_forked(self, item: pytest.Item) -> None:
-        def in_child(report: Callable[[Outcome], None]) -> None:
-            self._report_try = report
-            self._channel.meter.adopt_process()
-            report(self._last_try(item, None))
+    def _stopped_by(self, error: BaseException) -> Outcome:
+        message = "; ".join([*self._try.errors, f"pytest was stopped in this test by {error_summary(error)}"])
+        return Outcome("error", message, traceback.format_exc(-10))
 
-        *earlier, last = forking.tries_in_child(in_child)
-        for outcome in earlier:
+    def _run_forked(self, item: pytest.Item) -> None:
+        """Runs the test in a forked child, which writes each try to a file and ends it with `null`."""
+        with tempfile.TemporaryFile("w+", buffering=1) as file:
+            if (child := os.fork()) == 0:
+                self._run_in_child(item, file)
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            file.seek(0)
+            lines = [json.loads(line) for line in file if line.endswith("\n")]
+        tries = [Outcome(*line) for line in lines if line]
+        if not tries or lines[-1] is not None:
+            from nightrig.agent.process import signal_name
+
+            cause = signal_name(-status) if status < 0 else f"exit {status}"
+            tries.append(Outcome("crashed", f"the forked process ended with {cause}"))
+        for outcome in tries[:-1]:
             self._between_tries(outcome)
-        self._channel.result(last)
+        self._channel.result(tries[-1])
+
+    def _run_in_child(self, item: pytest.Item, file: IO[str]) -> None:
+        pid = os.getpid()
+
+        def write(outcome: Outcome | None) -> None:
+            if os.getpid() == pid:  # The test may fork again.
+                print(json.dumps(outcome), file=file)
+
+        try:
+            self._report_try = write
+            self._channel.meter.adopt_process()
+            try:
+                write(self._last_try(item, None))
+            except BaseException as error:
+                write(self._stopped_by(error))
+            write(None)
+            sys.stdout.flush()
+        finally:
+            os._exit(0)
 
     def _last_try(self, item: pytest.Item, following: pytest.Item | None) -> Outcome:
-        self._try, self._set_up, self._any_failure = pytest_reports.Try(), False, False
+        self._try, self._set_up, self._any_failure = pytest_reports.PytestTry(), False, False
         failures_before = item.session.testsfailed
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         outcome = self._end_try()
@@ -240,19 +146,19 @@ class _Loop:
         self._channel.start(self._test)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
-        """A second set-up means that a plugin is running the test again; some hide the failed try."""
+    def pytest_runtest_setup(self, item: pytest.Item) -> HookWrapper:
+        """Reports the earlier try when a plugin runs a test again. Some plugins would hide its failure."""
         if self._set_up and item is self._item:
             outcome = self._end_try()
             if self._try.errors and not outcome.detail and outcome.outcome == "error":
                 outcome = outcome._replace(outcome="failed", message="\n".join(self._try.errors))
             self._report_try(outcome)
-            self._try = pytest_reports.Try()
+            self._try = pytest_reports.PytestTry()
         self._set_up = True
         yield
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        """Called after unittest's failure has been filled in, and before the report is formatted."""
+        """Notes the step's exception. This runs before pytest formats it, and after unittest has set it."""
         self._try.ran |= call.when == "call"
         if call.excinfo and not call.excinfo.errisinstance((pytest.skip.Exception, unittest.SkipTest)):
             self._try.add_error(call.excinfo.value, call.when)
@@ -264,12 +170,9 @@ class _Loop:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any, config: pytest.Config) -> tuple[str, str, str] | None:
-        """pytest's progress letters would end up in the test's own output. A plain pass needs no plugin."""
+        """Removes pytest's progress letters, which would appear in the test's own output."""
         if self._item is None or self._asking or not self._channel.supervised:
             return None
-        plain = type(report) is pytest.TestReport and not (self._try.errors or hasattr(report, "wasxfail"))
-        if plain and report.passed:
-            return "passed" if report.when == "call" else "", "", ""
         self._asking = True
         try:
             return config.hook.pytest_report_teststatus(report=report, config=config)[0], "", ""
@@ -287,12 +190,12 @@ class _DeviceUse:
         self._meter = meter
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> _Wrapper:
+    def pytest_runtest_call(self) -> HookWrapper:
         with self._meter.counting():
             yield
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> _Wrapper:
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> HookWrapper:
         counts = fixturedef.scope == "function"
         if counts and not self._meter.is_counting:
             counts = fixturedef.argname in _requested_fixtures(request.node)
@@ -313,7 +216,10 @@ def _requested_fixtures(item: Any) -> list[str]:
 
 
 def _take_over_forking(session: pytest.Session) -> set[pytest.Item]:
-    """The tests that pytest-forked would have forked for."""
+    """Switches pytest-forked off, and returns the tests that it would have run in a child.
+
+    That plugin passes a test whose subtests failed, and takes a crash in an xfail test as expected.
+    """
     plugins = session.config.pluginmanager
     for plugin in plugins.get_plugins():
         if getattr(plugin, "__name__", None) == "pytest_forked":

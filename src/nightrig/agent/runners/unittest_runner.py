@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nightrig.agent.runners import Settings
+from nightrig.agent.runners import RunnerSettings
 from nightrig.agent.runners.channel import Channel
 from nightrig.agent.runners.identity import CollectedTests, FileNames, generated_from, without_addresses
 from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
@@ -25,7 +25,7 @@ _WORST_FIRST = ("failed", "error", "xfailed", "passed", "skipped")
 _NOT_RUN = Outcome("error", "unittest did not run the test")
 
 
-def run(settings: Settings, channel: Channel) -> int:
+def run(settings: RunnerSettings, channel: Channel) -> int:
     """Collects and runs the tests. Returns the exit status, which counts failures only for a user."""
     try:
         options = _parse(sys.argv[1:])
@@ -69,7 +69,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 class _Collector:
     """Finds the tests that `python -m unittest discover` finds, and those in folders that are no packages."""
 
-    def __init__(self, settings: Settings, channel: Channel, patterns: list[str]) -> None:
+    def __init__(self, settings: RunnerSettings, channel: Channel, patterns: list[str]) -> None:
         self._channel, self._names = channel, FileNames(settings["source"])
         self._loader = unittest.TestLoader()
         self._loader.testNamePatterns = [text if "*" in text else f"*{text}*" for text in patterns] or None
