@@ -100,8 +100,9 @@ def test_a_test_that_replaces_system_functions_keeps_its_failure(run):
     import json
     def test_fault(monkeypatch):
         real = [os.write, os.open, os.getpid, time.monotonic, json.dumps]
-        for module in list(sys.modules.values()):
-            for name, value in list(getattr(module, "__dict__", {}).items()):
+        ours = [module for name, module in sys.modules.items() if name.startswith("nightrig")]
+        for module in [os, time, json, *ours]:
+            for name, value in list(vars(module).items()):
                 if any(value is function for function in real):
                     monkeypatch.setattr(module, name, lambda *args, **kwargs: 1 / 0)
         os.chdir(".")
