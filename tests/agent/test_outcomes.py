@@ -21,6 +21,7 @@ def pytest_runtestloop(session):
         hook("pytest_sessionfinish(session)", "session.exitstatus = 1"),
         hook("pytest_sessionfinish(session, exitstatus)", "session.exitstatus = exitstatus or 1"),
         hook("pytest_unconfigure()", "__import__('atexit').register(os._exit, 1)"),
+        hook("pytest_runtest_teardown(item)", "item.session.shouldfail = item.name == 'test_last'"),
         {"conftest.py": LOOP_GATE},  # As pytest-cov does for --cov-fail-under.
     ],
 )

@@ -70,8 +70,8 @@ class _Loop:
             else:
                 self._run(self._item, None if following in forked else following)
             self._item = None
-            if session.shouldstop or session.shouldfail:
-                break
+            if reason := session.shouldfail or session.shouldstop:
+                raise session.Failed(reason)  # A plugin has failed the session. The next runner goes on.
         if self._channel.supervised:
             # pytest now ends as if these tests had passed. So any other status comes from a check of the
             # whole session, such as a limit on coverage, which a known failure must not hide.
