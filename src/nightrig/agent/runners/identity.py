@@ -101,7 +101,7 @@ class Descriptions:
         kind: Any = type(value)
         if issubclass(kind, (tuple, list, set, frozenset, dict)):
             if not levels or len(value) > _MOST_MEMBERS:
-                return kind.__name__
+                return str(kind.__name__)
             members = value.items() if isinstance(value, dict) else value
             texts = [self._describe(member, levels - 1) for member in members]
             return f"({', '.join(texts if isinstance(value, tuple) else sorted(texts))})"
