@@ -143,7 +143,12 @@ def difference_lines(changes: Iterable[Change]) -> list[str]:
 
 
 def _facts(events: Iterable[Event]) -> Facts | None:
-    return next((event for event in events if isinstance(event, Facts)), None)
+    """Returns the first attempt's facts. The name of the device arrives later, in an event of its own."""
+    found = [event for event in events if isinstance(event, Facts)]
+    if not found:
+        return None
+    facts = {name: fact for event in reversed(found) for name, fact in event.facts.items()}
+    return Facts(facts, found[0].packages)
 
 
 def _require_device(executor: Executor, lock: Lock) -> str:
