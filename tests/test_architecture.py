@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -20,8 +21,9 @@ SHARED = {
     "templates",
     "cache",
     "devices",
-    "agent",
 }
+SHARED_WITH_THE_AGENT = {"nightrig.agent.junit", "nightrig.agent.matching", "nightrig.agent.crashes.cores"}
+AGENT_MIRRORS = {"nightrig.agent.order", "nightrig.agent.events"}
 ALSO = {
     "runtime": {"prepare"},
     # Baselines and triage rules are YAML files too.
@@ -75,7 +77,7 @@ def test_stages_do_not_import_each_other():
         for module in GRAPH
         for name in own(module)
         if part(module) not in JOINERS
-        and part(name) not in {part(module), *SHARED, *ALSO.get(part(module), ())}
+        and part(name) not in {part(module), "agent", *SHARED, *ALSO.get(part(module), ())}
     ]
     assert crossings == []
 
@@ -84,6 +86,25 @@ def test_stages_do_not_import_each_other():
 def test_what_runs_in_the_job_imports_nothing_of_the_orchestrator(inside):
     used = {part(name) for module in GRAPH if part(module) == inside for name in own(module)}
     assert used <= {"nightrig", "agent", inside}
+
+
+def test_the_orchestrator_imports_only_the_agent_s_shared_modules():
+    used = {name for module in GRAPH if part(module) not in ("agent", "parity") for name in own(module)}
+    assert {name for name in used if part(name) == "agent"} <= SHARED_WITH_THE_AGENT
+
+
+def test_no_two_public_classes_share_a_name():
+    """The agent cannot import `values`, so it repeats some of those classes under the same names."""
+    homes = defaultdict(list)
+    for module, file in FILES.items():
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(module)
+    repeated = {name: sorted(modules) for name, modules in homes.items() if len(modules) > 1}
+    mirrors = {
+        name for name, modules in repeated.items() if modules[0] in AGENT_MIRRORS and len(modules) == 2
+    }
+    assert {name: repeated[name] for name in repeated.keys() - mirrors} == {}
 
 
 def test_the_agent_installs_nothing():

@@ -129,6 +129,7 @@ def test_a_mistake_in_the_matrix_has_its_line_and_fix(project, old, new, message
         ("env: {A: '${{ device }}'}", r"without the \$"),
         ("env: {A: '{{ device.__class__.__mro__ }}'}", "unsafe"),
         ("source: {git: a, path: b}", "exactly one of"),
+        ("system: libgl ffmpeg", "one name in each list entry"),
         ("cwd: ../up", "inside the source"),
         ("expect: '(open'", "not a regular expression"),
         ("commands: {a: b}", "cannot both be set"),

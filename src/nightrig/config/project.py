@@ -16,7 +16,7 @@ from nightrig.errors import ConfigError, suggest
 from nightrig.templates import RUNNERS
 from nightrig.values.device import Device
 from nightrig.values.host import Host
-from nightrig.values.suite import Command, Env, Source, Suite, Variation
+from nightrig.values.suite import SYSTEM_PACKAGE, Command, Env, Source, Suite, Variation
 
 Folder = Literal["pipelines", "images"]
 Data = dict[str, Any]
@@ -193,6 +193,7 @@ def _check_suite(suite: Suite, document: Document, devices: list[str]) -> None:
 def _check_device(device: Device, document: Document) -> None:
     if not re.fullmatch(r"[a-z_][a-z0-9_]*", device.type):
         raise document.error("a profile needs `type`: torch's name for the device, such as npu", "type")
+    _check_system(device.system, document, "system")
     _check_env(device.env, document, "env")
     _check_env(device.cpu_env, document, "cpu_env")
 
@@ -209,6 +210,7 @@ def _check_tests(tests: Suite | Variation, document: Document, *path: str) -> No
         if arguments and len(arguments) == 1 and re.search(r"^[^\[]*\s--?[a-z]", arguments[0]):
             problem = f"`{runner}` takes a list, with each argument on its own: [tests, -k, forward]"
             raise document.error(problem, *path, runner)
+    _check_system(tests.system, document, *path, "system")
     _check_env(tests.env, document, *path, "env")
     _check_patterns(tests.expect or (), document, *path, "expect")
     for name, command in (tests.commands or {}).items():
@@ -216,6 +218,13 @@ def _check_tests(tests: Suite | Variation, document: Document, *path: str) -> No
         if not command.run.strip():
             raise document.error(f"the command {name!r} is empty", *path, "commands", name)
         _check_patterns(command.expect, document, *path, "commands", name, "expect")
+
+
+def _check_system(names: Iterable[str], document: Document, *path: str) -> None:
+    for index, name in enumerate(names):
+        if "{" not in name and not SYSTEM_PACKAGE.fullmatch(name):
+            problem = f"{name!r} is not a system package's name; give one name in each list entry"
+            raise document.error(problem, *path, index)
 
 
 def _check_env(env: Env, document: Document, *path: str) -> None:

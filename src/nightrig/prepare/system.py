@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.templates import suite_for
 from nightrig.values.lock import Lock
+from nightrig.values.suite import SYSTEM_PACKAGE
 
 
 class SystemLibrary(NamedTuple):
@@ -37,7 +38,6 @@ _TOOLS = {
 }
 
 _INSTALL = {"apt": "sudo apt-get install --no-install-recommends", "yum": "sudo yum install"}
-_PACKAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+:=~-]*")
 
 
 def packages(names: Sequence[str], manager: str) -> list[str]:
@@ -46,7 +46,7 @@ def packages(names: Sequence[str], manager: str) -> list[str]:
         raise ConfigError(f"package_manager is {manager!r}; write apt or yum")
     found: set[str] = set()
     for name in names:
-        if not _PACKAGE.fullmatch(name):
+        if not SYSTEM_PACKAGE.fullmatch(name):
             raise ConfigError(f"{name!r} is not a system package's name; give one name in each list entry")
         library = LIBRARIES.get(name.lower())
         found.update(getattr(library, manager) if library else [name])

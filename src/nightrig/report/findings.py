@@ -155,6 +155,8 @@ def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
         parts.append(against_baseline)
     if partial := sum(job.partial for job in run.jobs):
         parts.append(f"{counted(partial, 'job')} ran only part of the tests")
+    if run.store_failed:
+        parts.append("the store failed")
     simulated = sum(job.simulated for job in run.jobs)
     return "; ".join(parts) + (f" ({counted(simulated, 'job')} simulated)" if simulated else "")
 

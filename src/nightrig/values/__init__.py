@@ -1,1 +1,1 @@
-"""The frozen values that pass between stages. Stages import these, never each other."""
+"""Defines the frozen values that pass between the stages, and the formats in which they are stored."""

@@ -1,4 +1,4 @@
-"""What a runtime is asked to run, and what it answers."""
+"""Defines what a runtime is asked to run, and what it answers."""
 
 from typing import Literal
 
@@ -10,13 +10,15 @@ from nightrig.values.suite import Command, Env, Timeouts
 
 
 class Shard(Value, frozen=True):
+    """Names one share of a job's tests."""
+
     index: int
-    """From 1."""
+    """Counts from 1."""
     count: int
 
 
 class Skips(Value, frozen=True):
-    """Tests that a baseline keeps from running, each with its reason."""
+    """Lists the tests that a baseline keeps from running, each with its reason."""
 
     patterns: dict[str, str] = {}
     """Test ids and globs."""
@@ -27,24 +29,24 @@ class Skips(Value, frozen=True):
 
 
 class Selection(Value, frozen=True):
-    """Which of a suite's tests one attempt runs."""
+    """Says which of a suite's tests one attempt runs."""
 
     only: tuple[str, ...] | None = None
-    """Just these ids, in this order. One that is not collected is `not_run`."""
+    """Runs only these ids, in this order. An id that is not collected is `not_run`."""
     done: tuple[str, ...] = ()
-    """Finished by an earlier attempt: they count for the split into shards, and do not run."""
+    """Tests that an earlier attempt finished. They count for the split into shards, but do not run."""
     shards: tuple[Shard, ...] = ()
-    """Splits, each of the share left by the one before: over machines, then over chips."""
+    """The splits, first over machines and then over chips. Each divides the share of the one before."""
     durations: dict[str, float] = {}
     skips: Skips = Skips()
     retries_left: dict[str, int] = {}
-    """Those of `done` that had failed, and were still waiting for this many retries."""
+    """The tests of `done` that had failed, each with the number of retries that it may still have."""
     parameters: dict[str, str] = {}
     """`Collected.parameters` of an earlier attempt. With them, each id means the same test as there."""
 
 
 class Order(Value, frozen=True, kw_only=True):
-    """`order.json`: all that the agent is told."""
+    """Holds all that the agent is told. It is stored as `order.json`."""
 
     format: int = FORMAT
     attempt: str
@@ -76,10 +78,12 @@ class Order(Value, frozen=True, kw_only=True):
     known_signatures: tuple[str, ...] = ()
     """Crash signatures whose core an earlier attempt kept."""
     interactive: Literal["", "shell", "pdb", "gdb", "core"] = ""
-    """Set the job up, then hand the terminal over. `core` opens the input folder's file `core` in gdb."""
+    """Sets the job up, then gives the user a terminal. `core` opens the input file `core` in gdb."""
 
 
 class Attempt(Value, frozen=True):
+    """Holds what a runtime needs to run the agent once."""
+
     run: str
     lock: Lock
     order: Order
@@ -92,20 +96,20 @@ class Attempt(Value, frozen=True):
 
 
 class Prepared(Value, frozen=True):
-    """An image or environment that is ready for attempts."""
+    """Describes an image or environment that is ready for attempts."""
 
     lock: Lock
-    """With what preparing found out: the base image's digest, built wheels, the pushed image."""
+    """The lock, with what preparing added: the base image's digest, built wheels and the pushed image."""
     place: str
     """The image's name or the environment's folder."""
     notes: tuple[str, ...] = ()
 
 
 class AttemptExit(Value, frozen=True):
-    """How an attempt ended, as seen from outside it."""
+    """Says how an attempt ended, as seen from outside it."""
 
     error: str = ""
-    """What the infrastructure did wrong, and the fix."""
+    """What went wrong in the infrastructure, and how to fix it."""
     out_of_memory: bool = False
     resumable: bool = False
-    """The attempt was taken away, as by an eviction: another may go on from its results."""
+    """The attempt was stopped from outside, as by an eviction. Another one may continue its work."""

@@ -1,4 +1,4 @@
-"""What all values share: immutability, documented fields and a versioned JSON form."""
+"""Provides what all values share: immutability, documented fields and a versioned JSON form."""
 
 import contextlib
 import hashlib
@@ -37,13 +37,13 @@ def doc(description: str) -> msgspec.Meta:
 
 
 def digest(value: object) -> str:
-    """A content hash that does not depend on the order of a mapping's keys."""
+    """Returns a content hash that does not depend on the order of a mapping's keys."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """A reader sees the old file or the new one, whenever the writer is killed."""
+    """Opens a file that replaces `path` atomically, so a reader never sees a half-written file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
@@ -68,7 +68,7 @@ class _Versioned(msgspec.Struct):
 
 
 def decode(data: bytes, kind: type[T], origin: object) -> T:
-    """Read a stored value. `origin` names the file in error messages."""
+    """Reads a stored value. `origin` names the file in error messages."""
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
         if version > FORMAT:

@@ -1,4 +1,4 @@
-"""A suite's known failures, as its `baseline` file lists them."""
+"""Defines a suite's known failures, as its `baseline` file lists them."""
 
 import datetime
 from typing import Annotated, Literal
@@ -13,7 +13,7 @@ Conditions = dict[str, tuple[str, ...]]
 
 
 class Entry(Value, frozen=True):
-    """Tests that fail for one reason."""
+    """Lists tests that fail for one reason."""
 
     reason: str = ""
     link: Annotated[str, doc("The issue that tracks it.")] = ""

@@ -1,4 +1,4 @@
-"""A device profile, as `images/NAME.yaml` describes it. Its text may use the job's axes as templates."""
+"""Defines a device profile, `images/NAME.yaml`. Its texts are templates that may use the job's axes."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from nightrig.values.suite import Env
 
 
 class Backend(Value, frozen=True):
-    """An out-of-tree torch backend: a published wheel where one fits, else built from source."""
+    """Describes an out-of-tree torch backend: a published wheel where one fits, or else a source build."""
 
     package: Annotated[str, doc("The distribution's name.")]
     module: Annotated[str, doc("The module that registers the device.")]
@@ -22,7 +22,7 @@ class Backend(Value, frozen=True):
 
 
 class Release(Value, frozen=True):
-    """One row of a vendor's compatibility table."""
+    """Holds one row of a vendor's compatibility table."""
 
     when: Annotated[dict[str, str], doc("Axis values, such as the toolkit's version.")]
     torch: Annotated[dict[str, str], doc("For each torch release, the backend version that fits.")]
@@ -30,7 +30,7 @@ class Release(Value, frozen=True):
 
 
 class Reading(Value, frozen=True):
-    """A fact about the host, taken from a file or from a command's output."""
+    """Says how to read a fact about the host from a file or from a command's output."""
 
     file: str = ""
     command: Annotated[tuple[str, ...], doc("`{chip}` stands for the chip's id.")] = ()
@@ -38,7 +38,7 @@ class Reading(Value, frozen=True):
 
 
 class Access(Value, frozen=True):
-    """How this host reaches the chips. It comes from local files only and is never locked."""
+    """Says how this host reaches the chips. It comes only from local files, and is never locked."""
 
     node: Annotated[str, doc("Each chip's device node; `{chip}` stands for its id.")] = ""
     chips: Annotated[Reading | None, doc("Lists the chips' ids, where nodes do not.")] = None

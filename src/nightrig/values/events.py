@@ -1,6 +1,6 @@
-"""The lines of `events.jsonl`. The agent writes plain JSON of this shape; `event` names the kind.
+"""Defines the lines of `events.jsonl`. The agent writes plain JSON of this shape; `event` names the kind.
 
-A job's file is its attempts one after another, each as `Begin`, the agent's events, and `Exit`.
+A job's file holds its attempts one after another. Each is a `Begin`, the agent's events, and an `Exit`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class _Event(msgspec.Struct, frozen=True, tag_field="event", omit_defaults=True,
 
 
 class Begin(_Event, frozen=True, tag="begin", kw_only=True, omit_defaults=False):
-    """From the orchestrator."""
+    """Marks the start of an attempt. The orchestrator writes it."""
 
     format: int = FORMAT
     attempt: str
@@ -37,7 +37,7 @@ class Begin(_Event, frozen=True, tag="begin", kw_only=True, omit_defaults=False)
 
 
 class Exit(_Event, frozen=True, tag="exit"):
-    """From the orchestrator."""
+    """Marks the end of an attempt. The orchestrator writes it."""
 
     time: float = 0
     error: str = ""
@@ -46,6 +46,8 @@ class Exit(_Event, frozen=True, tag="exit"):
 
 
 class Facts(_Event, frozen=True, tag="facts"):
+    """Reports what the agent found in the job's environment."""
+
     facts: dict[str, str] = {}
     """`python`, `torch`, `device_name`, `toolkit`."""
     packages: dict[str, str] = {}
@@ -53,17 +55,17 @@ class Facts(_Event, frozen=True, tag="facts"):
 
 
 class Process(_Event, frozen=True, tag="process"):
-    """A fresh runner process starts: the tests from here to the next one share its state."""
+    """Marks the start of a fresh runner process. The tests up to the next one share its state."""
 
 
 class Collected(_Event, frozen=True, tag="collected"):
-    """The attempt answers for these tests, including those that were `done` before it."""
+    """Lists the tests that the attempt is responsible for, including those that were `done` before it."""
 
     tests: tuple[str, ...]
     total: int
     """How many tests were selected before the split into shards."""
     digest: str
-    """Of all their ids and `parameters`: shards of one job must agree."""
+    """A hash of all their ids and `parameters`. The shards of one job must agree on it."""
     parameters: dict[str, str] = {}
     """A hash of the parameters of each test whose id does not show them, such as `test_add[dtype0]`."""
 
@@ -73,7 +75,7 @@ class Start(_Event, frozen=True, tag="start"):
 
 
 class Result(_Event, frozen=True, tag="result"):
-    """One try of one test. A file that could not be collected stands as a test."""
+    """Reports one try of one test. A file that could not be collected is reported as a test."""
 
     id: str
     outcome: TryOutcome
@@ -82,7 +84,7 @@ class Result(_Event, frozen=True, tag="result"):
     detail: str = ""
     """The traceback."""
     output: str = ""
-    """Head and tail of what a test that did not pass printed."""
+    """The start and the end of what the test printed, if it did not pass."""
     crash: str = ""
     """The `Crash.name` with its evidence."""
     used_device: bool | None = None
@@ -94,7 +96,7 @@ class Result(_Event, frozen=True, tag="result"):
 
 
 class Check(_Event, frozen=True, tag="check"):
-    """One of our own set-up checks failed. It is shown as the test `nightrig::NAME`."""
+    """Reports that one of our own set-up checks failed. It is shown as the test `nightrig::NAME`."""
 
     name: str
     message: str
@@ -103,20 +105,20 @@ class Check(_Event, frozen=True, tag="check"):
 
 
 class Problem(_Event, frozen=True, tag="problem"):
-    """A fault of the job that belongs to no test, such as a crash at exit. It fails the job."""
+    """Reports a fault that belongs to no test, such as a crash at exit. It fails the job."""
 
     message: str
     crash: str = ""
 
 
 class Infrastructure(_Event, frozen=True, tag="infrastructure"):
-    """The attempt gave up through no fault of the suite, such as a dead chip or a full disk."""
+    """Reports that the attempt stopped for a cause outside the suite, such as a dead chip or a full disk."""
 
     message: str
 
 
 class Crash(_Event, frozen=True, tag="crash"):
-    """A crash or a hang. If its core is deleted later, a second event of the same name replaces it."""
+    """Reports a crash or a hang. If its core is deleted later, an event of the same name replaces it."""
 
     name: str
     """Its folder under `crashes/`."""
@@ -135,7 +137,7 @@ class Crash(_Event, frozen=True, tag="crash"):
 
 
 class Table(_Event, frozen=True, tag="table"):
-    """A table that the suite left for the summary, such as operator support or speed."""
+    """Holds a table that the suite wrote for the summary, such as operator support or speed."""
 
     title: str
     columns: tuple[str, ...]
@@ -143,14 +145,14 @@ class Table(_Event, frozen=True, tag="table"):
 
 
 class Met(_Event, frozen=True, tag="met"):
-    """What `End` will say, as soon as it is known, so that an interrupted attempt still counts."""
+    """Reports device use and matched patterns at once, so that an interrupted attempt does not lose them."""
 
     device_used: bool | None = False
     matched: tuple[str, ...] = ()
 
 
 class End(_Event, frozen=True, tag="end"):
-    """The agent got to its end. Device use and `expect` are judged over all of a job's attempts."""
+    """Marks that the agent finished. Device use and `expect` are judged over all of a job's attempts."""
 
     device_used: bool | None = False
     """Whether a test used the device. None if the backend's use cannot be observed."""
@@ -181,9 +183,9 @@ _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 def parse_events(lines: Iterable[bytes]) -> Iterator[Event]:
-    """Skip what is not an event, such as a torn last line.
+    """Yields the events of a file, and skips a last line that was cut short.
 
-    That cannot turn a job green: a lost result leaves its test `not_run`, a lost `End` leaves the attempt
+    Skipping cannot turn a job green: a lost result leaves its test `not_run`, a lost `End` leaves the attempt
     unfinished, and a whole line that is damaged becomes a `Problem`.
     """
     for line in lines:

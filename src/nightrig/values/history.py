@@ -1,4 +1,4 @@
-"""What the store remembers of one job in one run: `history/<job id>/<run id>.json`."""
+"""Defines what the store remembers of one job in one run: `history/<job id>/<run id>.json`."""
 
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.events import Table
@@ -12,12 +12,12 @@ class Record(Value, frozen=True, kw_only=True):
     job: str
     verdict: Verdict
     complete: bool
-    """The whole suite had its chance to run, so a test that is absent was really not there."""
+    """The whole suite was run, so a test that is absent really did not exist."""
     torch: str = ""
     driver: str = ""
     executed: int = 0
     expected: int = 0
-    """What a later night's `executed` is held against. A sharp drop does not lower it."""
+    """A later night's `executed` is compared with this. A sharp drop does not lower it."""
     lock: Lock | None = None
     since: dict[str, str] = {}
     """For each test that was already failing, the first run of its series."""
@@ -32,7 +32,7 @@ class Record(Value, frozen=True, kw_only=True):
 
 
 class HistorySummary(Value, frozen=True, kw_only=True):
-    """All that the judge needs from a job's earlier nights. It is stored with the run."""
+    """Holds all that the judge needs from a job's earlier nights. It is stored with the run."""
 
     format: int = FORMAT
     previous: Record | None = None

@@ -1,4 +1,4 @@
-"""This host's settings, from `nightrig.yaml`. They are never locked."""
+"""Defines this host's settings, `nightrig.yaml`. They are never locked."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The matrix, and the jobs that it expands to."""
+"""Defines the matrix, and the jobs that it expands to."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,7 @@ class Indexes(Value, frozen=True):
 
 
 class Matrix(Value, frozen=True):
-    """`matrix.yaml`."""
+    """Holds the contents of `matrix.yaml`."""
 
     matrix: Annotated[
         dict[str, dict[str, tuple[str | Axes, ...]]],
@@ -32,7 +32,7 @@ class Matrix(Value, frozen=True):
 
 
 class Grid(Value, frozen=True):
-    """One device's part of the matrix."""
+    """Holds one device's part of the matrix."""
 
     axes: dict[str, tuple[str, ...]]
     exclude: tuple[Axes, ...] = ()
@@ -41,7 +41,7 @@ class Grid(Value, frozen=True):
 
 
 class Job(Value, frozen=True):
-    """One cell of the matrix, with all that `resolve` needs."""
+    """Holds one combination of the matrix, with all that `resolve` needs."""
 
     id: str
     axes: Axes

@@ -1,4 +1,4 @@
-"""Everything needed to run a job again exactly. It names no path of any host, and no secret."""
+"""Defines the lock: all that is needed to run a job again exactly. It holds no host's path and no secret."""
 
 from typing import Literal
 
@@ -17,6 +17,8 @@ HOST_FIELDS = frozenset({"format", "indexes", "base_digest", "image", "notes"})
 
 
 class Wheel(Value, frozen=True):
+    """Names one package file by its hash."""
+
     name: str
     version: str
     filename: str
@@ -32,7 +34,7 @@ class Wheel(Value, frozen=True):
 
 
 class Tree(Value, frozen=True):
-    """A source tree before its patches. One with no `url` is a blob that travels with the run."""
+    """Names a source tree before its patches. A tree without `url` is a blob that is stored with the run."""
 
     kind: Literal["git", "pypi", "path"]
     url: str = ""
@@ -54,7 +56,7 @@ class Lock(Value, frozen=True, kw_only=True):
     settings: Axes
     """`axes` over the profile's defaults; always has `python` and `arch`."""
     suite: Suite
-    """Not yet varied or filled in, so that it can also be run on the CPU."""
+    """The suite before templates and `by_device` are applied, so that it can also be run on the CPU."""
     device: Device
     """Filled in, with an empty `host`."""
     indexes: Indexes = Indexes()
@@ -80,12 +82,12 @@ class Lock(Value, frozen=True, kw_only=True):
 
     @property
     def packages(self) -> dict[str, str]:
-        """What the tests can import: name to version."""
+        """Maps each package that the tests can import to its version."""
         return {w.name: w.version for w in self.wheels if w.layer not in ("tools", "build")}
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        """The hashes of what exists nowhere else, and so travels in the run's `blobs/` folder."""
+        """Lists the hashes of files that exist nowhere else, and so are kept in the run's `blobs/` folder."""
         trees = [tree for tree in (self.source, self.backend_source) if tree]
         own = [tree.sha256 for tree in trees if not tree.url]
         patches = [patch for tree in trees for patch in tree.patches]

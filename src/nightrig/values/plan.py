@@ -1,4 +1,4 @@
-"""`plan.json`: which jobs a run answers for, written before any of them starts."""
+"""Defines `plan.json`, which names a run's jobs before any of them starts."""
 
 import datetime
 from typing import Literal
@@ -9,7 +9,7 @@ from nightrig.values.job import Axes
 
 
 class Choice(Value, frozen=True):
-    """What the command line selects from the matrix, and changes in it."""
+    """Holds what the command line selects from the matrix, and what it changes there."""
 
     devices: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
@@ -26,11 +26,13 @@ class Choice(Value, frozen=True):
 
     @property
     def is_experiment(self) -> bool:
-        """The jobs keep their ids while testing other code, so history must not record them."""
+        """Whether the jobs test other code under their usual ids. History must not record such a run."""
         return bool(self.sources or self.patches or self.backend or self.repeats)
 
 
 class Planned(Value, frozen=True):
+    """Names one job of a plan."""
+
     id: str
     axes: Axes
     error: str = ""
@@ -56,7 +58,7 @@ class Plan(Value, frozen=True, kw_only=True):
     shard: Shard | None = None
     """Of `--shard I/N`."""
     part: str = ""
-    """Names a run of only some of a saved plan's work. `report` makes the parts whole."""
+    """Names a run of only some of a saved plan's work. `report` merges such parts."""
     try_id: str = ""
     """Tells two runs of one saved plan apart, and sorts by time. A resumed run keeps it."""
     rerun_disabled: bool = False

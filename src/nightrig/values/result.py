@@ -1,4 +1,4 @@
-"""Judged results. `RunResult` is `run.json`."""
+"""Defines judged results. A `RunResult` is stored as `run.json`."""
 
 from typing import Literal
 
@@ -50,7 +50,7 @@ class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Group(Value, frozen=True):
-    """Failures with one cause."""
+    """Lists failures that have one cause."""
 
     category: Category
     tests: tuple[str, ...]
@@ -66,7 +66,7 @@ class Group(Value, frozen=True):
 
 
 class Change(Value, frozen=True):
-    """One difference between two locks, or their hosts."""
+    """Holds one difference between two locks, or between their hosts."""
 
     name: str
     before: str
@@ -74,7 +74,7 @@ class Change(Value, frozen=True):
 
 
 class Night(Value, frozen=True):
-    """One point of a job's trend."""
+    """Holds one point of a job's trend."""
 
     run: str
     verdict: Verdict
@@ -87,7 +87,7 @@ class Night(Value, frozen=True):
 
 
 class Comparison(Value, frozen=True):
-    """Against the previous run of the same job."""
+    """Compares a job with its previous run."""
 
     previous: str
     changes: tuple[Change, ...] = ()
@@ -121,7 +121,7 @@ class JobResult(Value, frozen=True):
     reproducible: bool = True
     """False for a job with no lock: another tool's JUnit file, or a job that did not resolve."""
     interrupted: bool = False
-    """A cancel, an infrastructure error or a missing shard left tests without their chance to run."""
+    """Some tests did not run because of a cancel, an infrastructure error or a missing shard."""
     partial: bool = False
     """Only some of the suite was asked for: one machine's share, chosen tests, or the disabled ones."""
     tests: tuple[TestResult, ...] = ()

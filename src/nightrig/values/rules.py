@@ -1,4 +1,4 @@
-"""Triage rules, as `triage.yaml` describes them."""
+"""Defines triage rules, as `triage.yaml` lists them."""
 
 from typing import Annotated
 

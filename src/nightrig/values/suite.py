@@ -1,10 +1,13 @@
-"""A suite, as `pipelines/NAME.yaml` describes it."""
+"""Defines a suite, `pipelines/NAME.yaml`."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from nightrig.values.base import Seconds, Value, doc
+
+SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+:=~-]*")
 
 Env = dict[str, str | None]
 """None unsets a variable."""
@@ -35,7 +38,7 @@ class Command(Value, frozen=True):
 
 
 class Variation(Value, frozen=True):
-    """What a suite changes on one device. `system`, `install` and `env` add; the others replace."""
+    """Says what a suite changes on one device. `system`, `install` and `env` add; the others replace."""
 
     system: tuple[str, ...] = ()
     install: tuple[str, ...] = ()
@@ -54,7 +57,9 @@ class Suite(Value, frozen=True):
     source: Source | None = None
     system: Annotated[tuple[str, ...], doc("System packages, such as libgl or libsndfile.")] = ()
     install: Annotated[tuple[str, ...], doc("Requirements, `-r FILE`, or `.` for the source.")] = ()
-    override: Annotated[tuple[str, ...], doc("Requirements that replace a stale cap; `torch` frees it.")] = ()
+    override: Annotated[
+        tuple[str, ...], doc("Requirements that replace the suite's own version limits.")
+    ] = ()
     setup: Annotated[tuple[str, ...], doc("Bash commands that run in the job before its tests.")] = ()
     cwd: Annotated[str, doc("The working directory, relative to the source.")] = "."
     env: Annotated[Env, doc("Environment variables; null unsets one.")] = {}
