@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nightrig.values.events import Check, End, Facts, Infrastructure, Met, Problem, Process, Result
+from nightrig.values.events import Check, End, Facts, Infrastructure, Met, Problem, Result, RunnerStarted
 from nightrig.values.suite import Command, Timeouts
 from support.faults import FAULT, FILE, between
 from support.sim import sim_environment
@@ -148,7 +148,7 @@ def test_either_counter_is_enough_and_none_is_no_accusation(toy, lacks, observab
 @pytest.mark.parametrize(("body", "imports"), [("import torch", 1), ("", 2)])
 def test_the_first_check_imports_no_torch_twice_and_leaves_the_device_closed(toy, body, imports):
     done = toy(f"{body}\ndef test_closed(): import torch; assert not torch.opened_by")
-    assert done.verdict == "pass" and len(done.all(Process)) == 1
+    assert done.verdict == "pass" and len(done.all(RunnerStarted)) == 1
     assert len((done.tmp / "imports").read_text().split()) == imports
 
 
@@ -176,7 +176,7 @@ def test_the_crash_of_a_forked_test_is_followed_by_a_check(toy, takes_the_chip):
 
 def test_our_probes_are_not_the_suites_use_of_the_device(toy):
     done = toy("import torch\ndef test_fault(): assert False", toolkit="echo 1.2")
-    assert not done.one(End).device_used and len(done.all(Process)) == 1
+    assert not done.one(End).device_used and len(done.all(RunnerStarted)) == 1
     facts = {name: fact for event in done.all(Facts) for name, fact in event.facts.items()}
     assert facts.items() >= {"device_name": "Toy 1", "toolkit": "1.2", "torch": "9.0"}.items()
 
@@ -263,6 +263,8 @@ def test_the_simulated_backend(run, tmp_path):
     )
     assert list(done.outcomes.values()) == ["passed", "failed", "passed", "passed"], done.log
     assert (
-        done.one(End).device_used and len(done.all(Process)) == 2 and done.all(Facts)[1].facts["device_name"]
+        done.one(End).device_used
+        and len(done.all(RunnerStarted)) == 2
+        and done.all(Facts)[1].facts["device_name"]
     )
     assert list(used(done).values()) == [False, True, True, False]

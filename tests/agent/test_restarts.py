@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from nightrig.values.attempt import Selection
-from nightrig.values.events import End, Infrastructure, Problem, Process, Result
+from nightrig.values.events import End, Infrastructure, Problem, Result, RunnerStarted
 from nightrig.values.suite import Command, Timeouts
 from support.agent import is_alive, wait_until
 from support.faults import FAULT, FILE, between, hook
@@ -63,7 +63,7 @@ def test_retries_run_in_fresh_processes_and_keep_every_try(run):
     """
     done = run({FILE: between(body)}, retries=2)
     assert (done.tries[FAULT], done.tries[f"{FILE}::test_always"]) == (["failed", "passed"], ["failed"] * 3)
-    assert len(done.all(Process)) == 3
+    assert len(done.all(RunnerStarted)) == 3
 
 
 def test_a_resumed_attempt_gives_the_retries_that_were_left(run):
@@ -79,7 +79,7 @@ def test_a_crash_before_the_first_test_never_loops(run):
         "import os, pytest\n@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtestloop(): yield os._exit(0)"
     )
     done = run({FILE: between(""), "conftest.py": conftest})
-    assert (len(done.all(Process)), done.verdict) == (1, "fail")
+    assert (len(done.all(RunnerStarted)), done.verdict) == (1, "fail")
 
 
 @pytest.mark.parametrize("arguments", [("--no-such-option",), ("--version",), ("--collect-only",)])
@@ -107,7 +107,7 @@ def test_the_jobs_limit_leaves_the_rest_not_run(run):
 def test_resume_does_not_import_a_file_that_crashed(run):
     files = {FILE: between(""), "test_bad.py": "import os\nos._exit(0)"}
     done = run(files, selection=Selection(done=("test_bad.py", f"{FILE}::test_first")))
-    assert (done.outcomes, len(done.all(Process))) == ({f"{FILE}::test_last": "passed"}, 1)
+    assert (done.outcomes, len(done.all(RunnerStarted))) == ({f"{FILE}::test_last": "passed"}, 1)
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "SIGINT", "lifeline"])

@@ -19,8 +19,8 @@ from nightrig.values.events import (
     Infrastructure,
     Met,
     Problem,
-    Process,
     Result,
+    RunnerStarted,
     Table,
     event_line,
     parse_events,
@@ -260,8 +260,8 @@ def test_progress_for_a_resume():
 
 
 def test_preceding_is_the_process_of_the_first_failure():
-    tries = [Process(), Result("b", "passed"), Result("c", "skipped"), Result("t", "failed")]
-    events = attempt(GOOD, *tries, Process(), Result("t", "failed"))
+    tries = [RunnerStarted(), Result("b", "passed"), Result("c", "skipped"), Result("t", "failed")]
+    events = attempt(GOOD, *tries, RunnerStarted(), Result("t", "failed"))
     assert preceding(events, "t") == ("b", "c")
     assert preceding(events, "b") == ()
 

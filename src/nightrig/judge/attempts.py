@@ -18,8 +18,8 @@ from nightrig.values.events import (
     Infrastructure,
     Met,
     Problem,
-    Process,
     Result,
+    RunnerStarted,
     Start,
     Table,
 )
@@ -160,7 +160,7 @@ def preceding(events: Iterable[Event], test_id: str) -> tuple[str, ...]:
     for event in events:
         if isinstance(event, Begin):
             control = event.purpose == "control"
-        if isinstance(event, Begin | Process):
+        if isinstance(event, Begin | RunnerStarted):
             before = {}
         elif isinstance(event, Result) and not control and event.outcome != "not_run":
             if event.id != test_id:

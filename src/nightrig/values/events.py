@@ -54,7 +54,7 @@ class Facts(_Event, frozen=True, tag="facts"):
     """What is really installed."""
 
 
-class Process(_Event, frozen=True, tag="process"):
+class RunnerStarted(_Event, frozen=True, tag="process"):
     """Marks the start of a fresh runner process. The tests up to the next one share its state."""
 
 
@@ -166,7 +166,7 @@ Event = (
     Begin
     | Exit
     | Facts
-    | Process
+    | RunnerStarted
     | Collected
     | Start
     | Result
