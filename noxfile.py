@@ -9,6 +9,7 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).resolve().parent
+PYTEST = ("-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup")
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "typecheck", "tests"]
@@ -64,9 +65,16 @@ def cli(session):
 @nox.session
 def tests(session):
     """The project's own tests."""
-    develop(
-        session, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup", *session.posargs
-    )
+    develop(session, *PYTEST, *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """The project's own tests, followed by their branch coverage."""
+    develop(session, "-m", "coverage", "erase")
+    develop(session, "-m", "coverage", "run", *PYTEST, *session.posargs)
+    develop(session, "-m", "coverage", "combine", "--quiet")
+    develop(session, "-m", "coverage", "report")
 
 
 @nox.session
