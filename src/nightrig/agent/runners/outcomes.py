@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
 
+_LIMITS = {"message": MESSAGE_LIMIT, "detail": DETAIL_LIMIT, "log": DETAIL_LIMIT, "teardown": MESSAGE_LIMIT}
 _UNITTEST_STEPS = {"_callSetUp": "setup", "_callTearDown": "teardown", "_callCleanup": "teardown"}
 
 
@@ -22,12 +23,11 @@ class Outcome(NamedTuple):
 
     def fields(self) -> dict[str, object]:
         """Returns the fields for a message to the supervisor, with long texts cut."""
-        return self._replace(
-            message=clipped(self.message, MESSAGE_LIMIT),
-            detail=clipped(self.detail, DETAIL_LIMIT),
-            log=clipped(self.log, DETAIL_LIMIT),
-            teardown=clipped(self.teardown, MESSAGE_LIMIT),
-        )._asdict()
+        fields = self._asdict()
+        for name, limit in _LIMITS.items():
+            if len(fields[name]) > limit:
+                fields[name] = clipped(fields[name], limit)
+        return fields
 
 
 def error_summary(error: BaseException) -> str:

@@ -173,6 +173,9 @@ class _Loop:
         """Removes pytest's progress letters, which would appear in the test's own output."""
         if self._item is None or self._asking or not self._channel.supervised:
             return None
+        is_plain = type(report) is pytest.TestReport and not (self._try.errors or hasattr(report, "wasxfail"))
+        if is_plain and report.passed:  # Asking the other plugins costs more than a small test does.
+            return "passed" if report.when == "call" else "", "", ""
         self._asking = True
         try:
             return config.hook.pytest_report_teststatus(report=report, config=config)[0], "", ""
