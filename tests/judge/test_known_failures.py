@@ -49,6 +49,10 @@ def after_recording(before, now):
             "assert [0.5] == approx([1.0 ± 1e-06])",
             "AssertionError: assert [7.5] == approx([-2....2 ± 3e-04])",
         ),
+        (
+            "AssertionError: [1.5, 4.1[932 chars]6449] != [2.5]",
+            "AssertionError: [1e-05, -1.7[99 chars]e-06] != [1]",
+        ),
         ("assert [nan, 1.0] == [1.0, 1.0]", "assert [2.0, nan] == [1.0, 1.0]"),
         (CLOSE.format(0.01, 0.5), CLOSE.format(0.3, "inf")),
         (CLOSE.format("nan", "nan"), CLOSE.format("nan", 0.1)),

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from nightrig.values.attempt import Shard
 from nightrig.values.base import Value
 from nightrig.values.events import (
@@ -115,6 +117,7 @@ def transcripts(events: Iterable[Event]) -> list[AttemptLog]:
 
 def _split(events: Iterable[Event]) -> list[AttemptLog]:
     found: list[AttemptLog] = []
+    ids: dict[str, str] = {}
     for event in events:
         if type(event) is Start:
             continue
@@ -124,13 +127,16 @@ def _split(events: Iterable[Event]) -> list[AttemptLog]:
         if not found or found[-1].exit:
             found.append(AttemptLog(Begin(attempt=""), lacks_begin=True))
         if type(event) is Result:
-            found[-1].results.append(event)
+            # Sharing each id with the list of collected tests saves a fifth of a large job's memory.
+            found[-1].results.append(replace(event, id=ids.get(event.id, event.id)))
         elif type(event) is End:
             found[-1].end = event
         elif type(event) is Exit:
             found[-1].exit = event
         else:
             found[-1].others.append(event)
+            if type(event) is Collected:
+                ids = dict(zip(event.tests, event.tests, strict=True))
     return found
 
 

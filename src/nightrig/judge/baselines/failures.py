@@ -37,7 +37,8 @@ _NOT_FINITE = re.compile(r"\bnan\b|(?<!relative difference: )(?<!violations: )\b
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{5,}\b")
 _EXIT_STATUS = re.compile(r"\bexit (?=\d)")
-_ABBREVIATED_OR_LISTED = re.compile(r"[\w.+-]*\.\.\.\S*|(?<=[\[ ])-?(?:nan|inf)(?=[,\]])")
+# pytest and unittest cut long values at places that vary. The place of a NaN within a list varies too.
+_ABBREVIATED_OR_LISTED = re.compile(r"[\w.+-]*(?:\.\.\.|\[\d+ chars\])\S*|(?<=[\[ ])-?(?:nan|inf)(?=[,\]])")
 _NUMBERS = re.compile(r"[\s,\[(]*<n>(?:[\s,.\[\]()±]*<n>)*[\s,.\])]*")
 
 
