@@ -14,8 +14,8 @@ from nightrig.concurrency import in_parallel
 from nightrig.errors import Cancelled, ConfigError, NightrigError, SetupError
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
-from nightrig.judge.attempts import progress_of, transcripts
-from nightrig.judge.outcomes import stands_in
+from nightrig.judge.attempts import attempt_logs, progress_of
+from nightrig.judge.outcomes import is_placeholder
 from nightrig.values.attempt import Order, Prepared, Selection, Shard, Skips
 from nightrig.values.events import Begin, Check, Collected, Crash, Event, Infrastructure, Table
 from nightrig.values.lock import Lock
@@ -221,11 +221,11 @@ def collected_parameters(events: Sequence[Event]) -> dict[str, str]:
 def retries_left(events: list[Event], path: ShardPath, retries: int) -> dict[str, int]:
     """Returns how many retries remain for each test of the shard whose last try failed."""
     outcomes: dict[str, list[str]] = {}
-    for attempt in transcripts(events):
+    for attempt in attempt_logs(events):
         if attempt.path != path or attempt.begin.purpose != "tests":
             continue
         for result in attempt.results:
-            if result.outcome != "not_run" and not stands_in(result.id):
+            if result.outcome != "not_run" and not is_placeholder(result.id):
                 outcomes.setdefault(result.id, []).append(result.outcome)
     failed = {test: len(tries) for test, tries in outcomes.items() if tries[-1] in FAILING}
     return {test: 1 + retries - count for test, count in failed.items() if count <= retries}

@@ -97,7 +97,7 @@ class AttemptLog:
         )
 
 
-def transcripts(events: Iterable[Event]) -> list[AttemptLog]:
+def attempt_logs(events: Iterable[Event]) -> list[AttemptLog]:
     """Returns the attempts in order. One that occurs twice, as when a folder is merged twice, counts once."""
     kept: list[AttemptLog] = []
     indexes_by_name: dict[str, list[int]] = {}
@@ -151,7 +151,7 @@ def progress_of(events: Iterable[Event]) -> dict[tuple[Shard, ...], ShardProgres
     """Returns how far each shard got, so that a resume runs only what is left."""
     done: dict[tuple[Shard, ...], dict[str, None]] = {}
     finished: dict[tuple[Shard, ...], bool] = {}
-    for attempt in transcripts(events):
+    for attempt in attempt_logs(events):
         if attempt.begin.purpose == "tests" and not attempt.lacks_begin:
             real = (result.id for result in attempt.results if result.outcome != "not_run")
             done.setdefault(attempt.path, {}).update(dict.fromkeys(real))

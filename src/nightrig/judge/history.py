@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from nightrig.judge.changes import between
-from nightrig.judge.outcomes import count_executed, stands_in
+from nightrig.judge.outcomes import count_executed, is_placeholder
 from nightrig.templates import suite_for
 from nightrig.values.base import Value
 from nightrig.values.history import HistorySummary, Record
@@ -145,7 +145,7 @@ def _failing_since(records: Sequence[Record]) -> dict[str, str]:
 def _recovered(test: str, record: Record) -> bool:
     outcome = record.outcome(test)
     if outcome is None:
-        return record.complete and stands_in(test)
+        return record.complete and is_placeholder(test)
     return outcome in _PASSED_IN_THE_END
 
 
@@ -166,7 +166,7 @@ def compare(
     if tests is not None and previous.complete:
         present = {test.id for test in tests}
         before = (test for listed in previous.tests.values() for test in listed)
-        vanished = [test for test in before if test not in present and not stands_in(test)]
+        vanished = [test for test in before if test not in present and not is_placeholder(test)]
         skipped = (test.id for test in tests if test.outcome == "skipped" or _never_started(test))
         newly_skipped = [test for test in skipped if previous.outcome(test) not in (None, "skipped")]
     return Comparison(

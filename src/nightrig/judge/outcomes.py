@@ -131,7 +131,7 @@ def failed_checks(checks: Iterable[Check]) -> list[TestResult]:
     ]
 
 
-def stands_in(test_id: str) -> bool:
+def is_placeholder(test_id: str) -> bool:
     """Says whether the id names a set-up check or a file that could not be collected, and not a real test."""
     return test_id.startswith(CHECK_PREFIX) or (test_id.endswith(".py") and "::" not in test_id)
 
@@ -140,7 +140,7 @@ def was_executed(test: TestResult) -> bool:
     """Says whether this is a test of the suite that really ran."""
     if test.outcome == "passed":
         return test.ran
-    return test.ran and test.outcome not in ("skipped", "not_run") and not stands_in(test.id)
+    return test.ran and test.outcome not in ("skipped", "not_run") and not is_placeholder(test.id)
 
 
 def count_executed(tests: Iterable[TestResult]) -> int:

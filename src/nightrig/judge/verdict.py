@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from nightrig.errors import ExitCode
 from nightrig.judge import minimums, shards
-from nightrig.judge.attempts import AttemptLog, merge_facts, merge_tables, transcripts, wall_time
+from nightrig.judge.attempts import AttemptLog, attempt_logs, merge_facts, merge_tables, wall_time
 from nightrig.judge.baselines.reading import KnownFailures, has_teardown_error
 from nightrig.judge.control import with_control
 from nightrig.judge.history import compare, summarise
@@ -53,7 +53,7 @@ def judge_job(
     partial = bool(part) or not whole or rerun_disabled
 
     root = (part,) if part else ()
-    everything = [each for each in transcripts(events) if shards.overlap(each.path, root)]
+    everything = [each for each in attempt_logs(events) if shards.overlap(each.path, root)]
     attempts = [each for each in everything if each.begin.purpose == "tests"]
     controls = [each for each in everything if each.begin.purpose == "control"]
     unfinished = shards.outstanding(attempts)

@@ -9,7 +9,7 @@ from nightrig import resolve
 from nightrig.errors import ConfigError, NightrigError
 from nightrig.flow.stored_run import StoredRun
 from nightrig.judge.history import join_tries
-from nightrig.judge.outcomes import stands_in
+from nightrig.judge.outcomes import is_placeholder
 from nightrig.repro.lock_changes import with_torch_of
 from nightrig.repro.recorded import RecordedJob, RunSources
 from nightrig.values.base import Say
@@ -125,7 +125,7 @@ def public_version(version: str) -> Version:
 def _passed(test: str, record: Record) -> bool:
     """Tells whether the test passed. A set-up check, or a file's collection, is listed only if it fails."""
     outcome = record.outcome(test)
-    return outcome in PASSING or (outcome is None and record.complete and stands_in(test))
+    return outcome in PASSING or (outcome is None and record.complete and is_placeholder(test))
 
 
 def _run_endpoint(run: str, lock: Lock) -> Endpoint:

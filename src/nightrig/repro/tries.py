@@ -8,7 +8,7 @@ from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.job_runner import JobRunner
 from nightrig.judge import judge_job
-from nightrig.judge.outcomes import stands_in
+from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.triage import load_rules, signature
 from nightrig.repro.recorded import RecordedJob
 from nightrig.values.base import Value
@@ -107,7 +107,7 @@ def _match(job: JobResult, test: TestResult, known: str, obstacle: str) -> TryMa
 
 def _match_missing(job: JobResult, test: str, obstacle: str) -> TryMatch:
     """Judges an id with no result. A set-up check, or a file's collection, has one only if it fails."""
-    if stands_in(test) and not obstacle:
+    if is_placeholder(test) and not obstacle:
         was_collected = any(each.id.startswith(f"{test}::") for each in job.tests)
         if was_collected or test.startswith(CHECK_PREFIX):
             return TryMatch("passed")
