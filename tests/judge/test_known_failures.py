@@ -53,6 +53,10 @@ def after_recording(before, now):
             "AssertionError: [1.5, 4.1[932 chars]6449] != [2.5]",
             "AssertionError: [1e-05, -1.7[99 chars]e-06] != [1]",
         ),
+        (
+            "ValueError: tensor([77.8, 2.0,\n    142.7]) is wrong",
+            "ValueError: tensor([0.1, 0.2, 0.3]) is wrong",
+        ),
         ("assert [nan, 1.0] == [1.0, 1.0]", "assert [2.0, nan] == [1.0, 1.0]"),
         (CLOSE.format(0.01, 0.5), CLOSE.format(0.3, "inf")),
         (CLOSE.format("nan", "nan"), CLOSE.format("nan", 0.1)),

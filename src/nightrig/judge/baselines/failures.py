@@ -175,8 +175,8 @@ def _words(message: str, details: list[str]) -> str:
 
 
 def _first_line(message: str) -> str:
-    """Returns the first line. One that ends with a colon, as NumPy's do, is joined with the next."""
-    first, _, rest = message.partition("\n")
+    """Returns the first line, joined with the next after a colon (NumPy) or a comma (a wrapped tensor)."""
+    first, _, rest = message.replace(",\n", ", ").partition("\n")
     if first.rstrip().endswith(":"):
         first += " " + rest.strip().partition("\n")[0]
     return _shorten(first)
