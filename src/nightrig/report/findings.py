@@ -128,10 +128,10 @@ def job_tally(job: JobResult) -> str:
 
 def failure_line(test: TestResult) -> str:
     """Returns how a test failed, in one line, beside the other failure that its baseline recorded."""
-    now = headline(test.message)
-    if test.was:
-        return f"was {headline(test.was)}, now {test.outcome}: {now}".removesuffix(": ")
-    return now
+    if not test.was:
+        return headline(test.message)
+    now = headline(" ".join(test.message[:1000].split()))
+    return f"was {headline(test.was)}, now {test.outcome}: {now}".removesuffix(": ")
 
 
 def crash_line(crash: Crash) -> str:

@@ -1,4 +1,4 @@
-"""Pins base images, and finds the pin_or_pull one again."""
+"""Pins base images, and finds the pinned one again."""
 
 import threading
 
