@@ -67,6 +67,21 @@ def test_tensor_mode_loads_tensors_and_runs_no_code(tmp_path, examine):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_small_tensor_dump_replays_from_its_folder(tmp_path):
+    rank = tmp_path / "dump" / "step0" / "rank0"
+    (rank / "dump_tensor_data").mkdir(parents=True)
+    for name in ("x", "grad"):
+        torch.save(torch.randn(2, 3), rank / "dump_tensor_data" / f"{name}.pt")
+    data = {
+        "Functional.gelu.0.forward": forward(dumped(2, 3, data_name="x.pt", requires_grad=True)),
+        "Functional.gelu.0.backward": {"input": [dumped(2, 3, data_name="grad.pt")]},
+    }
+    write_dump(rank, data)
+    assert parity("replay", tmp_path / "dump", "--device", "cpu", "--out", tmp_path / "out").returncode == 0
+    found = [(row["phase"], row["status"], row["values"]) for row in rows(tmp_path / "out")]
+    assert found == [("forward", "passed", "real"), ("backward", "passed", "real")]
+
+
 def test_what_msprobe_misjudges_is_judged_rightly(tmp_path, sim):
     large = dumped(100_000)
     matrix = dumped(100, 100, requires_grad=True)
