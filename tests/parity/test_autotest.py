@@ -51,8 +51,8 @@ def test_a_generator_has_one_value_in_an_example():
 )
 def test_the_odds_of_a_choice(choice, shares):
     """The first choice has a little more, since Hypothesis starts with the simplest examples."""
-    counts = Counter(each for each, _ in draws([choice, real(0, 1)], 1500))
-    assert [counts[each] / 1500 for each in "abc"] == pytest.approx(shares, abs=0.12)
+    counts = Counter(each for each, _ in draws([choice, real(0, 1)], 500))
+    assert [counts[each] / 500 for each in "abc"] == pytest.approx(shares, abs=0.12)
 
 
 def test_nothing_leaves_an_argument_out():

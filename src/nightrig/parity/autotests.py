@@ -40,6 +40,7 @@ class Example:
     def __init__(self, draw: Callable[[strategies.SearchStrategy[Any]], Any], dtype: torch.dtype) -> None:
         self.draw, self.dtype = draw, dtype
         self._values: dict[Generator, Any] = {}
+        self._fractions_drawn = 0
 
     def value(self, given: Any) -> Any:
         """Returns `given` with each generator replaced by its value, and each `nothing()` left out."""
@@ -60,9 +61,12 @@ class Example:
     def fraction(self) -> float:
         """Draws a number that is uniform in [0, 1) and shrinks to 0.
 
-        Hypothesis prefers small integers. Multiplying by the golden ratio spreads them over the range.
+        Hypothesis prefers small integers, and often repeats one within an example. Multiplying by an
+        irrational number, another for each draw, spreads them over the range and keeps the choices
+        independent.
         """
-        return float(self.seed() * _GOLDEN_RATIO % 1)
+        self._fractions_drawn += 1
+        return float(self.seed() * _GOLDEN_RATIO * self._fractions_drawn**0.5 % 1)
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., "Generator"]:
