@@ -31,6 +31,8 @@ backend:
   build: BUILD_WITHOUT_SHA=1 bash ci/build.sh --python={{ python }} --disable_torchair --disable_rpc
   build_requires: [auditwheel, cmake, ninja, numpy, packaging, patchelf, pyyaml, setuptools, wheel]
   source_torch: ">=2.13.0.dev0,<2.16.0.dev0"
+contract:
+  fallback_warning: The operator '(.+?)' is not currently supported on the NPU backend and will fall back
 # The .postN part of a torch_npu release selects the CANN version.
 releases:
   - when: {cann: 9.1.0}

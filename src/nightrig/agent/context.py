@@ -100,7 +100,7 @@ class AttemptContext:
         used = None if self.device.observable is False else self.device.used
         return {"device_used": used, "matched": list(self.expected.found)}
 
-    def device_works(self, name: str, observable: bool) -> None:
+    def device_works(self, name: str, observable: bool, detector_problem: str) -> None:
         """Records that the device has passed a check."""
         self.device.proved = True
         if self.device.observable is not None:
@@ -109,7 +109,8 @@ class AttemptContext:
         if name:
             self.events.write("facts", facts={"device_name": name})
         if not observable:
-            self.output.say(f"--- use of {self.order.device} cannot be observed: no counter shows it")
+            reason = detector_problem or "no counter shows it"
+            self.output.say(f"--- use of {self.order.device} cannot be observed: {reason}")
 
     def record_met(self) -> None:
         if (met := self.met()) != self._met:
@@ -207,6 +208,7 @@ def _environment(order: Order, cwd: Path, inbox: Path, artifacts: Path, scratch:
         constraints.write_text("\n".join(order.constraints) + "\n")
         for name in ("PIP_CONSTRAINT", "UV_CONSTRAINT"):
             env[name] = f"{constraints} {env.get(name, '')}".strip()
+    terms = {key: text for key, text in order.contract.items() if text}
     env.update(
         PYTHONPATH=_join(str(_AGENT / "startup"), env.get("PYTHONPATH", ""), str(_AGENT.parents[1])),
         NIGHTRIG_DEVICE=order.device,
@@ -214,6 +216,7 @@ def _environment(order: Order, cwd: Path, inbox: Path, artifacts: Path, scratch:
         NIGHTRIG_ARTIFACTS=str(artifacts),
         NIGHTRIG_PREVIOUS=str(inbox / "previous"),
         NIGHTRIG_BACKEND=order.backend,
+        NIGHTRIG_CONTRACT=json.dumps(terms) if terms else "",
         NIGHTRIG_PROCESS_LOG=str(scratch / "process-log"),
         NIGHTRIG_DEVICE_LOG=str(scratch / "device-use-log"),
     )

@@ -63,6 +63,7 @@ class Order:
     constraints: list[str]
     device: str
     backend: str
+    contract: dict[str, str]
     toolkit: str
     log_variable: str
     fatal: list[str]

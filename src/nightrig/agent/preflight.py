@@ -64,7 +64,7 @@ def require_device(context: AttemptContext) -> None:
             found = context.crashes.examine(process, step, "")
             problem, output, crash = f"the check ended with {found.cause}", found.output, found.crash
     if not problem:
-        context.device_works(last["name"], last["observable"])
+        context.device_works(last["name"], last["observable"], last["detector_problem"])
     elif last["kind"] == ("checked" if last["problem"] else "loaded"):
         raise DeviceLost(f"{order.device} does not work in a fresh process: {problem}")
     else:

@@ -136,7 +136,7 @@ class _Runner:
         if message["problem"]:
             self._check_failed(message["problem"])
         else:
-            self._context.device_works(message["name"], message["observable"])
+            self._context.device_works(message["name"], message["observable"], message["detector_problem"])
             self._become_idle()
 
     def _check_failed(self, problem: str) -> None:

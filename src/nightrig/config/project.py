@@ -14,7 +14,7 @@ from nightrig import paths
 from nightrig.config.yamlfile import Document, load_yaml
 from nightrig.errors import ConfigError, suggest
 from nightrig.templates import RUNNERS
-from nightrig.values.device import Device
+from nightrig.values.device import Contract, Device
 from nightrig.values.host import Host
 from nightrig.values.suite import SYSTEM_PACKAGE, Command, Env, Source, Suite, Variation
 
@@ -66,7 +66,7 @@ class Project:
 
     def device(self, name: str) -> Device:
         if name not in self._devices:
-            data, document = self._extended("images", name, Device, _merge)
+            data, document = self._extended("images", name, Device, _merge_devices)
             device = msgspec.convert(data, Device)
             _check_device(device, document)
             self._devices[name] = device
@@ -146,6 +146,14 @@ def _merge(parent: Data, child: Data) -> Data:
     return parent | child | both
 
 
+def _merge_devices(parent: Data, child: Data) -> Data:
+    """Merges profiles. A child that names its backend's folder or repository inherits neither of the two."""
+    if parent.get("backend") and any((child.get("backend") or {}).get(key) for key in ("git", "path")):
+        ref = {"ref": ""} if child["backend"].get("path") else {}
+        parent = _merge(parent, {"backend": {"git": "", "path": "", **ref}})
+    return _merge(parent, child)
+
+
 def _merge_suites(parent: Data, child: Data) -> Data:
     """Merges suites. A child that chooses its own tests or source inherits none of the parent's."""
 
@@ -196,6 +204,28 @@ def _check_device(device: Device, document: Document) -> None:
     _check_system(device.system, document, "system")
     _check_env(device.env, document, "env")
     _check_env(device.cpu_env, document, "cpu_env")
+    _check_contract(device.contract, document)
+
+
+def _check_contract(contract: Contract, document: Document) -> None:
+    """Checks the syntax of the contract's code and patterns. Nothing of it runs here."""
+    kinds = {"load": "exec", "synchronize": "exec", "use_counter": "eval", "fallback_counts": "eval"}
+    for key, kind in kinds.items():
+        code = getattr(contract, key).strip()
+        try:
+            if code and "{{" not in code and "{%" not in code:
+                compile(code, key, kind)
+        except (SyntaxError, ValueError, RecursionError) as error:
+            wanted = "Python code" if kind == "exec" else "one Python expression"
+            raise document.error(f"`{key}` must be {wanted}: {error.args[0]}", "contract", key) from None
+    if contract.use_counter and contract.use_function:
+        problem = '`use_counter` and `use_function` cannot both be set: set one of them to ""'
+        raise document.error(problem, "contract", "use_function")
+    if not re.fullmatch(r"(\w+(\.\w+)+)?", contract.use_function):
+        problem = "`use_function` must be a dotted name, such as my_backend.Tensor.__init__"
+        raise document.error(problem, "contract", "use_function")
+    for key in ("fallback_warning", "unsupported"):
+        _check_pattern(getattr(contract, key), document, "contract", key)
 
 
 def _runners(tests: Suite | Variation) -> list[str]:
@@ -237,11 +267,15 @@ def _check_env(env: Env, document: Document, *path: str) -> None:
 
 def _check_patterns(patterns: Iterable[str], document: Document, *path: str) -> None:
     for index, pattern in enumerate(patterns):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            problem = f"{pattern!r} is not a regular expression ({error}): put \\ before a literal ( [ or *"
-            raise document.error(problem, *path, index) from None
+        _check_pattern(pattern, document, *path, index)
+
+
+def _check_pattern(pattern: str, document: Document, *path: str | int) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        problem = f"{pattern!r} is not a regular expression ({error}): put \\ before a literal ( [ or *"
+        raise document.error(problem, *path) from None
 
 
 def _check_source(source: Source, document: Document) -> None:

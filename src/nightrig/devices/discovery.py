@@ -26,13 +26,13 @@ class Survey(Value, frozen=True):
 
 def has_chips(access: Access) -> bool:
     """Says whether jobs lease chips of this device. For the CPU they do not."""
-    return bool(access.node or access.chips or access.simulated_chips)
+    return bool(access.node or access.chips or access.fixed_chips)
 
 
 def chip_ids(access: Access, reader: HostReader) -> tuple[str, ...]:
     """Returns the ids of this host's chips, in numeric order."""
-    if access.simulated_chips:
-        ids = [str(number) for number in range(access.simulated_chips)]
+    if access.fixed_chips:
+        ids = [str(number) for number in range(access.fixed_chips)]
     elif access.chips:
         ids = reader.values(access.chips)
     else:
@@ -84,7 +84,7 @@ def allowed_chips(
     """Returns the chips of `--device-ids`, or else those that a scheduler left visible, or else all."""
     source, wanted = "--device-ids", device_ids
     if not wanted:
-        if access.simulated_chips or access.visible not in os.environ:
+        if access.fixed_chips or access.visible not in os.environ:
             return tuple(ids)
         source, wanted = access.visible, os.environ[access.visible].replace(",", " ").split()
     unknown = [id for id in wanted if id not in ids]
@@ -143,5 +143,5 @@ def describe_problems(chips: Sequence[Chip]) -> str:
 
 def host_device(profiles: dict[str, Device]) -> str:
     """Returns the name of the first profile whose real chips this host has, or `cpu`."""
-    real = (name for name, device in profiles.items() if not device.simulated)
+    real = (name for name, device in profiles.items() if not (device.simulated or device.host.fixed_chips))
     return next((name for name in real if chip_ids(profiles[name].host, HostReader())), "cpu")

@@ -25,7 +25,7 @@ from nightrig.report.progress import Progress
 from nightrig.runtime.base import Detached, Runtime, fill_inbox
 from nightrig.templates import device_for, suite_for
 from nightrig.values.attempt import Attempt, AttemptExit, Order, Prepared, Selection
-from nightrig.values.device import Access, Device
+from nightrig.values.device import Access, Contract, Device
 from nightrig.values.events import Begin, Exit, Table, parse_events
 from nightrig.values.job import Axes
 from nightrig.values.lock import Lock
@@ -114,6 +114,7 @@ class Executor:
             constraints=tuple(f"{wheel.name}=={wheel.version}" for wheel in torch_wheels),
             device="cpu" if on_cpu else device.type,
             backend=device.backend.module if device.backend and not on_cpu else "",
+            contract=Contract() if on_cpu else device.contract,
             toolkit=device.toolkit,
             log_variable=device.log_variable,
             fatal=() if on_cpu else device.fatal,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
 from nightrig.config.jobs import host_arch
@@ -186,6 +187,8 @@ def _job_entries(lock: Lock) -> Iterator[tuple[str, str]]:
         yield "build", device.backend.build
     yield "activate", " ".join(device.activate)
     yield "toolkit", device.toolkit
+    for key, text in msgspec.structs.asdict(device.contract).items():
+        yield from (("contract", f"{key}: {line}") for line in text.splitlines())
     yield "env", shlex.join(f"{name}={value}" for name, value in (device.env | suite.env).items() if value)
     yield from (("setup", command) for command in suite.setup)
     for runner, arguments in (("pytest", suite.pytest), ("unittest", suite.unittest)):

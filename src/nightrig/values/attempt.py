@@ -3,7 +3,7 @@
 from typing import Literal
 
 from nightrig.values.base import FORMAT, Value
-from nightrig.values.device import Access
+from nightrig.values.device import Access, Contract
 from nightrig.values.host import Cores
 from nightrig.values.lock import Lock
 from nightrig.values.suite import Command, Env, Timeouts
@@ -70,7 +70,8 @@ class Order(Value, frozen=True, kw_only=True):
     device: str = "cpu"
     """torch's device type."""
     backend: str = ""
-    """The module that `import torch` must load by itself."""
+    """The module that must be loaded after `import torch`."""
+    contract: Contract = Contract()
     toolkit: str = ""
     log_variable: str = ""
     fatal: tuple[str, ...] = ()

@@ -21,6 +21,29 @@ class Backend(Value, frozen=True):
     source_torch: Annotated[str, doc("The torch versions that the source accepts, as a specifier.")] = ""
 
 
+class Contract(Value, frozen=True):
+    """Says how to load and observe a backend that does not behave like `torch.cuda`.
+
+    The code is Python. It runs in the job, and sees `torch` and the names that `load` defines.
+    """
+
+    load: Annotated[str, doc("A module, or code, that follows `import torch`. Empty for an entry point.")] = (
+        ""
+    )
+    synchronize: Annotated[str, doc("Code that waits until the device has done its work.")] = ""
+    use_counter: Annotated[str, doc("An expression whose number grows when the device is used.")] = ""
+    use_function: Annotated[str, doc("The dotted name of a function that every use of the device calls.")] = (
+        ""
+    )
+    fallback_warning: Annotated[
+        str, doc("A regular expression for the warning of a CPU fallback; its group is the operator.")
+    ] = ""
+    fallback_counts: Annotated[
+        str, doc("An expression that maps each operator to the number of its CPU fallbacks so far.")
+    ] = ""
+    unsupported: Annotated[str, doc("A regular expression for the error of a missing operator.")] = ""
+
+
 class Release(Value, frozen=True):
     """Holds one row of a vendor's compatibility table."""
 
@@ -42,7 +65,8 @@ class Access(Value, frozen=True):
 
     node: Annotated[str, doc("Each chip's device node; `{chip}` stands for its id.")] = ""
     chips: Annotated[Reading | None, doc("Lists the chips' ids, where nodes do not.")] = None
-    simulated_chips: Annotated[int, Meta(ge=0)] = 0
+    chip_count: Annotated[int, Meta(ge=0), doc("The number of chips, for a device that has no node.")] = 0
+    simulated_chips: Annotated[int, Meta(ge=0), doc("The same as `chip_count`.")] = 0
     busy: Annotated[Reading | None, doc("Matches while another program uses a chip.")] = None
     busy_timeout: Annotated[Seconds, doc("How long a job waits for chips that other programs use.")] = 600
     unhealthy: Annotated[Reading | None, doc("Matches when a chip is faulty.")] = None
@@ -61,6 +85,11 @@ class Access(Value, frozen=True):
     resource: Annotated[str, doc("The Kubernetes resource, such as nvidia.com/gpu.")] = ""
     runner_labels: Annotated[tuple[str, ...], doc("GitHub runner labels for this device.")] = ()
     missing: Annotated[str, doc("What to do when the host has no such device.")] = ""
+
+    @property
+    def fixed_chips(self) -> int:
+        """Returns the number of chips that every host has, or 0 if they must be looked for."""
+        return self.chip_count or self.simulated_chips
 
 
 class Device(Value, frozen=True):
@@ -82,6 +111,7 @@ class Device(Value, frozen=True):
     env: Env = {}
     cpu_env: Annotated[Env, doc("Variables that hide the accelerator, for a rerun on the CPU.")] = {}
     backend: Backend | None = None
+    contract: Contract = Contract()
     releases: Annotated[tuple[Release, ...], doc("The vendor's compatibility table.")] = ()
     toolkit: Annotated[str, doc("A bash command that prints the toolkit's version inside the job.")] = ""
     log_variable: Annotated[str, doc("The variable that names the folder of the device's own logs.")] = ""

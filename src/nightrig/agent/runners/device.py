@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import importlib
 import json
 import os
 import resource
@@ -20,6 +19,7 @@ from typing import NamedTuple
 
 from nightrig_startup import device_use  # type: ignore[import-not-found]
 
+from nightrig.agent import contract
 from nightrig.agent.device_probe import probe_device
 from nightrig.agent.process_log import DeviceLog
 from nightrig.agent.runners.outcomes import error_summary
@@ -39,17 +39,23 @@ class DeviceStatus(NamedTuple):
     name: str = ""
     observable: bool = False
     """Whether the detector noticed an allocation that the check made."""
+    detector_problem: str = ""
 
 
 def load_backend() -> str:
     """Loads torch and the backend as a test would. Returns what went wrong, or an empty string."""
     try:
-        importlib.import_module("torch")
+        contract.current().load()
     except Exception as error:
         traceback.print_exc()
         return error_summary(error.__cause__ or error)
     if _BACKEND and _BACKEND not in sys.modules:
-        return "`import torch` did not load it; it needs an entry point in the group torch.backends"
+        if contract.current().load_code:
+            return "the profile's contract.load does not import it"
+        return (
+            "`import torch` did not load it; it needs an entry point in the group torch.backends,"
+            " or contract.load in the profile"
+        )
     return ""
 
 
@@ -59,12 +65,13 @@ def check_loaded_device() -> DeviceStatus:
         return DeviceStatus(problem)
     torch, name = sys.modules["torch"], ""
     with contextlib.suppress(Exception):
-        name = str(getattr(torch, DEVICE).get_device_name(0))
+        name = str(contract.current().device_function(DEVICE, "get_device_name")(0))
     start = _start_measuring()
     with contextlib.suppress(Exception):
         torch.ones(1, device=DEVICE)
     device_use.sample()
-    return DeviceStatus(name=name, observable=device_use.used_after >= start)
+    detector_problem = device_use.detector.problem if device_use.detector else ""
+    return DeviceStatus("", name, device_use.used_after >= start, detector_problem)
 
 
 def report_check(send: Callable[..., None]) -> int:
@@ -93,7 +100,9 @@ def check_without_opening() -> DeviceStatus:
     """
     if device_use.detector and device_use.detector.is_open():
         return _check_here()
-    if "torch" in sys.modules and not (status := _check_elsewhere(_fork)).problem:
+    # A backend that the contract's code loads may have started threads already, and would hang a fork.
+    may_fork = "torch" in sys.modules and not contract.current().load_code
+    if may_fork and not (status := _check_elsewhere(_fork)).problem:
         return status
     return _check_elsewhere(_spawn)
 

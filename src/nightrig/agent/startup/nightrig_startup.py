@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from nightrig.agent.contract import UseDetector
+
 _PROCESS_LOG = os.environ.get("NIGHTRIG_PROCESS_LOG", "")
 _DEVICE_LOG = os.environ.get("NIGHTRIG_DEVICE_LOG", "")
 _DEVICE = os.environ.get("NIGHTRIG_DEVICE", "cpu")
@@ -29,6 +31,9 @@ _BACKEND = os.environ.get("NIGHTRIG_BACKEND", "")
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _AUTOLOAD_AT_START = os.environ.get(_AUTOLOAD)
 _POLL_SECONDS = 0.1
+
+if _DEVICE != "cpu":  # This is imported now, because the suite may change `sys.path` before it imports torch.
+    from nightrig.agent import contract
 
 
 class Unpatched:
@@ -72,59 +77,11 @@ def _changing_folder() -> Iterator[None]:
     _note_folder()
 
 
-class AllocatorDetector:
-    """Detects work on the device from the allocator counters in `torch.<device>`.
-
-    This is all that the agent knows about how a backend is observed. A backend may lack any of these
-    functions, or be half loaded, and that must never break the suite.
-    """
-
-    def __init__(self, module: Any, around_reset: Callable[[], Any]) -> None:
-        # The functions are looked up now, because a test may replace them with mocks later.
-        names = ("is_initialized", "device_count", "max_memory_allocated", "memory_stats")
-        self._functions = {name: getattr(module, name, None) for name in (*names, "reset_peak_memory_stats")}
-        for name in dir(module):
-            if name.startswith("reset_") and "memory" in name:
-                _wrap(module, name, around_reset)
-
-    def _call(self, name: str, *arguments: int) -> Any:
-        function = self._functions[name]
-        with contextlib.suppress(Exception):
-            return function(*arguments) if function else None
-        return None
-
-    def is_open(self) -> bool | None:
-        """Returns whether this process has opened the device, or None if the backend does not say."""
-        answer = self._call("is_initialized")
-        return None if answer is None else bool(answer)
-
-    def _chips(self) -> range:
-        """Returns the chips whose counters can be read without opening the device."""
-        return range(0 if self.is_open() is False else self._call("device_count") or 1)
-
-    def read(self) -> tuple[int, ...]:
-        """Returns numbers of which at least one grows when the device is used."""
-        allocations = peak = 0
-        for chip in self._chips():
-            with contextlib.suppress(Exception):
-                allocations += int(self._call("memory_stats", chip)["allocation.all.allocated"])
-            with contextlib.suppress(Exception):
-                peak += int(self._call("max_memory_allocated", chip))
-        return allocations, peak
-
-    def prepare(self) -> None:
-        """Makes the next allocation visible, however small it is. Only a backend without a count needs it."""
-        allocations, peak = self.read()
-        if peak and not allocations:
-            for chip in self._chips():
-                self._call("reset_peak_memory_stats", chip)
-
-
 class DeviceUse:
     """Finds out when this process uses the device, by comparing each reading with the one before it."""
 
     def __init__(self) -> None:
-        self.detector: AllocatorDetector | None = None
+        self.detector: UseDetector | None = None
         """None until the process has loaded the backend."""
         self.used_after = -1.0
         """The process has used the device at some time after this one."""
@@ -132,13 +89,15 @@ class DeviceUse:
         self._read_at = 0.0
         self._silent_pid = 0
 
-    def watch(self, module: Any) -> None:
-        """Starts to observe the device's module, such as `torch.npu`. What it did so far does not count."""
-        if self.detector or module is None:
+    def watch(self) -> None:
+        """Starts to observe the device, if its backend is loaded. What it did so far does not count."""
+        if self.detector:
+            return
+        self.detector = contract.current().detector(_DEVICE, functools.partial(_wrap, context=self._sampling))
+        if not self.detector:
             return
         from multiprocessing.connection import Connection
 
-        self.detector = AllocatorDetector(module, self._sampling)
         _note(_DEVICE_LOG, "watched", self.sample())
         # A worker of a pool outlives a test or is killed, so it is sampled as each task comes and goes.
         _wrap(Connection, "_send_bytes", self._sampling_if_noted)
@@ -201,15 +160,31 @@ def _after_import(module: ModuleType) -> None:
         del os.environ[_AUTOLOAD]
     if module.__name__ == "torch":
         _note(_PROCESS_LOG, "torch", f"{getattr(module, '__version__', 'unversioned')} {module.__file__}")
-    if _DEVICE != "cpu":
-        device_use.watch(getattr(sys.modules.get("torch"), _DEVICE, None))
+
+
+def _load_backend() -> None:
+    """Does what an entry point would do at the end of `import torch`, and starts to observe the device."""
+    if contract.current().load_code:
+        from importlib.util import find_spec
+
+        if _BACKEND and not find_spec(_BACKEND.partition(".")[0]):
+            return  # This interpreter belongs to another environment, which the suite has made.
+        contract.current().load()
+    device_use.watch()
 
 
 class _ImportWatcher:
-    """Calls `_after_import` when torch, or the backend, has loaded."""
+    """Calls `_after_import` when torch, or the backend, has loaded, and then `_load_backend`.
+
+    If the suite imports the backend first, torch finishes while the backend is still half imported. The
+    contract's code then waits for the end of the outer import.
+    """
+
+    def __init__(self) -> None:
+        self._depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", _BACKEND):
+        if name != "torch" and not f"{_BACKEND}.".startswith(f"{name}."):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -217,9 +192,15 @@ class _ImportWatcher:
 
         @contextlib.contextmanager
         def loading() -> Iterator[None]:
-            yield
-            if name in sys.modules:
-                _after_import(sys.modules[name])
+            self._depth += 1
+            try:
+                yield
+                if name in sys.modules:
+                    _after_import(sys.modules[name])
+                if self._depth == 1 and _DEVICE != "cpu" and "torch" in sys.modules:
+                    _load_backend()
+            finally:
+                self._depth -= 1
 
         # A loader with another name, or with none, is shared with other modules.
         if spec and spec.has_location and getattr(spec.loader, "name", None) == name:
@@ -228,6 +209,8 @@ class _ImportWatcher:
 
 
 def install() -> None:
+    if _DEVICE != "cpu":
+        contract.current()  # It reads its variable before the suite can change it.
     _note_folder()
     _wrap(os, "chdir", _changing_folder)
     os.supports_fd.add(os.chdir)

@@ -129,7 +129,7 @@ def secret(owner: Object, host: Host) -> Object | None:
 
 def _chip_limits(attempt: Attempt) -> dict[str, str]:
     access = attempt.access
-    if not attempt.devices or (access.simulated_chips and not access.resource):
+    if not attempt.devices or (access.fixed_chips and not access.resource):
         return {}
     if not access.resource:
         device = attempt.lock.settings["device"]
