@@ -137,22 +137,26 @@ class RecordingMode(TorchDispatchMode):
 
 
 def start() -> None:
-    """Starts recording in this thread and in every thread that Python starts later.
+    recorder = Recorder(Path(os.environ["NIGHTRIG_RECORDING"]), int(os.environ["NIGHTRIG_RECORDING_BUDGET"]))
+    enter_in_all_threads(lambda: RecordingMode(recorder))
+
+
+def enter_in_all_threads(make_mode: Callable[[], TorchDispatchMode]) -> None:
+    """Enters a dispatch mode in this thread and in every thread that Python starts later.
 
     A dispatch mode belongs to one thread, and only autograd's threads inherit it.
     """
-    recorder = Recorder(Path(os.environ["NIGHTRIG_RECORDING"]), int(os.environ["NIGHTRIG_RECORDING_BUDGET"]))
     bootstrap: Callable[[threading.Thread], None] = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
-    def bootstrap_recorded(thread: threading.Thread) -> None:
-        with RecordingMode(recorder):
+    def bootstrap_in_mode(thread: threading.Thread) -> None:
+        with make_mode():
             bootstrap(thread)
 
-    threading.Thread._bootstrap_inner = bootstrap_recorded  # type: ignore[attr-defined]
+    threading.Thread._bootstrap_inner = bootstrap_in_mode  # type: ignore[attr-defined]
     # Autograd's threads drop their copy of the mode just after `backward` returns. That takes the GIL, and
     # aborts the process if the interpreter has begun to exit.
     atexit.register(time.sleep, 0.1)
-    RecordingMode(recorder).__enter__()  # type: ignore[no-untyped-call]
+    make_mode().__enter__()  # type: ignore[no-untyped-call]
 
 
 MAX_KEPT_WHOLE = 64
