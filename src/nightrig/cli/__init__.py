@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "run the matrix's jobs for this host's device",
     "plan": "list the jobs; resolve and save them for `run --plan`",
     "report": "merge, judge and publish run folders and JUnit files",
+    "name": "keep a run under a name, such as a release's",
     "repro": "run a recorded job or test again, exactly",
     "bisect": "find the nightly, dependency or commit that broke a test",
     "debug": "open a crash's core in gdb, in its job's environment",

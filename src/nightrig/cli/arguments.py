@@ -11,10 +11,12 @@ from nightrig import runtime
 from nightrig.errors import ConfigError
 
 if TYPE_CHECKING:
+    from nightrig.config.project import Project
     from nightrig.values.plan import Choice
     from nightrig.values.result import RunResult
 
 RUNTIMES = runtime.CHOICES
+RUN_HELP = "a run's folder, zip or URL; or `latest`, a name or an id in the store"
 
 
 def add_matrix(parser: "argparse._ActionsContainer") -> None:
@@ -53,6 +55,13 @@ def add_results(parser: "argparse._ActionsContainer") -> None:
 
 def add_store(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--store", default="", metavar="URL", help="s3://bucket/prefix, or a folder")
+
+
+def run_location(text: str, project: "Project", store: str) -> str:
+    """Returns the folder, zip or URL of the run that a RUN argument names."""
+    from nightrig.flow.named_runs import locate
+
+    return locate(text, project.host(), store, say)
 
 
 def choice_of(args: argparse.Namespace) -> "Choice":

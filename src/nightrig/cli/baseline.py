@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from nightrig.cli.arguments import say
+from nightrig.cli.arguments import RUN_HELP, say
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
-from nightrig.flow.stored_run import StoredRun
+from nightrig.flow.named_runs import open_run
 from nightrig.judge.baselines import reading, rewrite
 from nightrig.judge.baselines.disabled_tests import export_disabled
 from nightrig.judge.baselines.review import ReviewedJob, findings
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     updating = action("update", _update, "record a run's failures, and remove the tests that pass again")
     check = action("check", _check, "list entries that match nothing, have expired or are malformed")
-    updating.add_argument("run", metavar="RUN", help="a run's folder, zip or store URL")
+    updating.add_argument("run", metavar="RUN", help=RUN_HELP)
     check.add_argument(
         "run", metavar="RUN", nargs="?", help="a run; without one, --file is checked by itself"
     )
@@ -138,7 +138,7 @@ def _export(args: argparse.Namespace) -> int:
 def _jobs_by_file(args: argparse.Namespace) -> dict[Path, list[ReviewedJob]]:
     """Returns the run's jobs, grouped by their baseline. Refuses a run whose results are not complete."""
     project = Project.find(args.matrix)
-    stored = StoredRun.open(args.run, project.host())
+    stored = open_run(args.run, project.host(), "", say)
     if (run := stored.result()) is None:
         raise ConfigError(f"{args.run} has no run.json: finish it with `nightrig run --resume`")
     if run.cancelled:

@@ -34,23 +34,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
+    from nightrig.flow.named_runs import RUN_ID
     from nightrig.report.json_output import print_json
     from nightrig.report.text import plain
     from nightrig.repro.bisect import BisectRequest, bisect
+    from nightrig.repro.endpoints import torch_named
+
+    project = Project.find(args.matrix)
+
+    def end(text: str) -> str:
+        is_torch_or_run_id = torch_named(text) or RUN_ID.fullmatch(text)  # History is asked for an id.
+        return text if is_torch_or_run_id else arguments.run_location(text, project, args.store)
 
     request = BisectRequest(
-        run=args.run,
+        run=arguments.run_location(args.run, project, args.store),
         job=args.job,
         test=args.test,
-        good=args.good,
-        bad=args.bad,
+        good=end(args.good),
+        bad=end(args.bad),
         repeat=args.repeat or 0,
         runtime=args.runtime,
         store=args.store,
         trust=args.trust,
         out=args.out,
     )
-    found = bisect(Project.find(args.matrix), request)
+    found = bisect(project, request)
     print(plain("\n".join(["", *found.culprit.lines()])), file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print_json(found)

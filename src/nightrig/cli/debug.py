@@ -1,5 +1,6 @@
 import argparse
 
+from nightrig.cli.arguments import run_location
 from nightrig.cli.repro import add_recorded, add_run
 
 EXAMPLES = """
@@ -21,7 +22,7 @@ def main(args: argparse.Namespace) -> int:
     from nightrig.repro.debug import debug
     from nightrig.repro.session import RecordedRequest
 
-    request = RecordedRequest(
-        run=args.run, job=args.job, runtime=args.runtime, store=args.store, trust=args.trust
-    )
-    return debug(Project.find(args.matrix), request, args.crash)
+    project = Project.find(args.matrix)
+    run = run_location(args.run, project, args.store)
+    request = RecordedRequest(run=run, job=args.job, runtime=args.runtime, store=args.store, trust=args.trust)
+    return debug(project, request, args.crash)

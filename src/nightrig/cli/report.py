@@ -28,7 +28,8 @@ def main(args: argparse.Namespace) -> int:
     from nightrig.report.support import support_table
 
     project = Project.find(args.matrix)
-    run, folder, code = report(project, args.paths, args.plan, args.out, args.store, arguments.say)
+    paths = [arguments.run_location(path, project, args.store) for path in args.paths]
+    run, folder, code = report(project, paths, args.plan, args.out, args.store, arguments.say)
     if args.support:
         print(support_table(run, args.support))
     else:

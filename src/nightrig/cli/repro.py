@@ -25,12 +25,12 @@ def add_recorded(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--trust", action="store_true", help="treat a zip or another user's run as yours, and give it secrets"
     )
-    group.add_argument("--store", default="", metavar="URL", help="where history and kept wheels are")
+    group.add_argument("--store", default="", metavar="URL", help="where history, names and kept wheels are")
     group.add_argument("--matrix", type=Path, metavar="FILE", help="the project whose nightrig.yaml applies")
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder, a zip of it, or its URL in the store")
+    parser.add_argument("run", metavar="RUN", help=arguments.RUN_HELP)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +68,7 @@ def main(args: argparse.Namespace) -> int:
 
     project = Project.find(args.matrix)
     request = ReproRequest(
-        run=args.run,
+        run=arguments.run_location(args.run, project, args.store),
         job=args.job,
         tests=tuple(dict.fromkeys(args.test)),
         repeat=args.repeat,

@@ -6,10 +6,12 @@ import time
 from pathlib import Path
 
 from nightrig.errors import ConfigError
+from nightrig.flow.named_runs import names
 from nightrig.flow.planning import open_cache
 from nightrig.flow.run_folder import RunFolder
 from nightrig.paths import remove_tree
 from nightrig.runtime import FALLBACK, open_runtime
+from nightrig.store.folder import FolderStore
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 
@@ -28,8 +30,9 @@ def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
 
 
 def remove_runs(runs: Path, age: float, say: Say) -> None:
-    """Removes the runs and bisections that are older than `age` seconds, and no other folder."""
-    for path in sorted(runs.glob("*/")):
+    """Removes the runs and bisections that are older than `age` seconds, but no run that has a name."""
+    named = set(names(FolderStore(runs)).values())
+    for path in sorted(path for path in runs.glob("*/") if path.name not in named):
         if path.is_dir() and not path.is_symlink() and time.time() - path.stat().st_mtime > age:
             folder = RunFolder(path)
             # These errors mean that the folder is in use, is not a run, or belongs to another user.

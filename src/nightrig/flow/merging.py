@@ -34,12 +34,13 @@ def merged_plan(inputs: ReportInputs) -> Plan:
     else:
         run_id, started = new_run()
     jobs = {job.id: job for plan in plans for job in plan.jobs}
+    shared_choice = plans[0].choice if plans and run_id == plans[0].id else Choice()
     matrices = {plan.matrix for plan in plans}
     return Plan(
         id=run_id,
         started=started,
         jobs=tuple(jobs.values()),
-        choice=next((plan.choice for plan in plans if plan.choice.is_experiment), Choice()),
+        choice=next((plan.choice for plan in plans if plan.choice.is_experiment), shared_choice),
         rerun_disabled=any(rerun_disabled),
         matrix=matrices.pop() if len(matrices) == 1 else "",
         store=inputs.store,

@@ -12,8 +12,7 @@ from nightrig.flow import merging, planning
 from nightrig.flow.judging import FolderJudge
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.report_inputs import InputRun, ReportInputs, find_inputs
-from nightrig.flow.run_folder import RunFolder
-from nightrig.flow.run_setup import RUNS
+from nightrig.flow.run_folder import RUNS, RunFolder
 from nightrig.flow.stored_run import job_key
 from nightrig.flow.stores import chosen_store, history_store, is_known_store, remember_store
 from nightrig.store import Store

@@ -18,6 +18,9 @@ from nightrig.values.base import encode, write_atomically
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Plan
 
+RUNS = Path("runs")
+"""Holds the runs that are given no folder of their own."""
+
 _ENTRIES = (*REPORT_FILES, "jobs", "blobs", "plan.json")
 
 

@@ -11,7 +11,7 @@ from nightrig.config.project import Project
 from nightrig.devices.discovery import host_device
 from nightrig.errors import ConfigError
 from nightrig.flow.planning import new_plan
-from nightrig.flow.run_folder import RunFolder, new_run
+from nightrig.flow.run_folder import RUNS, RunFolder, new_run
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.flow.stores import chosen_store, is_known_store
 from nightrig.runtime import AUTO
@@ -19,8 +19,6 @@ from nightrig.values.attempt import Shard
 from nightrig.values.base import digest
 from nightrig.values.job import Job
 from nightrig.values.plan import Choice, Plan
-
-RUNS = Path("runs")
 
 
 @dataclass(frozen=True)

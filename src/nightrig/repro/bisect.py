@@ -17,8 +17,7 @@ from nightrig.concurrency import on_signals, unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
 from nightrig.flow.executor import Executor
-from nightrig.flow.run_folder import RunFolder
-from nightrig.flow.run_setup import RUNS
+from nightrig.flow.run_folder import RUNS, RunFolder
 from nightrig.report.findings import change_text
 from nightrig.report.progress import Progress
 from nightrig.report.text import counted, label

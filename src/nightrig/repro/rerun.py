@@ -16,8 +16,7 @@ from nightrig.errors import Cancelled, ConfigError, ExitCode
 from nightrig.flow.executor import Executor
 from nightrig.flow.judging import locked_baseline
 from nightrig.flow.publishing import HISTORY_NIGHTS
-from nightrig.flow.run_folder import RunFolder, new_run
-from nightrig.flow.run_setup import RUNS
+from nightrig.flow.run_folder import RUNS, RunFolder, new_run
 from nightrig.judge import exit_code, judge_run
 from nightrig.judge.attempts import preceding, progress_of
 from nightrig.judge.baselines.reading import skips_for

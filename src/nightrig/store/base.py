@@ -22,6 +22,10 @@ class Store(abc.ABC):
     def keys(self, prefix: str = "") -> list[str]:
         """Returns every key under the folder `prefix`, sorted."""
 
+    def folders(self) -> list[str]:
+        """Returns the names of the folders at the top of the store, sorted."""
+        return sorted({key.partition("/")[0] for key in self.keys() if "/" in key})
+
     @abc.abstractmethod
     def exists(self, key: str) -> bool: ...
 

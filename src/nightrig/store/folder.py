@@ -50,6 +50,11 @@ class FolderStore(Store):
                         keys.append(file.relative_to(self.folder).as_posix())
         return sorted(keys)
 
+    def folders(self) -> list[str]:
+        with self._reporting_errors():
+            entries = self.folder.iterdir() if self.folder.is_dir() else ()
+            return sorted(entry.name for entry in entries if entry.is_dir() and not entry.is_symlink())
+
     def exists(self, key: str) -> bool:
         with self._reporting_errors():
             return not self._link_in(key) and (self.folder / key).is_file()

@@ -75,21 +75,29 @@ class S3Store(Store):
         return S3Store(self._client, self._settings, self._bucket, self._prefix + checked(prefix))
 
     def keys(self, prefix: str = "") -> list[str]:
+        return [key for key in self._list(prefix) if key and not key.endswith("/")]
+
+    def folders(self) -> list[str]:
+        return sorted(key[:-1] for key in self._list("", Delimiter="/") if key.endswith("/"))
+
+    def _list(self, prefix: str, **options: str) -> list[str]:
         """Lists with version 1 of ListObjects, in which the last key tells where the next page starts.
 
         Version 2 needs a token from the server, and Huawei OBS has been seen to leave it out.
         """
         start = self._prefix + folder_prefix(prefix)
-        list_page = functools.partial(self._client.list_objects, Bucket=self._bucket, Prefix=start)
+        list_page = functools.partial(self._client.list_objects, Bucket=self._bucket, Prefix=start, **options)
         keys: set[str] = set()
         markers = [""]
         while True:
             page = self._call(functools.partial(list_page, Marker=markers[-1]))
             found = [item["Key"] for item in page.get("Contents", [])]
+            if folders := [item["Prefix"] for item in page.get("CommonPrefixes", [])]:
+                found = sorted(found + folders)
             keys.update(found)
             if not page.get("IsTruncated"):
-                return sorted(key.removeprefix(self._prefix) for key in keys if not key.endswith("/"))
-            marker = found[-1] if found else page.get("NextMarker", "")
+                return sorted(key.removeprefix(self._prefix) for key in keys)
+            marker = found[-1] if found and not folders else page.get("NextMarker") or max(found, default="")
             if marker in markers:
                 raise InfrastructureError(
                     f"the store {self.url} ended its list of {start or 'all objects'} after {len(keys):,} "
