@@ -5,6 +5,11 @@ rules:
     outcome: crashed
     match: (?m)^out of memory$
     hint: The kernel killed the process for its use of host memory. Run fewer jobs at once, or raise `memory` in nightrig.yaml.
+  - name: no shared memory
+    category: environment
+    outcome: [failed, error, crashed]
+    match: ['(?:out of|insufficient|unable to allocate) shared memory', 'DataLoader worker .* signal: Bus error', '(?ms)DataLoader worker .*^SIGBUS$', '(?:</torch_|/dev/shm/).*No space left', 'creating shared memory segment']
+    hint: /dev/shm is full. Raise `shm_size` in nightrig.yaml, or use fewer DataLoader workers.
   - name: early exit
     category: crash
     outcome: crashed
@@ -14,6 +19,21 @@ rules:
     category: crash
     outcome: crashed
     hint: The stacks are in the crash's folder, and `nightrig debug` opens its core.
+  - name: job timeout
+    category: timeout
+    outcome: [timeout, not_run, failed, error]
+    match: \(timeout\.job\)
+    hint: The whole job ran out of time, so this test may not be the slow one. Raise the suite's `timeout.job`, or use more shards.
+  - name: timeout
+    category: timeout
+    outcome: [timeout, not_run, failed, error]
+    match: at the limit of \S+ s \((?P<limit>timeout\.\w+)\)
+    hint: The stacks show where it stood. If it was only slow, raise the suite's `{limit}`.
+  - name: timeout
+    category: timeout
+    outcome: timeout
+    match: ["the suite's own time limit", 'Failed: Timeout']
+    hint: The suite's own time limit ran out, such as that of pytest-timeout. It is set in the suite's source or arguments.
   - name: timeout
     category: timeout
     outcome: timeout
@@ -22,6 +42,32 @@ rules:
     category: unknown
     outcome: not_run
     hint: The job stopped first. Its other failures say why.
+
+  # nightrig's own checks of operators.
+  - name: wrong shape or dtype
+    category: numerics
+    match: 'wrong result on \S+ in (?P<operator>.+?): .*the (?:shape|dtype) is '
+    hint: The result of {operator} has another shape or dtype than on the CPU. The message names a script that shows it.
+  - name: NaN
+    category: numerics
+    match: 'wrong result on \S+ in (?P<operator>.+?): .*(?:, is \(?-?(?:nan|inf)|NaN in \d)'
+    hint: "{operator} gives NaN or infinity where the CPU does not. The message names a script that shows it."
+  - name: wrong gradient
+    category: numerics
+    match: 'wrong result on \S+ in (?P<operator>.+?): gradient'
+    hint: The gradient of {operator} is wrong, so look at its backward kernel. The message names a script that shows it.
+  - name: wrong result
+    category: numerics
+    match: 'wrong result on \S+ in (?P<operator>.+?): '
+    hint: "{operator} differs from the CPU by more than rounding explains. The message names a script that shows it."
+  - name: slower
+    category: device
+    match: exceeds the allowed slowdown
+    hint: A workload is slower than its reference allows. Check that nothing else used the chip, and look for a fallback to the CPU.
+  - name: unusable device
+    category: device
+    match: can neither add nor multiply|torch sees no accelerator
+    hint: The simplest operators fail, so nothing could be checked. `nightrig doctor` checks the host and its chips.
 
   # The environment
   - name: missing library
@@ -56,6 +102,10 @@ rules:
     category: environment
     match: "cannot import name '(?P<name>[^']+)' from '(?P<module>[^']+)'"
     hint: "`{module}` has no `{name}` in the locked version. Pin it in `install:`, or move the suite's `ref`."
+  - name: download refused
+    category: environment
+    match: ['\b40[134] Client Error', 'HTTP Error 40[134]\b', "Client error '40[134] ", GatedRepoError|RepositoryNotFoundError]
+    hint: The server answered, but did not give the file. Check its name, and pass a token such as HF_TOKEN by `secrets` in nightrig.yaml.
   - name: network
     category: environment
     match: ['ConnectionError|ConnectionRefusedError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|URLError|HTTPError|LocalEntryNotFoundError|OfflineModeIsEnabled', "Max retries exceeded|failure in name resolution|Name or service not known|Network is unreachable|couldn't connect to"]
@@ -74,8 +124,12 @@ rules:
     hint: A download arrived compressed and was read as text. A mirror, a proxy or an old client library does this.
   - name: no space
     category: environment
-    match: No space left on device|Disk quota exceeded|insufficient shared memory
+    match: No space left on device|Disk quota exceeded
     hint: Free disk space (`nightrig clean`), or raise `shm_size` in nightrig.yaml.
+  - name: out of memory
+    category: environment
+    match: ["DefaultCPUAllocator: (?:can't allocate|not enough) memory", '\b(?:_Array)?MemoryError', 'killed by signal: Killed', terminated with signal SIGKILL]
+    hint: The host ran out of memory, or a worker was killed, which usually means the same. Run fewer jobs at once, or raise `memory` in nightrig.yaml.
   - name: not permitted
     category: environment
     match: PermissionError|Read-only file system
@@ -90,6 +144,10 @@ rules:
     category: device
     match: ["Could not run '(?P<operator>[^']+)' with arguments from", "[Oo]perator '(?P<operator>[^']+)' is not (?:currently )?(?:implemented|supported)"]
     hint: The backend has no kernel for {operator}. Implement it, or list the tests in the baseline.
+  - name: unsupported operator
+    category: device
+    match: (?P<operator>\S+) does not have a deterministic implementation
+    hint: The test asks for deterministic algorithms, and the backend has none for {operator}.
   - name: unsupported dtype
     category: device
     match: ["not implemented for '?(?P<dtype>\\w+)", '(?i)(?:not support|unsupported)[^\n]{0,40}?\b(?P<dtype>DT_\w+|b?float\d+|complex\d+|double|u?int\d+)']
@@ -135,11 +193,20 @@ rules:
   # Numbers
   - name: nondeterminism
     category: numerics
-    match: (?i)non-?determinis|not deterministic|not have a deterministic implementation|not reentrant
+    match: (?i)non-?determinis|not deterministic|not reentrant
     hint: Two runs on the same input differ. Look for atomics, uninitialised memory or a missing synchronisation.
+  # The largest difference is finite, whatever else the message shows: beside a zero, the relative one is not.
+  - name: accuracy
+    category: numerics
+    match: '(?i)absolute difference[\w ]*: \d'
+    hint: &accuracy A result is outside its tolerance. `nightrig parity` finds the operator or layer that differs from the CPU.
+  - name: wrong shape or dtype
+    category: numerics
+    match: The values for attribute '(?P<attribute>shape|dtype)' do not match
+    hint: A result has another {attribute} than expected. No tolerance can change that.
   - name: NaN
     category: numerics
-    match: ['(?i)\bnans?\b', '\bisnan\b', 'difference: inf\b', '(?i)non-?finite|not finite']
+    match: ['(?i)\bnans?\b', '\bisnan\b', '(?i)absolute difference[\w ]*: inf\b|inf location mismatch', '(?i)non-?finite|not finite']
     hint: Look first at half precision, which many suites turn on by themselves. `nightrig parity` finds the first layer that differs.
   - name: wrong gradient
     category: numerics
@@ -147,10 +214,20 @@ rules:
     hint: A backward kernel disagrees with its forward. `nightrig parity` compares gradients with the CPU's.
   - name: accuracy
     category: numerics
-    match: ['(?:Tensor-likes|Scalars) are not (?:close|equal)|Not equal to tolerance|are not almost equal|Mismatched elements|\ballclose\b|within \d+ places| ± \d', '\d\.\d+(?:e-?\d+)? not (?:greater|less) than', 'assert -?\d+\.\d+(?:e-?\d+)? [<>]']
-    hint: A result is outside its tolerance. `nightrig parity` finds the operator or layer that differs from the CPU.
+    match: ['(?:Tensor-likes|Scalars) are not (?:close|equal)|Not equal to tolerance|are not almost equal|Mismatched elements|\ballclose\b|within \d+ places| ± \d', '\d\.\d+(?:e-?\d+)? not (?:greater|less) than', 'assert -?\d+\.\d+(?:e-?\d+)? [<>]', 'assert tensor\(-?\d+\.[^()]*\) [<>]']
+    hint: *accuracy
 
   - name: timeout
     category: timeout
     match: 'Failed: Timeout|TimeoutError|TimeoutExpired|Exceeded timeout'
     hint: The suite's own time limit ran out. A busy host does that too.
+
+  # A parity check whose error no rule above knows.
+  - name: unsupported operator
+    category: device
+    match: 'unsupported call on \S+ in (?P<operator>.+?): '
+    hint: The backend does not support this call of {operator}. Implement it, or list the tests in the baseline.
+  - name: operator error
+    category: device
+    match: '(?m)^(?:\w+: )?error on \S+ in .+?: '
+    hint: The device raised an error for a call that the CPU accepts. The message shows the call.

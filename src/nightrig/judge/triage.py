@@ -8,14 +8,23 @@ from pathlib import Path
 import msgspec
 
 from nightrig.config.yamlfile import Document
-from nightrig.judge.signatures import POISONED_DEVICE, error_lines, headline, normalise
+from nightrig.judge.signatures import (
+    POISONED_DEVICE,
+    error_lines,
+    error_signature,
+    is_parity_failure,
+    normalise,
+    own_error,
+    raised_errors,
+)
+from nightrig.judge.wrapped_errors import is_wrapper
 from nightrig.values.events import Crash
 from nightrig.values.result import Group, TestResult
 from nightrig.values.rules import Rule, Rules
 
 _MESSAGE_LIMIT = 2000
 _UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
-_NAN_DIFFERENCE = re.compile(r"difference: (?:nan|inf)\b")
+_NUMBER = re.compile(r"\b\d+\b")
 
 
 def load_rules(root: Path | None) -> Rules:
@@ -59,22 +68,29 @@ def _signature(test: TestResult, crashes: Mapping[str, Crash]) -> str:
     if test.outcome in ("crashed", "timeout", "not_run"):
         first_line = test.message.strip().partition("\n")[0]
         return f"{test.outcome}: {normalise(first_line)}"
-    line = normalise(headline(test)) or test.outcome
-    # torch.testing uses the same first line for a small error and for a NaN.
-    return f"{line} (not finite)" if _NAN_DIFFERENCE.search(test.message, 0, _MESSAGE_LIMIT) else line
+    return error_signature(test) or test.outcome
 
 
 def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules: Rules) -> tuple[Group, ...]:
-    """Groups failures by signature. Groups with new failures come first, and then the larger ones."""
+    """Groups the failures that have one signature and one cause.
+
+    Groups with new failures come first, and then the larger ones.
+    """
     named = {crash.name: crash for crash in crashes}
-    alike: dict[str, list[TestResult]] = {}
+    causes: dict[tuple[str, ...], tuple[Rule, str]] = {}
+    alike: dict[tuple[str, Rule, str], list[TestResult]] = {}
     for test in tests:
         if test.status in ("new", "known"):
-            alike.setdefault(_signature(test, named), []).append(test)
+            key, texts = _signature(test, named), tuple(_texts(test, named.get(test.crash)))
+            outcome = _outcome_for_rules(test, named)
+            # Trying every rule is slow, so it is done once for failures that differ only in numbers.
+            wording = (key, outcome, *(_NUMBER.sub("0", text) for text in texts))
+            if wording not in causes:
+                causes[wording] = _first_match(outcome, texts, rules)
+            alike.setdefault((key, *causes[wording]), []).append(test)
     groups = []
-    for key, members in alike.items():
+    for (key, rule, hint), members in alike.items():
         members.sort(key=lambda test: test.status != "new")
-        rule, hint = classify(members[0], named, rules)
         new = sum(test.status == "new" for test in members)
         groups.append(Group(rule.category, tuple(test.id for test in members), key, rule.name, hint, new))
     return tuple(sorted(groups, key=lambda group: (-group.new, -len(group.tests), group.signature)))
@@ -82,10 +98,16 @@ def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules:
 
 def classify(test: TestResult, crashes: Mapping[str, Crash], rules: Rules) -> tuple[Rule, str]:
     """Returns the first rule that matches, and its hint with the fields filled in."""
-    crash = _crash_of(test, crashes)
-    outcome = "crashed" if crash and test.outcome != "timeout" else test.outcome
+    return _first_match(_outcome_for_rules(test, crashes), _texts(test, crashes.get(test.crash)), rules)
+
+
+def _outcome_for_rules(test: TestResult, crashes: Mapping[str, Crash]) -> str:
+    return "crashed" if _crash_of(test, crashes) and test.outcome != "timeout" else test.outcome
+
+
+def _first_match(outcome: str, texts: Iterable[str], rules: Rules) -> tuple[Rule, str]:
     fitting = [rule for rule in rules.rules if outcome in rule.outcome]
-    for text in _texts(test, crashes.get(test.crash)):
+    for text in texts:
         for rule in fitting:
             for pattern in rule.match:
                 if found := re.search(pattern, text):
@@ -95,10 +117,16 @@ def classify(test: TestResult, crashes: Mapping[str, Crash], rules: Rules) -> tu
 
 def _texts(test: TestResult, crash: Crash | None) -> Iterator[str]:
     """Yields the texts that rules search: first the test's own error, and then what it printed."""
-    error = f"{test.outcome}\n{headline(test)[:_MESSAGE_LIMIT]}\n{test.message[:_MESSAGE_LIMIT]}"
+    error, message = own_error(test), test.message
+    if is_parity_failure(message) or (is_wrapper(message) and not message.startswith(error)):
+        # The message quotes the call's inputs or a traceback's source lines, which could match a rule.
+        context = [message.partition("\n")[0], *raised_errors(message)]
+    else:
+        context = [message, error_lines(test.detail)]
+    parts = [test.outcome, error[:_MESSAGE_LIMIT], context[0][:_MESSAGE_LIMIT], *context[1:]]
     if crash:
-        error += f"\n{crash.cause}\n{crash.native_stack[:_MESSAGE_LIMIT]}"
-    yield f"{error}\n{error_lines(test.detail)}"
+        parts += [crash.cause, crash.native_stack[:_MESSAGE_LIMIT]]
+    yield "\n".join(dict.fromkeys(parts))
     yield error_lines(test.output)
 
 
