@@ -62,3 +62,11 @@ def test_a_glob_takes_only_the_files_that_the_command_wrote(run):
     }
     assert set(problems(done)) == {"stale", "nothing"}
     assert (done.source / "out/old.xml").exists()
+
+
+def test_a_failed_command_counts_the_files_of_its_glob_and_ids_lose_their_addresses(run):
+    files = {"failed.xml": FAILED.replace('"a"', '"a[&lt;function f at 0x7f3a1c2b4e50&gt;]"')}
+    command = Command("mkdir r; cp failed.xml r/a.xml; cp failed.xml r/b.xml; exit 1", junit="r/*.xml")
+    done = run(files, commands={"c": command})
+    assert done.result("c").message == "exit 1, with failed cases in its 2 JUnit file(s)"
+    assert list(done.outcomes) == ["c::k::a[<function f>]", "c::k::a[<function f>]#2", "c"]

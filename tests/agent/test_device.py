@@ -268,3 +268,13 @@ def test_the_simulated_backend(run, tmp_path):
         and done.all(Facts)[1].facts["device_name"]
     )
     assert list(used(done).values()) == [False, True, True, False]
+
+
+def test_a_chip_that_vanishes_without_a_crash_is_noticed_at_the_end(toy):
+    commands = {
+        "uses": Command(f'python -c "{ALLOCATE}"; touch $FAULT_TMP/dead'),
+        "falls back": Command("true"),
+    }
+    done = toy(commands=commands)
+    assert done.outcomes == {"uses": "passed", "falls back": "passed"}
+    assert "toy does not work in a fresh process" in done.one(Infrastructure).message

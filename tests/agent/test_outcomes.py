@@ -3,6 +3,7 @@
 import pytest
 
 from nightrig.values.events import Problem
+from support.agent import Attempt
 from support.faults import FILE, between, hook
 
 FAILS = between("def test_fault(): assert False")
@@ -93,6 +94,41 @@ def test_a_result_says_whether_the_test_ran_and_what_its_teardown_raised(run, ru
         assert result.ran == ("not_run" not in test), test
         assert result.teardown == ("OSError: leak" if "teardown" in test else ""), test
         assert not result.teardown or result.outcome in ("failed", "error"), test
+        assert result.shared_teardown == test.endswith("teardown_of_class"), test
+
+
+SUBTESTS = """
+import unittest
+class T(unittest.TestCase):
+    def test_all_skipped(self):
+        for n in range(2):
+            with self.subTest(n=n): self.skipTest("no device")
+    def test_one_skipped(self):
+        with self.subTest(n=0): pass
+        with self.subTest(n=1): self.skipTest("no device")
+    def test_many(self):
+        for n in range(20):
+            with self.subTest(n=n): raise KeyError("long " * 50)
+"""
+
+
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_skipped_subtests_are_no_pass_and_a_long_list_of_failed_ones_is_counted(run, runner):
+    done = run({FILE: SUBTESTS}, **{runner: (FILE,)})
+    assert done.result(f"{FILE}::T::test_all_skipped").outcome == "skipped"
+    assert done.result(f"{FILE}::T::test_one_skipped").outcome == "passed"
+    assert done.result(f"{FILE}::T::test_many").message.endswith("\n20 failures in all")
+
+
+def test_unittest_follows_a_link_to_a_package_but_not_in_a_circle(tmp_path):
+    case = "import unittest\nclass T(unittest.TestCase):\n    def test_it(self): assert False"
+    attempt = Attempt(
+        tmp_path, {"t/__init__.py": "", "x/__init__.py": "", "x/test_x.py": case}, unittest=("t",)
+    )
+    (attempt.source / "t/more").symlink_to("../x")
+    (attempt.source / "x/back").symlink_to("../t")
+    (attempt.source / "x/here").symlink_to(".")
+    assert attempt.run().outcomes == {"t/more/test_x.py::T::test_it": "failed"}
 
 
 def test_a_test_that_replaces_system_functions_keeps_its_failure(run):

@@ -45,6 +45,8 @@ GOOD = {"a": "passed"}
         (["failed", "xfailed", "xpassed"], "flaky", ["failed"]),
         ([Result("t", "error", ran=False), "skipped"], "error", []),
         ([Result("t", "xfailed", teardown="OSError: leak")], "error", []),
+        ([Result("t", "error", teardown="OSError"), "passed"], "flaky", ["error"]),
+        ([Result("t", "error", teardown="OSError", shared_teardown=True), "passed"], "error", []),
         (["not_run", "passed"], "passed", []),
         (["not_run", "not_run"], "not_run", []),
         (["passed", "error"], "error", ["passed"]),

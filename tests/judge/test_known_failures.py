@@ -16,6 +16,15 @@ CLOSE = (
 CHAINED = (
     "E   {}\n\nThe above exception was the direct cause of the following exception:\nE   RuntimeError: no"
 )
+WORKER = "ProcessRaisedException: \n\n-- Process {} terminated with this error:\nTraceback\n  {}"
+GROUP = "  | ExceptionGroup: failed (2 sub-exceptions)\n    | KeyError: 'a'\n    | {}"
+CHILD = "subprocess.CalledProcessError: Command 'x' returned non-zero exit status 1."
+FILES = "exit 1, with failed cases in its {} JUnit file(s)"
+MANY = "[1] KeyError: a\n[2] Key\n[... 9 characters left out ...]\na\n[{0}] KeyError: a\n{0} failures in all"
+
+
+def not_close(*lines):
+    return failed(CLOSE.format(1, 2), detail="\n".join(lines))
 
 
 def failed(message, outcome="failed", **fields):
@@ -64,6 +73,16 @@ def after_recording(before, now):
         ("[i=1] assert 1 < 0\n[i=2] assert 2 < 0", "[i=2] assert 3 < 0"),
         ("\x1b[31mKeyError: 'a'\x1b[0m", "KeyError: 'a'"),
         ("", ""),
+        (WORKER.format(0, "KeyError: 1"), WORKER.format(1, "KeyError: 2")),
+        ("exit 1: == 2 failed, 3 passed in 0.1s ==", "exit 1: == 1 failed, 9 passed in 2s =="),
+        ("exit 1: rank 0 failed", "exit 1: rank 1 failed"),
+        ("exit 1: FAILED (errors=1, expected failures=1)", "exit 1: FAILED (errors=1, expected failures=2)"),
+        (FILES.format(2), FILES.format(3)),
+        (MANY.format(90), MANY.format(80)),
+        (
+            not_close("    assert_allclose(a, b)", "    assert_array_compare(x, y)"),
+            not_close("    assert_allclose(a, b)", "    assert_array_compare(actual, desired)"),
+        ),
         (failed("after 5s", "timeout"), failed("after 2 minutes", "timeout")),
         (failed("it died", "crashed", crash="segv"), failed("other words", "crashed", crash="segv")),
         (
@@ -96,6 +115,22 @@ def test_harmless_variation_stays_known(before, now):
         ("[a] (i=1) KeyError: 'a'", "[a] (i=1) KeyError: 'a'\nOSError: after the subtests"),
         ("exit 1: it failed", "exit 2: it failed"),
         ("any", "KeyError: 'a'"),
+        (WORKER.format(0, "NotImplementedError: fft"), WORKER.format(0, "AssertionError: wrong sum")),
+        tuple(failed("ExceptionGroup: failed", detail=GROUP.format(x)) for x in ("OSError", "TypeError")),
+        (failed(CHILD, output="KeyError: 'a'"), failed(CHILD, output="OSError: b")),
+        ("exit 1: 1 failed, 3 passed in 0.1s", "exit 1: 2 failed, 2 passed in 0.1s"),
+        ("exit 1: FAILED (failures=1, errors=1)", "exit 1: FAILED (failures=1, errors=2)"),
+        ("Expected equality (and 1 more)", "Expected equality (and 2 more)"),
+        (FILES.format(3), FILES.format(2)),
+        (MANY.format(80), MANY.format(81)),
+        (
+            not_close("    torch.testing.assert_close(grad, b)"),
+            not_close("    torch.testing.assert_close(out, a)"),
+        ),
+        (
+            not_close("    self.assertEqual(out, a)", ">   self.assertEqual(grad, b)"),
+            not_close(">   self.assertEqual(out, a)"),
+        ),
         (failed("exit 1", output="KeyError: 'a'\nbye"), failed("exit 1", output="OSError: b\nbye")),
         (
             failed("assert False", detail=">   if a: assert allclose(a, b)\nE   assert False"),

@@ -63,6 +63,9 @@ def _attempt(context: AttemptContext) -> None:
             context.output.searches.append(context.expected)
             _run_tests(context)
             preflight.require_torch(context, "after the tests")
+            if context.device.unused_since_then:
+                # A chip can vanish without a crash. Suites then skip, or fall back to the CPU and pass.
+                preflight.require_device(context)
     except CheckFailed as failure:
         context.record_check(failure)
     except DeviceLost as failure:

@@ -159,7 +159,10 @@ class _CommandRunner:
             self._problem = _mismatch(expected)
         elif not self._context.crashes.ran_out_of_memory():
             # The message stays the same from night to night, so that a baseline can record it.
-            return result._replace(message=f"exit {ending.code}, with failed cases in its JUnit file")
+            assert self._reports
+            return result._replace(
+                message=f"exit {ending.code}, with failed cases in {self._reports.words()}"
+            )
         return result
 
 
@@ -192,6 +195,14 @@ class _ReportFiles:
     def new_files(self) -> list[Path]:
         self._written = [path for path in self._matches() if _version(path) not in self._old]
         return self._written
+
+    def words(self) -> str:
+        """Names the written files. A glob's are counted, so that a baseline does not excuse a lost one."""
+        return (
+            "its JUnit file"
+            if self._written == [self._literal]
+            else f"its {len(self._written)} JUnit file(s)"
+        )
 
     def _matches(self) -> list[Path]:
         """Returns the matching files in order of name. A file that links lead to is returned once."""

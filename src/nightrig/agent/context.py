@@ -46,6 +46,8 @@ class DeviceState:
         self.observable: bool | None = None
         """Whether the backend shows its use. None until the first check."""
         self.used = False
+        self.unused_since_then = False
+        """Tests have used the device, but the latest one did not. It may have found no device."""
         self.used_since = DeviceLog(log).used_since
 
     def doubt(self) -> None:
@@ -57,7 +59,9 @@ class DeviceState:
         if not self.observable:
             return result._replace(used_device=None)
         if result.used_device and result.ran and result.outcome != "skipped":
-            self.used = True
+            self.used, self.unused_since_then = True, False
+        elif self.used and result.outcome in ("passed", "skipped", "xfailed", "xpassed"):
+            self.unused_since_then = True
         return result
 
 
@@ -102,7 +106,7 @@ class AttemptContext:
 
     def device_works(self, name: str, observable: bool, detector_problem: str) -> None:
         """Records that the device has passed a check."""
-        self.device.proved = True
+        self.device.proved, self.device.unused_since_then = True, False
         if self.device.observable is not None:
             return
         self.device.observable = observable

@@ -28,6 +28,7 @@ class Result(NamedTuple):
     used_device: bool | None = None
     ran: bool = True
     teardown: str = ""
+    shared_teardown: bool = False
 
 
 class Events:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, iterparse
 
 from nightrig.agent.events import FAILING, Result
-from nightrig.agent.runners.identity import Distinct
+from nightrig.agent.runners.identity import PRINTED_ADDRESS, Distinct
 from nightrig.agent.text import clipped, last_line
 
 TYPE_PREFIX = "nightrig."
@@ -70,7 +70,7 @@ def read_junit_file(path: Path, prefix: str = "", unique: Distinct | None = None
     unique = unique or Distinct()
     results = []
     for tries in parser.cases:
-        test = unique(prefix + tries[0].id)
+        test = unique(prefix + PRINTED_ADDRESS.sub("", tries[0].id))
         results += [result._replace(id=test) for result in tries]
     return JUnitFile(results, parser.problem, readable)
 

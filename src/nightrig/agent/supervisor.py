@@ -200,7 +200,8 @@ class _Runner:
     def _on_result(self, message: Message) -> None:
         context, test, outcome = self._context, self._subject, message["outcome"]
         duration, output = time.monotonic() - self._since, context.output.cut()
-        reported = {name: message[name] for name in ("message", "detail", "used_device", "ran", "teardown")}
+        names = ("message", "detail", "used_device", "ran", "teardown", "shared_teardown")
+        reported = {name: message[name] for name in names}
         result = Result(test, outcome, duration, **reported)
         crash = context.crashes.child_crashes(self._process, test, output)
         if outcome in FAILING:

@@ -20,7 +20,8 @@ def of_whole_suite(
     """Applies every check to a job that ran its whole suite. `expected` is the count of earlier nights."""
     executed = count_executed(tests)
     reasons = too_few_executed(tests, suite.min_tests)
-    if is_sharp_drop(executed, expected) and not any(test.outcome == "not_run" for test in tests):
+    # A test that did not run is a failure of its own, so it is not counted as lost too.
+    if is_sharp_drop(executed + sum(test.outcome == "not_run" for test in tests), expected):
         reasons.append(
             f"a sharp drop: {executed} executed, after {expected} on earlier nights. If that is intended, "
             f"accept it by changing the suite's min_tests, for example to {executed}"

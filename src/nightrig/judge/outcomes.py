@@ -81,6 +81,9 @@ def _of_tries(tries: list[Result]) -> TestResult:
     if any(each.used_device and each.outcome in FAILING for each in decisive):
         # A retry that passed without the device has fallen back to the CPU, which proves nothing.
         decisive = [each for each in decisive if each.outcome in FAILING or each.used_device is not False]
+    if any(each.shared_teardown for each in decisive):
+        # A retry runs without the other tests of the class, module or session, which may be the cause.
+        decisive = [each for each in decisive if each.outcome in FAILING]
     *earlier, last = decisive
     failed = [each for each in earlier if each.outcome in FAILING]
     if last.outcome in FAILING or not failed:

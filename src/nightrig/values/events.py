@@ -93,6 +93,8 @@ class Result(_Event, frozen=True, tag="result"):
     """False for an outcome that was decided without running the test, as by `xfail(run=False)`."""
     teardown: str = ""
     """The error that the test's teardown raised, whatever the outcome of the test itself."""
+    shared_teardown: bool = False
+    """That teardown belongs to a class, a module or the session, so other tests may have caused its error."""
 
 
 class Check(_Event, frozen=True, tag="check"):

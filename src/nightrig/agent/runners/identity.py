@@ -21,7 +21,9 @@ from nightrig.agent.text import valid
 
 _Test = TypeVar("_Test")
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}\b| id='\d{7,}'|\b0x[0-9a-f]{12}\b")
+PRINTED_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}\b| id='\d{7,}'")
+"""An address as the `repr` of a Python object or a mock shows it."""
+_ADDRESS = re.compile(rf"{PRINTED_ADDRESS.pattern}|\b0x[0-9a-f]{{12}}\b")
 _VARIES = re.compile(r"""[0-9a-f]{8}|\d{6}|['"]/|[{\n]|tensor\(|array\(|datetime|device\(""")
 """Text that may differ between processes for the same test, such as random numbers and temporary paths."""
 _PLAIN = (str, bytes, int, float, complex, type(None))

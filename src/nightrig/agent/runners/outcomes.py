@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nightrig.agent.text import DETAIL_LIMIT, MESSAGE_LIMIT, clipped
@@ -20,6 +21,8 @@ class Outcome(NamedTuple):
     """False if the body of the test never started."""
     teardown: str = ""
     used_device: bool | None = None
+    shared_teardown: bool = False
+    """The teardown that failed belongs to a class, a module or the session."""
 
     def fields(self) -> dict[str, object]:
         """Returns the fields for a message to the supervisor, with long texts cut."""
@@ -34,6 +37,14 @@ def error_summary(error: BaseException) -> str:
     """Returns `Type: message`, as in the last line of a traceback."""
     lines = traceback.format_exception_only(type(error), error)
     return lines[-1 if isinstance(error, SyntaxError) else 0].strip()
+
+
+def joined_failures(messages: Sequence[str]) -> str:
+    """Returns one message for several failures. One that will be cut ends with their number."""
+    text = "\n".join(messages)
+    if len(messages) > 1 and len(text) > MESSAGE_LIMIT:
+        text += f"\n{len(messages)} failures in all"
+    return text
 
 
 def unittest_step(error: BaseException) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
-from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
+from nightrig.agent.runners.outcomes import Outcome, error_summary, joined_failures, unittest_step
 from nightrig.agent.text import last_line
 
 _TIMEOUT = re.compile(r"Failed: Timeout \(?>")
@@ -24,6 +25,7 @@ class PytestTry:
         """Each exception that the test raised, whatever a mark or a plugin made of it."""
         self.ran = False
         self._teardown_errors: list[str] = []
+        self._shared_teardown = False
 
     def add_error(self, error: BaseException, when: str) -> None:
         self.errors.append(error_summary(error))
@@ -35,6 +37,7 @@ class PytestTry:
             self.ran = False
         elif step == "teardown":
             self._teardown_errors.append(self.errors[-1])
+            self._shared_teardown |= _from_shared_fixture(error)
 
     def outcome(self) -> Outcome:
         """Returns one outcome for all the reports."""
@@ -48,12 +51,25 @@ class PytestTry:
             outcome = Outcome("timeout", timeout, detail, log)
         elif failures:
             name = "failed" if any(report.when == "call" for report in failures) else "error"
-            outcome = Outcome(name, "\n".join(_label(each) + message(each) for each in failures), detail, log)
+            outcome = Outcome(
+                name, joined_failures([_label(each) + message(each) for each in failures]), detail, log
+            )
         elif teardown:  # pytest takes this for the expected failure of a test that is marked xfail.
             outcome = Outcome("error", teardown, self.reports[-1].longreprtext if self.reports else "")
         else:
             outcome = _outcome_without_failure(self.reports)
-        return outcome._replace(ran=self.ran, teardown=teardown)
+        return outcome._replace(ran=self.ran, teardown=teardown, shared_teardown=self._shared_teardown)
+
+
+def _from_shared_fixture(error: BaseException) -> bool:
+    """Returns whether the error comes from the teardown of a fixture that is wider than one test."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        fixture = frame.f_locals.get("self") if frame.f_code.co_name == "finish" else None
+        if getattr(fixture, "scope", "function") != "function":
+            return True
+    return "ExceptionGroup" in type(error).__name__ and any(
+        map(_from_shared_fixture, getattr(error, "exceptions", ()))
+    )
 
 
 def _outcome_without_failure(reports: Sequence[Any]) -> Outcome:
@@ -61,6 +77,10 @@ def _outcome_without_failure(reports: Sequence[Any]) -> Outcome:
         if report.skipped and hasattr(report, "wasxfail"):
             return Outcome("xfailed", str(report.wasxfail))
     own = [report for report in reports if not _label(report)]
+    subtests = [report for report in reports if _label(report)]
+    # pytest passes such a test, and unittest skips it. Before pytest 9, a passed subtest may have no report.
+    if subtests and all(report.skipped for report in subtests) and pytest.version_tuple >= (9,):
+        return Outcome("skipped", "its subtests were skipped")
     for report in own:
         if report.skipped:
             return Outcome("skipped", message(report))

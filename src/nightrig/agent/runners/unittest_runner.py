@@ -18,7 +18,7 @@ from typing import Any
 from nightrig.agent.runners import RunnerSettings
 from nightrig.agent.runners.channel import Channel
 from nightrig.agent.runners.identity import CollectedTests, FileNames, generated_from, without_addresses
-from nightrig.agent.runners.outcomes import Outcome, error_summary, unittest_step
+from nightrig.agent.runners.outcomes import Outcome, error_summary, joined_failures, unittest_step
 
 _PATTERN = "test*.py"
 _WORST_FIRST = ("failed", "error", "xfailed", "passed", "skipped")
@@ -74,6 +74,7 @@ class _Collector:
         self._loader = unittest.TestLoader()
         self._loader.testNamePatterns = [text if "*" in text else f"*{text}*" for text in patterns] or None
         self._seen: set[Path] = set()
+        self._followed: set[Path] = set()
         self.found = CollectedTests[unittest.TestCase](settings["parameters"])
         self.files: list[str] = []
         """The files that were loaded without an error."""
@@ -93,11 +94,20 @@ class _Collector:
         if may_have_tests and self._collect_package(package):
             return
         for member in sorted(path.iterdir()):
-            if member.is_dir() and not member.is_symlink():
+            if member.is_dir() and self._may_enter(member):
                 plain = in_plain_folder or not (member / "__init__.py").is_file()
                 self.collect(member, discovered=not plain, in_plain_folder=plain)
             elif member.match(_PATTERN):
                 self.collect(member)
+
+    def _may_enter(self, folder: Path) -> bool:
+        """Follows a link to a package, as unittest does, but only once and never back to a parent."""
+        if not folder.is_symlink():
+            return True
+        target = folder.resolve()
+        is_new = target not in self._followed and not folder.parent.resolve().is_relative_to(target)
+        self._followed.add(target)
+        return is_new and (folder / "__init__.py").is_file()
 
     def _collect_file(self, path: Path) -> None:
         with self._loading(path):
@@ -221,9 +231,10 @@ class _Recorder(unittest.TestResult):
         if not failures:
             return worst
         return worst._replace(
-            message="\n".join(failure.message for failure in failures),
+            message=joined_failures([failure.message for failure in failures]),
             detail="\n".join(failure.detail for failure in failures),
             teardown="\n".join(failure.teardown for failure in failures if failure.teardown),
+            shared_teardown=any(failure.shared_teardown for failure in failures),
         )
 
     def _fail(self, outcome: str, error: Any, label: str = "") -> None:
@@ -233,7 +244,8 @@ class _Recorder(unittest.TestResult):
         if step == "setup":
             self._ran = False
         teardown = message if step == "teardown" else ""
-        self._outcomes.append(Outcome(outcome, label + message, label + detail, teardown=teardown))
+        failure = Outcome(outcome, label + message, label + detail, teardown=teardown)
+        self._outcomes.append(failure._replace(shared_teardown=self._tearing_down))
         if self._debug:
             import pdb
 

@@ -31,6 +31,21 @@ _CHAINED = re.compile(
 )
 _ONLY_VALUES = re.compile(r"(?:AssertionError: )?assert |AssertionError(?::?$|: \w+ is not (?:true|false)$)")
 _ASSERTION = re.compile(r"^>? +(?:.*?[:;] )??((?:self\.)?assert.*?)(?:  #.*)?$", re.MULTILINE)
+# torch, NumPy and unittest use these words for every comparison, so they do not say which one failed.
+_STANDARD_WORDS = re.compile(
+    r"AssertionError: (?:(?:Tensor-likes|Scalars|Arrays|Items) are not |Not equal to tolerance"
+    r"|[^:]* (?:!=|not less than|not greater than) [^:]*$)"
+)
+_COMPARISON = re.compile(r"^(>?) +([\w.]*assert\w*\(.*?)(?:  #.*)?$", re.MULTILINE)
+_INDENTATION = re.compile(r"^[ |]+", re.MULTILINE)
+_MEMBER_OF_GROUP = re.compile(r"^ +\| (\S.*)", re.MULTILINE)
+_CUT_LINES = re.compile(r".*\n\[\.\.\. .* left out \.\.\.\]\n.*")
+_IN_ALL = re.compile(r"^(\d+) failures in all\Z", re.MULTILINE)
+_FURTHER_FAILURES = re.compile(r"\(and (\d+) more\)$")
+_RUNNERS_COUNT = re.compile(
+    r"(?:[:=,] (?=\d+ (?:failed|errors?|FAILED)\b)|(?<!expected )\b(?:failures|errors)=)(\d+)"
+)
+_JUNIT_FILES = re.compile(r"in its (\d+) JUnit file")
 _EXPLAINED_BY_CASES = re.compile(r"exit \d+, with failed cases")
 # A relative difference is infinite whenever the expected value is zero.
 _NOT_FINITE = re.compile(r"\bnan\b|(?<!relative difference: )(?<!violations: )\binf\b", re.IGNORECASE)
@@ -69,8 +84,9 @@ def distinct(failures: Iterable[FailureText]) -> list[FailureText]:
     """Returns the first example of each failure."""
     examples: dict[object, FailureText] = {}
     for failure in failures:
-        lines = tuple(map(_reduce, _compared_lines(failure.words)))
-        examples.setdefault((failure.outcome, lines, _not_finite(failure.words)), failure)
+        lines = _compared_lines(failure.words)
+        key = (failure.outcome, *map(_reduce, lines), _not_finite(failure.words), _extent(lines[0]))
+        examples.setdefault(key, failure)
     return list(examples.values())
 
 
@@ -92,9 +108,29 @@ def matches(recorded: str, current: str) -> bool:
         return False
     error, *details = _compared_lines(recorded)
     current_error, *current_details = _compared_lines(current)
+    before, now = _extent(error), _extent(current_error)
+    if not error.endswith(_CUT) and (now.failures > before.failures or now.files < before.files):
+        return False
     return _same_line(error, current_error) and all(
         any(_same_line(detail, other) for other in current_details) for detail in details
     )
+
+
+class _Extent(NamedTuple):
+    """How much a failure covers. These are the only numbers in a description that are compared."""
+
+    failures: int
+    files: int
+
+
+def _extent(error: str) -> _Extent:
+    """Reads how many failures a runner counted, and how many JUnit files a command wrote."""
+    counts = [*_IN_ALL.findall(error), *_FURTHER_FAILURES.findall(error)]
+    files = []
+    if _EXIT_STATUS.match(error):
+        counts += _RUNNERS_COUNT.findall(error)
+        files = _JUNIT_FILES.findall(error)
+    return _Extent(*(sum(int(number[:18]) for number in numbers) for numbers in (counts, files)))
 
 
 def summary(entry: Entry, now: FailureText) -> str:
@@ -115,7 +151,13 @@ def _describe(result: TestResult | Result, crash: Crash | None) -> Iterator[str]
     elif result.outcome == "crashed":
         yield f"crashed: {crash.cause if crash else _first_line(message)}"
     else:
-        if subtests := _subtest_messages(message):
+        if total := _IN_ALL.search(message):
+            # The middle of this long list is lost, so only the kinds of error and their number are compared.
+            whole = _CUT_LINES.sub("", message[: total.start()]).strip()
+            for each in _subtest_messages(whole) or [whole]:
+                yield _words(each.removeprefix(_subtest_label(each)), [])
+            yield total[0]
+        elif subtests := _subtest_messages(message):
             yield from (_words(each, []) for each in subtests)
         else:
             yield _words(message, _details(_first_line(message), result))
@@ -155,9 +197,25 @@ def _details(error: str, result: TestResult | Result) -> list[str]:
         lines += [_CAUSE + each for each in printed if each.strip() not in error]
     elif _CHAINED.search(result.detail):
         lines += [_CAUSE + each for each in raised_errors(result.detail)[:1]]
+    lines += [_CAUSE + each for each in _inner_errors(error, result) if _CAUSE + each not in lines]
     if _ONLY_VALUES.match(error):
         lines += [_STATEMENT + each for each in _ASSERTION.findall(plain_text(result.detail))[-1:]]
+    elif _STANDARD_WORDS.match(error):
+        # The first call is the test's own, and later ones are the library's. pytest may mark it with `>`.
+        calls = _COMPARISON.findall(plain_text(result.detail))
+        lines += [_STATEMENT + call for _, call in ([each for each in calls if each[0]] or calls)[:1]]
     return lines
+
+
+def _inner_errors(error: str, result: TestResult | Result) -> list[str]:
+    """Returns the errors that this one only passes on: those of a group, a worker or a child process."""
+    if "ExceptionGroup" in error:
+        members = raised_errors("\n".join(_MEMBER_OF_GROUP.findall(plain_text(result.detail))))
+        return list(dict.fromkeys(members))
+    if "returned non-zero exit status" in result.message:
+        return raised_errors(result.output)[-1:]
+    quoted = _INDENTATION.sub("", plain_text(result.message).strip().partition("\n")[2])
+    return [each for each in raised_errors(quoted)[-1:] if each.strip() not in error]
 
 
 def _words(message: str, details: list[str]) -> str:
