@@ -1,4 +1,4 @@
-# nightrig's nightly run: resolve once, run each job on its own runner, then merge, judge and publish.
+# nightrig's nightly run: resolve and build once, run each job on its own runner, then merge and publish.
 # It is set up with repository variables (NIGHTRIG_*) and secrets: see nightrig's docs/actions.md.
 # No pull request starts it, so no fork's code reaches a self-hosted runner.
 name: nightly
@@ -52,6 +52,7 @@ jobs:
       id-token: write # for the store, when NIGHTRIG_AWS_ROLE is set
     outputs:
       matrix: ${{ steps.plan.outputs.matrix }}
+      builds: ${{ steps.plan.outputs.builds }}
       run: ${{ steps.plan.outputs.run }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -100,9 +101,58 @@ jobs:
           path: plan
           if-no-files-found: error
 
+  # Builds each backend that several jobs need from source, and puts its wheel in the store.
+  build:
+    name: build for ${{ matrix.name }}
+    needs: plan
+    if: needs.plan.outputs.builds != ''
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.builds) }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: ${{ matrix.minutes }}
+    permissions:
+      contents: read
+      id-token: write # for the store, when NIGHTRIG_AWS_ROLE is set
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Get nightrig
+        if: vars.NIGHTRIG_REPOSITORY
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          repository: ${{ vars.NIGHTRIG_REPOSITORY }}
+          ref: ${{ vars.NIGHTRIG_REF }}
+          path: .nightrig
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: plan-${{ needs.plan.outputs.run }}
+          path: plan
+      - name: Reach the store
+        if: vars.NIGHTRIG_AWS_ROLE
+        uses: aws-actions/configure-aws-credentials@e6de054238d6b7531b4efff3b6587d9aade6a06c # v6.2.3
+        with:
+          role-to-assume: ${{ vars.NIGHTRIG_AWS_ROLE }}
+          aws-region: ${{ vars.NIGHTRIG_AWS_REGION || 'us-east-1' }}
+          role-duration-seconds: 43200
+      - name: Build
+        env:
+          AWS_ACCESS_KEY_ID: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
+          AWS_ENDPOINT_URL: ${{ vars.NIGHTRIG_S3_ENDPOINT }}
+          RUNTIME: ${{ vars.NIGHTRIG_RUNTIME || 'auto' }}
+          JOBS: ${{ matrix.jobs }}
+        run: |
+          exec "$NOX" -s cli -- build --plan plan --only="$JOBS" \
+            --matrix="$MATRIX" --runtime="$RUNTIME" --store="$STORE"
+
   test:
     name: ${{ matrix.name }}
-    needs: plan
+    needs: [plan, build]
+    # A job whose wheel is not in the store builds it, and reports it if that fails.
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}

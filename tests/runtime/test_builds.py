@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from nightrig.errors import Cancelled, InfrastructureError, SetupError
 from nightrig.values.device import Backend, Device
 from nightrig.values.lock import Wheel
+from nightrig.values.suite import Suite
 from support.runtimes import SETUPTOOLS, processes_with
 from support.services import wait_for
 
@@ -152,3 +153,66 @@ def test_cancel_ends_a_build(rig):
         with pytest.raises(Cancelled):
             preparing.result()
     wait_for(lambda: not processes_with(mark))
+
+
+RECORDING = """
+import os, setuptools
+seen = {name: os.environ.get(name) for name in ("SOC", "OWN", "GONE", "NIGHTRIG_SIM_FAULTS")}
+open("NAME.py", "w").write(f"seen = {seen!r}")
+setuptools.setup(name="NAME", version="1.0", py_modules=["NAME"])
+"""
+
+
+def test_builds_get_variables_and_only_those_that_they_get_cause_a_new_one(rig, setuptools):
+    trees = {
+        "backend_source": rig.tree({"setup.py": RECORDING.replace("NAME", "vendor")}),
+        "source": rig.tree({"setup.py": RECORDING.replace("NAME", "plugin")}),
+    }
+
+    def prepare(soc, own, faults):
+        env = {"SOC": soc, "GONE": "profile", "NIGHTRIG_SIM_FAULTS": faults}
+        device = Device(type="x", backend=Backend("vendor", "vendor"), env=env)
+        suite = Suite(env={"OWN": own, "GONE": None})
+        prepared = rig.prepare(
+            rig.lock(setuptools, device=device, suite=suite, installs_source=True, **trees)
+        )
+        return prepared, [title.split()[0] for title in rig.built() if not title.endswith("layer")]
+
+    assert prepare("a", "1", "")[1] == ["vendor", "the"]
+    assert prepare("a", "1", "crash:add")[1] == []
+    assert prepare("a", "2", "")[1] == ["the"]
+    prepared, built = prepare("it's $HOME", "{{ profile }}", "")
+    assert built == ["vendor", "the"]
+    facts = rig.look(prepared, "import vendor, plugin; tell(vendor=vendor.seen, plugin=plugin.seen)")
+    assert {name: value for name, value in facts["vendor"].items() if value} == {
+        "SOC": "it's $HOME",
+        "GONE": "profile",
+    }
+    assert {name: value for name, value in facts["plugin"].items() if value} == {
+        "SOC": "it's $HOME",
+        "OWN": "cpu",
+    }
+
+
+@once
+def test_a_pure_wheel_whose_build_imported_torch_is_built_for_each_torch(rig, setuptools):
+    fields = {"source": rig.tree({"setup.py": BACKEND}), "installs_source": True}
+    for day in (1, 2):
+        prepared = rig.prepare(nightly(rig, day, setuptools, **fields))
+    assert rig.look(prepared, "import vendor; tell(against=vendor.against)") == {"against": "3.0.dev2"}
+
+
+def test_builds_have_a_stable_path_and_a_cache_that_outlasts_them(rig):
+    build = """
+        echo "$PWD $VIRTUAL_ENV $(ls)" >>"$NIGHTRIG_BUILD_CACHE/log"
+        touch left-behind
+        cat "${CCACHE_DIR%/*}/log"
+        false
+    """
+    device = Device(type="x", backend=Backend("stable", "stable", build=build))
+    for text in ("first", "second"):
+        with pytest.raises(SetupError) as caught:
+            rig.prepare(rig.lock(device=device, backend_source=rig.tree({"kernel.c": text})))
+    first, second = caught.value.log.splitlines()
+    assert first == second
+    assert first.endswith(" kernel.c")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nightrig.cache import archives, git, source_files
+from nightrig.cache.builds import Builds, BuildStore
 from nightrig.cache.downloads import FetchBlob, WheelFinder
 from nightrig.cache.network import Network
 from nightrig.cache.source_files import SUBMODULES, Omissions
@@ -33,8 +34,13 @@ class PatchError(ConfigError):
 class Cache:
     """This host's cache. A blob is a file that only a run has, such as a patch, named by its hash."""
 
-    def __init__(self, folder: Path, host: Host, elsewhere: FetchBlob | None = None) -> None:
-        """`elsewhere(sha256, destination)` fetches a blob from a run folder or a store, if it is there."""
+    def __init__(
+        self, folder: Path, host: Host, elsewhere: FetchBlob | None = None, store: BuildStore | None = None
+    ) -> None:
+        """`elsewhere(sha256, destination)` fetches a blob from a run folder or a store, if it is there.
+
+        `store` has the wheels that `nightrig build` made on any host.
+        """
         self.folder = folder.absolute()
         self.host = host
         self.files = CacheFolder(self.folder)
@@ -43,6 +49,7 @@ class Cache:
         self.git = git.Git(self.files, self.network)
         self._fetch_blob: FetchBlob = elsewhere or (lambda sha256, destination: False)
         self.wheels = WheelFinder(self.files, self.network, self.solver, self._fetch_blob)
+        self.builds = Builds(self.files, self.wheels, store)
 
     def add(self, path: Path) -> str:
         """Stores a copy of a file as a blob, and returns its hash."""

@@ -13,8 +13,11 @@ from nightrig.concurrency import file_lock
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.base import digest, write_atomically
 
-# Only older releases write to "trees".
-SECTIONS = ("blobs", "wheels", "sources", "trees", "git", "metadata", "memos", "hashes", "scratch")
+# Only older releases write to "trees" and "built".
+SECTIONS = (
+    *("blobs", "wheels", "sources", "trees", "git", "metadata", "memos", "hashes", "scratch"),
+    *("builds", "built", "build-caches"),
+)
 
 
 def checked_hash(sha256: str) -> str:

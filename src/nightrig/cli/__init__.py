@@ -12,6 +12,7 @@ from nightrig.errors import ExitCode, NightrigError
 COMMANDS = {
     "run": "run the matrix's jobs for this host's device",
     "plan": "list the jobs; resolve and save them for `run --plan`",
+    "build": "build a plan's wheels once, and put them in the store",
     "report": "merge, judge and publish run folders and JUnit files",
     "name": "keep a run under a name, such as a release's",
     "repro": "run a recorded job or test again, exactly",

@@ -61,7 +61,7 @@ def _show_jobs(histories: Iterable[list[Record]], as_json: bool) -> None:
     for records in histories:
         nights = [asdict(night_of(record)) | {"changes": ()} for record in records]
         for night, (before, record) in zip(nights[1:], pairwise(records), strict=True):
-            night["changes"] = changes_since(before, record.lock, record.driver)
+            night["changes"] = changes_since(before, record.lock, record.facts)
         jobs.append({"id": records[0].job, "nights": nights})
         if not as_json:
             rows = [[*map(night.get, _NIGHT_COLUMNS), _changes(night["changes"])] for night in nights]

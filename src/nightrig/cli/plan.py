@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from nightrig.cli import arguments
-from nightrig.config.github_matrix import github_matrix
+from nightrig.config.github_matrix import github_builds, github_matrix
 from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ExitCode
@@ -78,9 +78,11 @@ def _as_json(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> dict
 def _print_github_matrix(jobs: list[Job], plan: Plan | None) -> None:
     matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
     print(matrix)
+    legs = github_builds(jobs) if plan and plan.store else []
+    builds = json.dumps({"include": legs}, separators=(",", ":")) if legs else ""
     if outputs := os.environ.get("GITHUB_OUTPUT"):
         with open(outputs, "a") as file:
-            file.write(f"matrix={matrix}\nrun={plan.id if plan else ''}\n")
+            file.write(f"matrix={matrix}\nrun={plan.id if plan else ''}\nbuilds={builds}\n")
 
 
 def _print_dockerfiles(project: Project, jobs: list[Job]) -> None:
@@ -96,7 +98,8 @@ def _print_jobs(jobs: list[Job], locks: dict[str, Lock]) -> None:
     for job in jobs:
         words = [f"{axis}={value}" for axis, value in job.axes.items()]
         if job.device.backend:
-            words.append(f"({job.device.backend.package} {job.backend_version or 'from source'})")
+            origin = "from source" if job.builds_backend else job.backend_version or job.backend_wheel
+            words.append(f"({job.device.backend.package} {origin or 'from the index'})")
         if job.device.simulated:
             words.append("(simulated)")
         if lock := locks.get(job.id):

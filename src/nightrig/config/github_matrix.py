@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from nightrig.config.matrix import driver_word
 from nightrig.errors import ConfigError
+from nightrig.values.base import digest
 from nightrig.values.job import Job
 
 MAX_LEGS = 256
@@ -44,6 +45,21 @@ def github_matrix(jobs: Sequence[Job]) -> dict[str, list[dict[str, object]]]:
         for start in range(0, len(group), size)
     ]
     return {"include": legs}
+
+
+def github_builds(jobs: Sequence[Job]) -> list[dict[str, object]]:
+    """Returns one leg for each backend that several jobs would otherwise each build from source.
+
+    A leg names one of those jobs. They differ only in their suite and driver, so its wheel serves them all.
+    """
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        if job.builds_backend:
+            shared = {axis: value for axis, value in job.settings.items() if axis not in ("suite", "driver")}
+            groups.setdefault(digest(shared), []).append(job)
+    first_jobs = [group[0] for group in groups.values() if len(group) > 1]
+    legs = [_leg([job], runner_labels(job)) | {"minutes": _PREPARING_MINUTES} for job in first_jobs]
+    return legs[:MAX_LEGS]  # The other jobs build for themselves.
 
 
 def _leg(jobs: list[Job], labels: Labels) -> dict[str, object]:

@@ -27,13 +27,13 @@ from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice, Plan, Planned
 
 
-def open_cache(host: Host, *stores: Store | None) -> Cache:
-    """Returns the host's cache, which also looks for missing blobs in these run folders and stores."""
+def open_cache(host: Host, run: Store | None = None, store: Store | None = None) -> Cache:
+    """Returns the host's cache. It looks for missing blobs in the run and the store, and for builds too."""
 
     def fetch_blob(sha256: str, destination: Path) -> bool:
-        return any(store.download(f"blobs/{sha256}", destination) for store in stores if store)
+        return any(place.download(f"blobs/{sha256}", destination) for place in (run, store) if place)
 
-    return Cache(paths.cache_folder(), host, fetch_blob)
+    return Cache(paths.cache_folder(), host, fetch_blob, store)
 
 
 def new_plan(project: Project, jobs: Sequence[Job], choice: Choice) -> Plan:

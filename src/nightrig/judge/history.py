@@ -54,6 +54,7 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         complete=complete,
         torch=job.torch,
         driver=job.facts.get("driver", ""),
+        toolkit=job.facts.get("toolkit", ""),
         executed=executed,
         expected=executed if complete and not is_sharp_drop(executed, expected) else expected,
         lock=lock,
@@ -171,7 +172,7 @@ def compare(
         newly_skipped = [test for test in skipped if previous.outcome(test) not in (None, "skipped")]
     return Comparison(
         previous=previous.run,
-        changes=changes_since(previous, lock, facts.get("driver", "")),
+        changes=changes_since(previous, lock, facts),
         vanished=tuple(vanished),
         newly_skipped=tuple(newly_skipped),
         trend=history.trend,
@@ -183,12 +184,16 @@ def _never_started(test: TestResult) -> bool:
     return not test.ran and test.outcome not in FAILING
 
 
-def changes_since(previous: Record, lock: Lock | None, driver: str) -> tuple[Change, ...]:
-    """Returns what has changed in the lock and the driver since the previous record."""
+def changes_since(previous: Record, lock: Lock | None, facts: dict[str, str]) -> tuple[Change, ...]:
+    """Returns what has changed in the lock, the driver and the toolkit since the previous record."""
     changes = between(previous.lock, lock) if previous.lock and lock else ()
-    if driver and previous.driver and driver != previous.driver:
-        return (*changes, Change("driver", previous.driver, driver))
-    return changes
+    return (*changes, *host_changes(previous, facts))
+
+
+def host_changes(previous: Record, facts: dict[str, str]) -> list[Change]:
+    """Returns the changes of the driver and the toolkit. A version that is unknown on one side is none."""
+    versions = (Change(name, before, facts.get(name, "")) for name, before in previous.facts.items())
+    return [change for change in versions if change.before and change.after not in ("", change.before)]
 
 
 def is_sharp_drop(executed: int, expected: int) -> bool:
@@ -253,7 +258,7 @@ def history_of_test(test: str, records: Sequence[Record]) -> TestHistory | None:
         test=test,
         first_bad=first_bad,
         last_good=good.run if good else "",
-        changes=changes_since(good, bad.lock, bad.driver) if good and bad else (),
+        changes=changes_since(good, bad.lock, bad.facts) if good and bad else (),
         flake_rate=_count_flakes(ran) / len(ran) if ran else 0,
         median_duration=statistics.median(each.tests[outcome][test] for each, outcome in ran or seen),
         nights=tuple(
@@ -266,5 +271,5 @@ def _count_flakes(ran: Sequence[tuple[Record, Outcome]]) -> int:
     count = sum(outcome == "flaky" for _, outcome in ran)
     for (before, first), (record, outcome), (after, last) in zip(ran, ran[1:], ran[2:], strict=False):
         if outcome in FAILING and first in _PASSED_IN_THE_END and last in _PASSED_IN_THE_END:
-            count += not any(changes_since(other, record.lock, record.driver) for other in (before, after))
+            count += not any(changes_since(other, record.lock, record.facts) for other in (before, after))
     return count

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nightrig.cache.builds import BuildFolders
 from nightrig.errors import InfrastructureError
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
 from nightrig.values.host import Host
+from nightrig.values.suite import Env
 
 UNFIT = 97
 """The exit status of a step that finds that the host or the image cannot run the job."""
@@ -83,26 +85,43 @@ fi
 if (($#)); then {INSTALL} --target "$NIGHTRIG_ROOT/tools" "$@"; fi
 """
 
-_BUILD = f"""\
-work=$1 command=$2 version=$3
-shift 3
+IMPORTED_TORCH = "imported-torch"
+"""A build leaves a file of this name in its work folder if it imported torch."""
+
+_BEFORE_BUILD = f"""\
+nightrig_work=$1 nightrig_command=$3 nightrig_version=$4
+export NIGHTRIG_BUILD_CACHE=$2 CCACHE_DIR=$2/ccache CCACHE_BASEDIR=${{1%/*}}
+shift 4
 sdists=()
 wheels=()
 for file; do case $file in *.whl) wheels+=("$file") ;; *) sdists+=("$file") ;; esac; done
 if ((${{#wheels[@]}})); then {INSTALL} "${{wheels[@]}}"; fi
 if ((${{#sdists[@]}})); then {INSTALL} --no-build-isolation "${{sdists[@]}}"; fi
-cd "$work/source"
-export GIT_CEILING_DIRECTORIES=$work
-if [ -n "$command" ]; then
-    rm -rf dist
-    bash -e -c "$command"
-    for file in dist/*.whl; do [ ! -e "$file" ] || mv "$file" "$work/built"; done
-else
-    [ -e PKG-INFO ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$version
-    uv build --no-config --no-index --no-sources --no-build-isolation --wheel \\
-        --python "$VIRTUAL_ENV/bin/python" --out-dir "$work/built" .
-fi
+cd "$nightrig_work/source"
+export GIT_CEILING_DIRECTORIES=$nightrig_work
+[ -e PKG-INFO ] || [ -z "$nightrig_version" ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$nightrig_version
 """
+
+# The ccache packages of Debian and Red Hat put links with the compilers' names in these folders.
+# Nothing has run in the environment before, so torch has bytecode only if this build imported it.
+_BUILD = f"""\
+for folder in /usr/lib/ccache /usr/lib64/ccache; do
+    if [ -e "$folder/gcc" ] || [ -e "$folder/clang" ]; then PATH=$folder:$PATH; fi
+done
+if [ -n "$nightrig_command" ]; then
+    rm -rf dist
+    bash -e -c "$nightrig_command"
+    for file in dist/*.whl; do [ ! -e "$file" ] || mv "$file" "$nightrig_work/built"; done
+else
+    uv build --no-config --no-index --no-sources --no-build-isolation --wheel \\
+        --python "$VIRTUAL_ENV/bin/python" --out-dir "$nightrig_work/built" .
+fi
+for folder in "$VIRTUAL_ENV"/lib/python*/site-packages/torch/__pycache__; do
+    [ ! -e "$folder" ] || : >"$nightrig_work/{IMPORTED_TORCH}"
+done
+"""
+
+_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 _INSTALL = f'if (($#)); then {INSTALL} "$@"; fi\n'
 
@@ -114,8 +133,10 @@ RECIPE = _ENTER + _CREATE + _INSTALL
 class Step:
     script: str
     arguments: Sequence[str | Path] = ()
-    """Paths are the host's. A container gets them read-only, except for the one in `writable`."""
-    writable: Path | None = None
+    """Paths are the host's. A container gets them read-only, except for those in `writable`."""
+    writable: Sequence[Path] = ()
+    root: Path | None = None
+    """Where on the host its temporary environment should be. A container has its own."""
 
     def command(self, activate: Sequence[str], path_inside: Callable[[Path], str] = str) -> list[str]:
         arguments = [path_inside(each) if isinstance(each, Path) else each for each in self.arguments]
@@ -171,9 +192,28 @@ def install(wheels: Sequence[Path]) -> Step:
     return Step(_INSTALL, wheels)
 
 
-def build(work: Path, command: str, version: str, requirements: Sequence[Path]) -> Step:
+def build(folders: BuildFolders, command: str, version: str, env: Env, requirements: Sequence[Path]) -> Step:
     """Returns the step that builds `work/source` into a wheel in `work/built`.
 
     `version` is given to a project that would read its version from .git, which the copy lacks.
     """
-    return Step(_BUILD, [work, command, version, *requirements], writable=work)
+    writable = folders.work, folders.cache
+    script = _BEFORE_BUILD + _exports(env) + _BUILD
+    return Step(script, [*writable, command, version, *requirements], writable, folders.root)
+
+
+def toolkit_version(command: str, env: Env) -> Step:
+    """Returns the step whose last line of output is the toolkit's version. It fails if `command` does."""
+    return Step(_exports(env) + 'echo\ntimeout 60 bash -c "$1" 2>/dev/null\n', [command])
+
+
+def _exports(env: Env) -> str:
+    """Returns bash that sets the variables as a job's tests get them: a search path gets a first entry."""
+    lines = []
+    for name, value in env.items():
+        if value is None:
+            lines.append(f"unset {name}\n")
+        else:
+            rest = f'"${{{name}:+:${name}}}"' if name in _SEARCH_PATHS else ""
+            lines.append(f"export {name}={shlex.quote(value)}{rest}\n")
+    return "".join(lines)

@@ -1,25 +1,30 @@
-"""Gets the wheels of a lock: it fetches the published ones, and builds and caches the others."""
+"""Gets the wheels of a lock: it fetches the published ones, and finds or builds the others."""
 
 import functools
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from nightrig.cache import Cache, archives
+from nightrig.cache.builds import BuildRecord
 from nightrig.concurrency import cancellable, file_lock, in_parallel
 from nightrig.errors import Cancelled, InfrastructureError, NightrigError, SetupError
 from nightrig.prepare import steps, system
-from nightrig.values.base import Say, digest, write_atomically
+from nightrig.templates import suite_for
+from nightrig.values.base import Say, digest
 from nightrig.values.lock import Lock, Wheel
+from nightrig.values.suite import Env, build_variables
 
 StepRunner = Callable[[steps.Step], steps.StepResult]
 """Runs a step in a temporary copy of the job's environment."""
+
+OnWheel = Callable[[BuildRecord], object]
+"""Is called for each build as soon as it has been found or made."""
 
 _PARALLEL_DOWNLOADS = 8
 
@@ -63,13 +68,21 @@ def hashes(wheels: Iterable[Wheel]) -> list[str]:
     return sorted(wheel.sha256 for wheel in wheels)
 
 
+def suite_variables(lock: Lock) -> Env:
+    """Returns the variables for the builds of the suite's source and sdists."""
+    return build_variables(lock.device.env | suite_for(lock.suite, lock.device.type, lock.settings).env)
+
+
 @dataclass(frozen=True)
 class _Build:
     check: str
     """The name of the check that fails if the build does."""
     title: str
+    project: str
+    """Builds with the same name here use the same folders."""
     unpack: Callable[[Path], object]
-    version: str = "0.0.0"
+    env: Env
+    version: str = ""
     command: str = ""
     package: str = ""
 
@@ -86,6 +99,9 @@ class WheelBuilder:
     cancel: threading.Event
     failures: dict[str, SetupError]
     """The builds that failed, by key. A run's jobs share it, so that such a build is tried only once."""
+    on_wheel: OnWheel = lambda record: None
+    notes: list[str] = field(default_factory=list)
+    _toolkit: str | None = None
 
     def files(self, wheels: Sequence[Wheel]) -> list[Path]:
         """Returns the wheels' paths in the cache, after downloading those that are missing."""
@@ -106,16 +122,20 @@ class WheelBuilder:
             return False
         return True
 
-    def backend_key(self) -> str:
-        """Returns the cache key of the backend's build, or "" if the backend is not built from source."""
-        lock = self.lock
-        if not lock.backend_source or not lock.device.backend:
+    def backend_inputs(self) -> str:
+        """Returns a hash of what the lock says of the backend's build, or "" if it has no such build.
+
+        Nothing of the suite is in it, so that all suites share one build.
+        """
+        lock, tree, backend = self.lock, self.lock.backend_source, self.lock.device.backend
+        if not tree or not backend:
             return ""
         torch = lock.torch, lock.torch_commit, hashes(w for w in lock.wheels if w.name == "torch")
-        return self._key(self.cache.tree_key(lock.backend_source), lock.device.backend.build, torch)
+        recipe = backend.package, backend.build, backend.build_requires, build_variables(lock.device.env)
+        return digest([self.cache.tree_key(tree), tree.version, recipe, torch])
 
     def backend(self, runner: StepRunner) -> Wheel | None:
-        """Returns the lock's own build of the backend if it still exists, and builds it if not."""
+        """Returns the lock's own build of the backend if it still exists, and finds or builds one if not."""
         tree, backend = self.lock.backend_source, self.lock.device.backend
         if not tree or not backend:
             return None
@@ -125,75 +145,116 @@ class WheelBuilder:
         build = _Build(
             check="backend-build",
             title=f"{backend.package}{commit} against torch {self.lock.torch or 'none'}",
+            project=canonicalize_name(backend.package),
             unpack=functools.partial(self.cache.checkout, tree),
+            env=build_variables(self.lock.device.env),
+            version=tree.version or ("" if backend.build else "0.0.0"),
             command=backend.build,
             package=backend.package,
         )
-        return replace(self._cached(build, runner, self.backend_key()), layer="torch")
+        key = self._key(runner, self.backend_inputs())
+        return replace(self._find_or_build(build, runner, key, key), layer="torch")
 
     def suite(self, runner: StepRunner) -> list[Wheel]:
         """Builds the dependencies that exist only as sdists, and then the suite's own source."""
         built: list[Wheel] = []
         installed = hashes(published(self.lock, "dependencies", "torch"))
-        for source_hash, build in self._suite_builds():
-            pure_key = self._key(source_hash, hashes(build_requirements(self.lock)))
-            key = digest([pure_key, installed, self.backend_key()])
-            built.append(self._cached(build, runner, key, pure_key, earlier=built))
+        for source, build in self._suite_builds():
+            pure_key = self._key(runner, source, build.env, hashes(build_requirements(self.lock)))
+            key = digest([pure_key, installed, hashes(sdists(self.lock)), self.backend_inputs()])
+            built.append(self._find_or_build(build, runner, key, pure_key, earlier=built))
         return built
 
-    def _suite_builds(self) -> Iterator[tuple[str, _Build]]:
+    def _suite_builds(self) -> Iterator[tuple[object, _Build]]:
+        """Yields each build of the suite, after a value that identifies its source."""
+        env = suite_variables(self.lock)
         for sdist in sdists(self.lock):
-            unpack = functools.partial(self._unpack, sdist)
-            yield sdist.sha256, _Build("install", f"{sdist.name} {sdist.version}", unpack, sdist.version)
+            title, unpack = f"{sdist.name} {sdist.version}", functools.partial(self._unpack, sdist)
+            build = _Build("install", title, sdist.name, unpack, env, sdist.version)
+            yield (sdist.sha256, sdist.version), build
         if (tree := self.lock.source) and self.lock.installs_source:
+            project = f"suite-{self.lock.settings.get('suite', '')}"
             checkout = functools.partial(self.cache.checkout, tree)
-            build = _Build("install", "the suite's source", checkout, tree.version or "0.0.0")
-            yield self.cache.tree_key(tree) + tree.version, build
+            build = _Build("install", "the suite's source", project, checkout, env, tree.version or "0.0.0")
+            yield (self.cache.tree_key(tree), tree.version), build
 
     def _unpack(self, sdist: Wheel, folder: Path) -> None:
         archives.unpack(self.cache.wheel(sdist), folder)
 
-    def _key(self, *parts: object) -> str:
-        lock = self.lock
-        machine = lock.settings["python"], lock.settings["arch"], lock.base_image, lock.device.activate
-        return digest([self.platform, machine, parts])
+    def _key(self, runner: StepRunner, *inputs: object) -> str:
+        """Returns a build's key: a hash of its own inputs, and of the system that it is built on."""
+        lock, device = self.lock, self.lock.device
+        machine = self.platform, lock.settings["python"], lock.settings["arch"], lock.base_image
+        tools = lock.template, device.system, device.install, device.activate, self._toolkit_version(runner)
+        return digest([machine, tools, inputs])
 
-    def _cached(
-        self, build: _Build, runner: StepRunner, key: str, pure_key: str = "", earlier: Sequence[Wheel] = ()
+    def _toolkit_version(self, runner: StepRunner) -> str:
+        """Returns what the profile's `toolkit` command prints. An upgrade in place changes nothing else."""
+        device = self.lock.device
+        if device.toolkit and self._toolkit is None:
+            result = runner(steps.toolkit_version(device.toolkit, build_variables(device.env)))
+            if result.status == steps.UNFIT:
+                result.require("reading the toolkit's version")
+            self._toolkit = "" if result.status else result.log.removesuffix("\n").rpartition("\n")[2].strip()
+            if not self._toolkit:
+                self.notes.append(
+                    "the profile's `toolkit` command gave no version before the build, "
+                    "so an upgrade of the toolkit will not cause a new build"
+                )
+        return self._toolkit or ""
+
+    def _find_or_build(
+        self, build: _Build, runner: StepRunner, key: str, pure_key: str, earlier: Sequence[Wheel] = ()
     ) -> Wheel:
-        """Returns the wheel that is cached under either key, and builds it if there is none.
+        """Returns the wheel that this host or the store has under either key, and builds it if none has.
 
-        A wheel without compiled code is stored under `pure_key`, which stays the same for the next nightly.
+        A wheel that has no compiled code, and whose build did not import torch, is kept under `pure_key`.
+        That key stays the same for the next nightly.
         """
-        folder, pure_key = self.cache.folder / "built", pure_key or key
         waiting = f"waiting for another job to build {build.title}"
-        with file_lock(folder / f"{pure_key}.lock", self.cancel, lambda: self.say(waiting)):
-            compiled, pure = folder / f"{key}.json", folder / f"{pure_key}.json"
-            for record in filter(Path.exists, (compiled, pure)):
-                wheel = msgspec.json.decode(record.read_bytes(), type=Wheel)
-                if self.can_fetch(wheel):
-                    return wheel
-            if key in self.failures:
-                raise self.failures[key]
-            try:
-                wheel = self._build(build, runner, earlier)
-            except SetupError as error:
-                self.failures[key] = error
-                raise
-            record = pure if wheel.filename.endswith("-none-any.whl") else compiled
-            write_atomically(record, msgspec.json.encode(wheel))
-            return wheel
+        lock_file = self.cache.files.section("locks") / pure_key
+        with file_lock(lock_file, self.cancel, lambda: self.say(waiting)):
+            record = self._find(build, list(dict.fromkeys([key, pure_key])))
+            if record is None:
+                if key in self.failures:
+                    raise self.failures[key]
+                try:
+                    wheel, is_pure = self._build(build, runner, earlier)
+                except SetupError as error:
+                    self.failures[key] = error
+                    raise
+                record = self.cache.builds.remember(pure_key if is_pure else key, wheel)
+        self.on_wheel(record)
+        return record.wheel
 
-    def _build(self, build: _Build, runner: StepRunner, earlier: Sequence[Wheel]) -> Wheel:
+    def _find(self, build: _Build, keys: Sequence[str]) -> BuildRecord | None:
+        """Looks for a build on this host, and then in the store. A fault of the store costs only time."""
+        builds = self.cache.builds
+        if record := next(filter(None, map(builds.on_this_host, keys)), None):
+            return record
+        try:
+            record = cancellable(lambda: next(filter(None, map(builds.from_store, keys)), None), self.cancel)
+        except Cancelled:
+            raise
+        except NightrigError as error:
+            self.notes.append(f"{build.title} could not be taken from the store, and was built here: {error}")
+        if record:
+            self.say(f"took {record.wheel.filename} from the store")
+        return record
+
+    def _build(self, build: _Build, runner: StepRunner, earlier: Sequence[Wheel]) -> tuple[Wheel, bool]:
+        """Runs a build. Returns its wheel, and whether that is independent of the other packages."""
         self.say(f"building {build.title}")
         requirements = self.files([*earlier, *build_requirements(self.lock)])
-        with self.cache.files.scratch() as work:
+        with self.cache.builds.folders(build.project) as folders:
+            work = folders.work
             (work / "built").mkdir()
             cancellable(lambda: build.unpack(work / "source"), self.cancel)
-            result = runner(steps.build(work, build.command, build.version, requirements))
+            result = runner(steps.build(folders, build.command, build.version, build.env, requirements))
             _require_success(build, result)
             path, package, version = _built_wheel(work / "built", build, result.log)
-            return Wheel(package, version, path.name, self.cache.add(path), "suite", built=True)
+            is_pure = path.name.endswith("-none-any.whl") and not (work / steps.IMPORTED_TORCH).exists()
+            return Wheel(package, version, path.name, self.cache.add(path), "suite", built=True), is_pure
 
 
 def _require_success(build: _Build, result: steps.StepResult) -> None:

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from nightrig import resolve
 from nightrig.errors import ConfigError, NightrigError
 from nightrig.flow.stored_run import StoredRun
-from nightrig.judge.history import join_tries
+from nightrig.judge.history import host_changes, join_tries
 from nightrig.judge.outcomes import is_placeholder
 from nightrig.repro.lock_changes import with_torch_of
 from nightrig.repro.recorded import RecordedJob, RunSources
@@ -80,10 +80,11 @@ class Endpoints:
 
     def cause_outside_lock(self) -> str:
         """Returns what may have changed since the last pass, although no lock holds it."""
-        then = self._last_pass.driver if self._last_pass else ""
-        now = self._recorded.result.facts.get("driver", "")
-        if then and now and then != now:
-            return f"the driver went from {then} to {now}"
+        facts = self._recorded.result.facts
+        if changes := host_changes(self._last_pass, facts) if self._last_pass else []:
+            return " and ".join(
+                f"the {each.name} went from {each.before} to {each.after}" for each in changes
+            )
         return "the driver, the host, or data that the test downloads"
 
     def with_torch(self, lock: Lock, torch: str) -> Lock:

@@ -12,6 +12,7 @@ from typing import ClassVar, Literal, Protocol, runtime_checkable
 from nightrig.cache import Cache
 from nightrig.paths import PACKAGE
 from nightrig.prepare import variables
+from nightrig.prepare.wheel_builds import OnWheel
 from nightrig.values.attempt import Attempt, AttemptExit, Order, Prepared
 from nightrig.values.base import Say, Value, encode
 from nightrig.values.host import Host
@@ -60,6 +61,10 @@ class Runtime(ABC):
 
         Raises InfrastructureError, SetupError or Cancelled, or ConfigError for a faulty template.
         """
+
+    @abstractmethod
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        """Finds or builds the wheels that the lock has only as sources. It raises what `prepare` raises."""
 
     @abstractmethod
     def run(

@@ -15,6 +15,7 @@ class Record(Value, frozen=True, kw_only=True):
     """The whole suite was run, so a test that is absent really did not exist."""
     torch: str = ""
     driver: str = ""
+    toolkit: str = ""
     executed: int = 0
     expected: int = 0
     """A later night's `executed` is compared with this. A sharp drop does not lower it."""
@@ -26,6 +27,11 @@ class Record(Value, frozen=True, kw_only=True):
     """By outcome, each test's seconds. Tests that were not run are left out."""
     tries: int = 1
     """How many tries of the run this record covers. Each try is stored alone, and joined when it is read."""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Returns the versions that belong to the host, and so are in no lock."""
+        return {"driver": self.driver, "toolkit": self.toolkit}
 
     def outcome(self, test: str) -> Outcome | None:
         return next((outcome for outcome, tests in self.tests.items() if test in tests), None)

@@ -61,3 +61,16 @@ class Job(Value, frozen=True):
     template: str
     """The text of the device's Dockerfile template."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def backend_wheel(self) -> str:
+        """Returns the path of the wheel file that the user gave as the backend, or ""."""
+        path = self.device.backend.path if self.device.backend and not self.backend_version else ""
+        return path if path.endswith(".whl") else ""
+
+    @property
+    def builds_backend(self) -> bool:
+        """Returns whether the backend is built from source."""
+        backend = self.device.backend
+        has_source = bool(backend and (backend.git or backend.path))
+        return has_source and not self.backend_version and not self.backend_wheel

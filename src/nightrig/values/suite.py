@@ -12,6 +12,19 @@ SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+:=~-]*")
 Env = dict[str, str | None]
 """None unsets a variable."""
 
+_NOT_FOR_BUILDS = re.compile(
+    r"NIGHTRIG_.*|TORCH_DEVICE_BACKEND_AUTOLOAD|HOME|VIRTUAL_ENV|PYTHON(HOME|DONTWRITEBYTECODE|PYCACHEPREFIX)"
+)
+
+
+def build_variables(env: Env) -> Env:
+    """Returns the variables of `env` that builds get: all but nightrig's own, and those that it sets."""
+    return {
+        name: value
+        for name, value in env.items()
+        if name.isidentifier() and name.isascii() and not _NOT_FOR_BUILDS.fullmatch(name)
+    }
+
 
 class Source(Value, frozen=True):
     git: Annotated[str, doc("A repository's URL.")] = ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from nightrig.cache import Cache
 from nightrig.errors import InfrastructureError
 from nightrig.prepare.steps import StepResult
+from nightrig.prepare.wheel_builds import OnWheel
 from nightrig.runtime import launch, owner
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.docker import containers
@@ -34,6 +35,9 @@ class DockerRuntime(Runtime):
 
     def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
         return self.images.prepare(lock, say, cancel)
+
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        self.images.build_wheels(lock, on_wheel, say, cancel)
 
     def run(
         self,

@@ -15,7 +15,8 @@ from nightrig.cache import Cache
 from nightrig.concurrency import cancellable, file_lock
 from nightrig.errors import ConfigError, InfrastructureError, SetupError
 from nightrig.paths import remove_tree
-from nightrig.prepare.wheel_builds import WheelBuilder, locked_backend, rebuilt_notes, with_backend
+from nightrig.prepare.steps import Step, StepResult
+from nightrig.prepare.wheel_builds import OnWheel, WheelBuilder, locked_backend, rebuilt_notes, with_backend
 from nightrig.runtime.docker.base_images import BaseImages
 from nightrig.runtime.docker.engine import Engine, EngineError, Image, repository, tag_of
 from nightrig.runtime.docker.layers import (
@@ -123,8 +124,28 @@ class Images:
             published = registry.publish([layer.name for layer in layers])
         except OSError as error:
             raise InfrastructureError(f"could not build the job's image: {error}") from None
-        notes += self.bases.notes(lock) + rebuilt_notes(lock, backend)
+        notes += self.bases.notes(lock) + builder.notes + rebuilt_notes(lock, backend)
         return Prepared(replace(with_backend(lock, backend), image=published), layers[-1].name, tuple(notes))
+
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        """Finds or builds the lock's wheels. It makes only the layers in which a build has to run."""
+        lock = cancellable(lambda: self.bases.pin_or_pull(lock, say, cancel), cancel)
+        builder = WheelBuilder(lock, self.cache, lock.base_digest, say, cancel, self.failures, on_wheel)
+        registry = ImageRegistry(self.engine, self.host.registry, builder.notes, say, cancel)
+        planner = LayerPlanner(self.engine, self.bases, self.host, builder)
+
+        def run_without(kinds: Sequence[str], step: Step) -> StepResult:
+            layers = [layer for layer in planner.plan() if layer.kind not in kinds]
+            self._find_or_build(layers, registry, builder)
+            return planner.run_build(layers[-1].name, step)
+
+        try:
+            builder.backend(lambda step: run_without(("backend", "suite"), step))
+            builder.suite(lambda step: run_without(("suite",), step))
+        finally:
+            self.engine.wait_for_removals(cancel)
+        for note in builder.notes:
+            say(note)
 
     def with_gdb(self, prepared: Prepared, say: Say, cancel: threading.Event) -> str:
         """Returns the name of an image that adds gdb to the job's."""

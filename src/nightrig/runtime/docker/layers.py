@@ -13,7 +13,14 @@ import msgspec
 from nightrig.concurrency import cancellable
 from nightrig.paths import builtin_folder
 from nightrig.prepare import steps, system, variables
-from nightrig.prepare.wheel_builds import WheelBuilder, build_requirements, hashes, published, sdists
+from nightrig.prepare.wheel_builds import (
+    WheelBuilder,
+    build_requirements,
+    hashes,
+    published,
+    sdists,
+    suite_variables,
+)
 from nightrig.runtime.docker.base_images import BaseImages
 from nightrig.runtime.docker.containers import CA_BUNDLE, ROOT, Container, Mount, ca_mounts
 from nightrig.runtime.docker.engine import Engine
@@ -110,13 +117,16 @@ class LayerPlanner:
         for kind in ("dependencies", "torch"):
             if wheels := published(lock, kind):
                 add(kind, functools.partial(self._wheels, kind), hashes(wheels))
-        if backend := self.builder.backend_key():
+        if backend := self.builder.backend_inputs():
             add("backend", self._backend, backend, backend_hash)
         source = self.builder.cache.tree_key(lock.source) if lock.source else ""
         wheels = published(lock, "suite") + sdists(lock)
         if source or wheels:
-            requirements = build_requirements(lock) if lock.installs_source or sdists(lock) else []
-            add("suite", self._suite, source, lock.installs_source, hashes(wheels), hashes(requirements))
+            contents: list[object] = [source, lock.installs_source, hashes(wheels)]
+            if lock.installs_source or sdists(lock):
+                versions = [each.version for each in (lock.source, *sdists(lock)) if each]
+                contents += [hashes(build_requirements(lock)), suite_variables(lock), versions]
+            add("suite", self._suite, *contents)
         return layers
 
     def _system(self, name: str) -> None:
@@ -134,13 +144,13 @@ class LayerPlanner:
         self._save(below, name, steps.install(self.builder.files(published(self.lock, kind))))
 
     def _backend(self, below: str, name: str) -> None:
-        wheel = self.builder.backend(functools.partial(self._run_build, below))
+        wheel = self.builder.backend(functools.partial(self.run_build, below))
         assert wheel
         label = {BACKEND_LABEL: msgspec.json.encode(wheel).decode()}
         self._save(below, name, steps.install(self.builder.files([wheel])), label)
 
     def _suite(self, below: str, name: str) -> None:
-        built = self.builder.suite(functools.partial(self._run_build, below))
+        built = self.builder.suite(functools.partial(self.run_build, below))
         step = steps.install(self.builder.files(published(self.lock, "suite") + built))
         if tree := self.lock.source:
             source = cancellable(lambda: self.builder.cache.unpacked(tree), self.builder.cancel)
@@ -155,8 +165,8 @@ class LayerPlanner:
         result = self.engine.run(container, self.builder.cancel, on_success=commit)
         result.require(f"building {name} on {self.lock.base_image}")
 
-    def _run_build(self, image: str, step: steps.Step) -> steps.StepResult:
-        """Runs a wheel's build in a container that is not saved."""
+    def run_build(self, image: str, step: steps.Step) -> steps.StepResult:
+        """Runs a step of a build in a container that is not saved."""
         command, mounts = self._command(step)
         certificates = ca_mounts(self.host)
         env = variables.for_build(self.host, CA_BUNDLE if certificates else "")
@@ -178,7 +188,7 @@ class LayerPlanner:
         mounts: list[Mount] = []
 
         def mount(path: Path) -> str:
-            mounts.append(Mount(str(path), f"/run/nightrig/{len(mounts)}/{path.name}", path == step.writable))
+            mounts.append(Mount(str(path), f"/run/nightrig/{len(mounts)}/{path.name}", path in step.writable))
             return mounts[-1].target
 
         command = step.command(self.lock.device.activate, mount)

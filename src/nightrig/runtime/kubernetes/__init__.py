@@ -14,6 +14,7 @@ from nightrig.concurrency import in_background
 from nightrig.errors import Cancelled, ConfigError, InfrastructureError, NightrigError
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
+from nightrig.prepare.wheel_builds import OnWheel
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.docker.containers import host_mounts
 from nightrig.runtime.docker.engine import Engine
@@ -116,18 +117,25 @@ class KubernetesRuntime(Runtime):
     def prepare(self, lock: Lock, say: Say, cancel: threading.Event) -> Prepared:
         if lock.image:
             return Prepared(lock, lock.image)
+        images = self._require_images()
+        with self._builds:
+            if cancel.is_set():
+                raise Cancelled
+            built = images.prepare(lock, say, cancel)
+        if not built.lock.image:
+            raise InfrastructureError(f"the cluster cannot get the job's image: {'; '.join(built.notes)}")
+        return Prepared(built.lock, built.lock.image, built.notes)
+
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        self._require_images().build_wheels(lock, on_wheel, say, cancel)
+
+    def _require_images(self) -> Images:
         if not self._images:
             raise InfrastructureError(
                 "the job's image is built here and pushed to the registry, and no container engine answers: "
                 "start one, or set DOCKER_HOST"
             )
-        with self._builds:
-            if cancel.is_set():
-                raise Cancelled
-            built = self._images.prepare(lock, say, cancel)
-        if not built.lock.image:
-            raise InfrastructureError(f"the cluster cannot get the job's image: {'; '.join(built.notes)}")
-        return Prepared(built.lock, built.lock.image, built.notes)
+        return self._images
 
     def run(
         self,

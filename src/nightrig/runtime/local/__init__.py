@@ -15,6 +15,7 @@ from nightrig.errors import InfrastructureError
 from nightrig.paths import remove_tree
 from nightrig.prepare import variables
 from nightrig.prepare.steps import StepResult
+from nightrig.prepare.wheel_builds import OnWheel
 from nightrig.runtime import launch, owner
 from nightrig.runtime.base import Diagnosis, Runtime
 from nightrig.runtime.local.environments import Environments, run_process
@@ -44,6 +45,9 @@ class LocalRuntime(Runtime):
             return self.environments.prepare(lock, say, cancel)
         except OSError as error:
             raise InfrastructureError(f"could not make the job's environment: {error}") from None
+
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        self.environments.build_wheels(lock, on_wheel, say, cancel)
 
     def run(
         self,

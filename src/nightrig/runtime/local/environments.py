@@ -27,7 +27,14 @@ from nightrig.concurrency import file_lock, in_background, try_lock, wait_for
 from nightrig.errors import Cancelled, InfrastructureError, SetupError
 from nightrig.paths import remove_tree
 from nightrig.prepare import steps, system, variables
-from nightrig.prepare.wheel_builds import WheelBuilder, hashes, published, rebuilt_notes, with_backend
+from nightrig.prepare.wheel_builds import (
+    OnWheel,
+    WheelBuilder,
+    hashes,
+    published,
+    rebuilt_notes,
+    with_backend,
+)
 from nightrig.values.attempt import Prepared
 from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.host import Host
@@ -76,7 +83,16 @@ class Environments:
                 with self._free_copy(place) as copy:
                     self._restore(copy, builder)
             (place / "used").touch()
-        return Prepared(with_backend(lock, backend), str(place), (*notes, *rebuilt_notes(lock, backend)))
+        notes += builder.notes + rebuilt_notes(lock, backend)
+        return Prepared(with_backend(lock, backend), str(place), tuple(notes))
+
+    def build_wheels(self, lock: Lock, on_wheel: OnWheel, say: Say, cancel: threading.Event) -> None:
+        steps.require_arch(lock.settings["arch"])
+        builder = self._builder(lock, say, cancel)
+        builder.on_wheel = on_wheel
+        self._wheels(builder)
+        for note in builder.notes:
+            say(note)
 
     @contextlib.contextmanager
     def use(self, prepared: Prepared, cancel: threading.Event) -> Iterator[EnvironmentCopy]:
@@ -150,8 +166,8 @@ class Environments:
     def _run_build(
         self, builder: WheelBuilder, wheels: Sequence[Wheel], step: steps.Step
     ) -> steps.StepResult:
-        """Runs a wheel's build in a temporary environment that has `wheels`."""
-        with self.cache.files.scratch() as root:
+        """Runs a step of a build in a temporary environment that has `wheels`."""
+        with contextlib.nullcontext(step.root) if step.root else self.cache.files.scratch() as root:
             self._install(root, builder, wheels)
             return self._step(step, root, builder)
 
