@@ -1,6 +1,6 @@
 """Lists the differences between two locks of a job."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
@@ -16,6 +16,31 @@ def between(before: Lock, after: Lock) -> tuple[Change, ...]:
         *differences(_packages(before), _packages(after)),
         *_republished(before, after),
     )
+
+
+def in_detail(before: Lock, after: Lock) -> Iterator[Change]:
+    """Yields the same changes, but the changed keys of a suite or a device profile in place of two hashes."""
+    for change in between(before, after):
+        if change.name == "suite definition":
+            yield from differences(_keys("suite ", before.suite), _keys("suite ", after.suite))
+        elif change.name == "device profile":
+            yield from differences(_keys("device ", before.device), _keys("device ", after.device))
+            if before.template != after.template:
+                yield Change("Dockerfile template", digest(before.template)[:12], digest(after.template)[:12])
+        else:
+            yield change
+
+
+def _keys(name: str, value: object) -> dict[str, str]:
+    """Returns the value of each YAML key as text, under a name such as `suite timeout.test`."""
+    if isinstance(value, msgspec.Struct):
+        value = {key: item for key, item in msgspec.structs.asdict(value).items() if key != "description"}
+    if not isinstance(value, dict):
+        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        return {name.removesuffix("."): text}
+    return {
+        key: text for inner, item in value.items() for key, text in _keys(f"{name}{inner}.", item).items()
+    }
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Change]:

@@ -24,7 +24,7 @@ from nightrig.values.result import JobResult, RunResult, TestResult, Verdict
 from nightrig.values.rules import Rules
 from nightrig.values.suite import Suite
 
-_EXIT_CODES = {"pass": ExitCode.PASS, "fail": ExitCode.TESTS_FAILED, "error": ExitCode.INFRASTRUCTURE}
+EXIT_CODES = {"pass": ExitCode.PASS, "fail": ExitCode.TESTS_FAILED, "error": ExitCode.INFRASTRUCTURE}
 
 
 def judge_job(
@@ -137,7 +137,7 @@ def judge_run(
 
 
 def exit_code(run: RunResult) -> ExitCode:
-    return ExitCode.CANCELLED if run.cancelled else _EXIT_CODES[run.verdict]
+    return ExitCode.CANCELLED if run.cancelled else EXIT_CODES[run.verdict]
 
 
 def _checks(attempts: list[AttemptLog], unfinished: list[AttemptLog]) -> tuple[list[Check], list[str]]:

@@ -6,7 +6,7 @@ import io
 import mimetypes
 import secrets
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import boto3
@@ -80,7 +80,7 @@ class S3Store(Store):
     def folders(self) -> list[str]:
         return sorted(key[:-1] for key in self._list("", Delimiter="/") if key.endswith("/"))
 
-    def _list(self, prefix: str, **options: str) -> list[str]:
+    def _list(self, prefix: str, **options: Any) -> list[str]:
         """Lists with version 1 of ListObjects, in which the last key tells where the next page starts.
 
         Version 2 needs a token from the server, and Huawei OBS has been seen to leave it out.

@@ -23,11 +23,13 @@ class Choice(Value, frozen=True):
     backend: str = ""
     repeats: str = ""
     """The run of which this one is a `repro`."""
+    against: str = ""
+    """The location of the run with which this one, a gate, is compared."""
 
     @property
     def is_experiment(self) -> bool:
         """Whether the jobs test other code under their usual ids. History must not record such a run."""
-        return bool(self.sources or self.patches or self.backend or self.repeats)
+        return bool(self.sources or self.patches or self.backend or self.repeats or self.against)
 
 
 class Planned(Value, frozen=True):

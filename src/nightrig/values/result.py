@@ -11,6 +11,7 @@ from nightrig.values.job import Axes
 Outcome = TryOutcome | Literal["flaky"]
 Verdict = Literal["pass", "fail", "error"]
 Status = Literal["", "new", "known", "fixed", "flaky"]
+Worsening = Literal["broken", "skipped", "vanished", "left_device", "crashed"]
 Category = Literal["environment", "device", "numerics", "crash", "timeout", "unknown"]
 
 FAILING: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timeout", "not_run"})
@@ -124,6 +125,8 @@ class JobResult(Value, frozen=True):
     """Some tests did not run because of a cancel, an infrastructure error or a missing shard."""
     partial: bool = False
     """Only some of the suite was asked for: one machine's share, chosen tests, or the disabled ones."""
+    worse: dict[str, Worsening] = {}
+    """In a run with `--against`: the tests that the change is blamed for, each with how it got worse."""
     tests: tuple[TestResult, ...] = ()
 
 
