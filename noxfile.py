@@ -1,4 +1,4 @@
-"""Thin entry points. `integration` and `repro` become the command itself, so they must come last."""
+"""Thin entry points. Those that run `nightrig` become the command itself, so they must come last."""
 
 import hashlib
 import os
@@ -54,6 +54,12 @@ def integration(session):
 def repro(session):
     """Run a recorded job again: `nightrig repro`."""
     become(session, ["repro"])
+
+
+@nox.session
+def xla(session):
+    """The small suites on PyTorch/XLA. It installs 7 GB, so CI leaves it out."""
+    become(session, ["run", "--device", "xla", "--torch", "2.9.0", "--suite", "smoke,parity-smoke"])
 
 
 @nox.session

@@ -20,8 +20,10 @@ commands:
         loss = torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] / 4, f"the loss went from {losses[0]} to {losses[-1]}"
+        losses.append(loss.detach())
+    first, last = losses[0].item(), losses[-1].item()  # Only now: a lazy device compiles for each read.
+    assert last < first / 4, f"the loss went from {first} to {last}"
     PYTHON
 timeout: {test: 5m, job: 15m}
 min_tests: 2
+baseline: baselines/smoke.yaml

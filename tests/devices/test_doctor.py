@@ -89,7 +89,7 @@ def doctor(project, capsys):
 
 def test_a_sound_host_without_a_matrix(doctor, tmp_path):
     assert doctor("--device", "sim", "--store", str(tmp_path / "store")) == []
-    assert "ok device: simulated sim chips: 0, 1, 2, 3, 4, 5, 6, 7" in doctor.all
+    assert "ok device: simulated sim chip ids: 0, 1, 2, 3, 4, 5, 6, 7" in doctor.all
     checks = {line.split()[1].rstrip(":") for line in doctor.all}
     assert checks == {"engine", "device", "leases", "cores", "disk", "index", "store"}
 

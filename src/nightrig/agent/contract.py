@@ -53,6 +53,11 @@ class BackendContract:
         load = self.terms.get("load", "").strip()
         return f"import {load}" if all(map(str.isidentifier, load.split("."))) else load
 
+    @property
+    def use_key(self) -> str:
+        """Returns the key that says how to observe the device. It is empty for the allocator's counters."""
+        return next((key for key in ("use_counter", "use_function") if key in self.terms), "")
+
     def load(self) -> Any:
         """Imports torch, loads the backend, and returns torch. The profile's code runs only once."""
         torch = importlib.import_module("torch")  # In a job, this import itself calls `load`.

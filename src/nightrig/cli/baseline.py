@@ -14,6 +14,7 @@ from nightrig.judge.baselines import reading, rewrite
 from nightrig.judge.baselines.disabled_tests import export_disabled
 from nightrig.judge.baselines.review import ReviewedJob, findings
 from nightrig.judge.baselines.update import merge, update
+from nightrig.paths import builtin_folder
 from nightrig.report.text import label, plain
 from nightrig.templates import suite_for
 from nightrig.values.base import write_atomically
@@ -69,7 +70,7 @@ def main(args: argparse.Namespace) -> int:
 def _update(args: argparse.Namespace) -> int:
     updated = []
     for path, jobs in _jobs_by_file(args).items():
-        file = _open_baseline(path)
+        file = _open_baseline(_own_or_shipped(path, args))
         updated.append((path, file, update(file, jobs, _today(), args.reason, args.link)))
         for each in jobs:
             _say_what_stays_red(each.job)
@@ -95,6 +96,7 @@ def _check(args: argparse.Namespace) -> int:
     for path, jobs in (_jobs_by_file(args) if args.run else {args.file: []}).items():
         if partial := [each.job.id for each in jobs if each.job.partial]:
             raise ConfigError(f"{partial[0]} ran only a part of its suite: check against a whole run")
+        path = _own_or_shipped(path, args)
         for key, finding in findings(reading.parse_baseline(_read(path), str(path)), jobs, _today()):
             print(plain(f"{path}: {label(key)} {finding}"))
             count += 1
@@ -175,6 +177,12 @@ def _in_project(root: Path, name: str) -> Path:
     if not path.is_relative_to(os.path.normpath(root)):
         raise ConfigError(f"the run's baseline {name!r} is outside the project: name it with --file")
     return Path(os.path.relpath(path))
+
+
+def _own_or_shipped(path: Path, args: argparse.Namespace) -> Path:
+    """Returns the file that judged the run: a suite's built-in baseline, until the project has its own."""
+    shipped = builtin_folder() / os.path.relpath(path, Project.find(args.matrix).root)
+    return shipped if not args.file and not path.exists() and shipped.is_file() else path
 
 
 def _open_baseline(path: Path) -> rewrite.CommentedBaseline:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add("job", nargs="?", default="", metavar="JOB", help="default: the only failed one that has the test")
     add("--test", required=True, metavar="ID", help="a test that failed in RUN")
-    ends = "nightly-YYYYMMDD, a version of torch, or a run"
+    ends = "nightly-YYYYMMDD, a version of torch, PACKAGE==VERSION, or a run"
     add("--good", default="", metavar="END", help=f"{ends}; default: the test's last pass in history")
     add("--bad", default="", metavar="END", help="the same; default: RUN")
     add(

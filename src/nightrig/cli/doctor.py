@@ -7,6 +7,7 @@ from nightrig.errors import ExitCode
 
 EXAMPLES = """
 nightrig doctor
+nightrig doctor --device npu --contract
 nightrig doctor --device npu --runtime docker --store s3://ci/nightly --json
 """
 
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--runtime", choices=arguments.RUNTIMES, default="auto", help="default: auto")
     arguments.add_store(parser)
+    parser.add_argument(
+        "--contract",
+        action="store_true",
+        help="install the backend and try its contract; default: only if the profile has contract.load",
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -33,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
     from nightrig.report.text import counted, plain
     from nightrig.values.base import FORMAT
 
-    findings = examine(Project.find(args.matrix), args.device, args.runtime, args.store)
+    findings = examine(Project.find(args.matrix), args.device, args.runtime, args.store, args.contract)
     states = [finding.state for finding in findings]
     if args.json:
         print_json({"format": FORMAT, "ok": "problem" not in states, "findings": findings})

@@ -1,6 +1,7 @@
 """Implements `nightrig init`, which writes the files that a new project starts from."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from nightrig import paths
@@ -10,6 +11,7 @@ from nightrig.errors import ConfigError
 EXAMPLES = """
 nightrig init && nightrig run
 nightrig init ci/nightly
+nightrig init --backend my_backend && nightrig doctor --contract
 """
 
 _WORKFLOW = ".github/workflows/nightly.yml"
@@ -17,7 +19,9 @@ _WORKFLOW = ".github/workflows/nightly.yml"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: the current one")
-    parser.add_argument("--schemas", action="store_true", help="write only schemas/*.json, for editors")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--backend", metavar="MODULE", help="write a device profile for your own backend")
+    forms.add_argument("--schemas", action="store_true", help="write only schemas/*.json, for editors")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -26,16 +30,33 @@ def main(args: argparse.Namespace) -> int:
     if args.schemas:
         _write_schemas(args.folder / "schemas")
         return 0
-    for name, text in _files().items():
-        target = args.folder / name
+    matrix = "" if args.folder == Path() else f" --matrix {shlex.quote(str(args.folder / 'matrix.yaml'))}"
+    if args.backend is None:
+        _write_new(args.folder, _starter_files())
+        say(f"next: nightrig run{matrix}")
+        return 0
+    from nightrig.config.new_profile import backend_files
+
+    device, files = backend_files(args.backend, args.folder, say)
+    if "matrix.yaml" in _write_new(args.folder, files):
+        say(f"its jobs for this backend would be:\n{files['matrix.yaml'].decode().rstrip()}")
+    say(f"next: nightrig doctor --device {device} --contract{matrix}")
+    return 0
+
+
+def _write_new(folder: Path, files: dict[str, bytes]) -> list[str]:
+    """Writes the files and the workflow, but replaces none. Returns the names of those that it kept."""
+    kept = []
+    for name, text in (files | {_WORKFLOW: (paths.builtin_folder() / _WORKFLOW).read_bytes()}).items():
+        target = folder / name
         if target.exists() or target.is_symlink():
             say(f"kept {target}, which was already there")
+            kept.append(name)
         else:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(text)
             say(f"wrote {target}")
-    say("next: nightrig run" + ("" if args.folder == Path() else f" --matrix {args.folder / 'matrix.yaml'}"))
-    return 0
+    return kept
 
 
 def _write_schemas(folder: Path) -> None:
@@ -47,9 +68,8 @@ def _write_schemas(folder: Path) -> None:
         say(f"wrote {folder / name}.schema.json")
 
 
-def _files() -> dict[str, bytes]:
+def _starter_files() -> dict[str, bytes]:
     """Returns the starter files by name. Python files are stored as .txt, so that tools skip them."""
     starter = paths.PACKAGE / "starter"
     files = sorted(file for file in starter.rglob("*") if file.is_file())
-    own = {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}
-    return own | {_WORKFLOW: (paths.builtin_folder() / _WORKFLOW).read_bytes()}
+    return {file.relative_to(starter).as_posix().removesuffix(".txt"): file.read_bytes() for file in files}

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from nightrig.cli import arguments
-from nightrig.config.github_matrix import github_builds, github_matrix
+from nightrig.config.github_matrix import github_builds, github_matrix, missing_labels
 from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ExitCode
@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     project, choice = Project.find(args.matrix), arguments.choice_of(args)
     jobs = find_jobs(project, choice)
+    if warning := project.hidden_settings():
+        arguments.say(warning)
     plan: Plan | None = None
     locks: dict[str, Lock] = {}
     if args.resolve or args.out:
@@ -76,6 +78,10 @@ def _as_json(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> dict
 
 
 def _print_github_matrix(jobs: list[Job], plan: Plan | None) -> None:
+    annotation = "::warning::" if os.environ.get("GITHUB_ACTIONS") else "warning: "
+    for warning in dict.fromkeys(missing_labels(job.axes["device"], job.device) for job in jobs):
+        if warning:
+            arguments.say(annotation + warning)
     matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
     print(matrix)
     legs = github_builds(jobs) if plan and plan.store else []

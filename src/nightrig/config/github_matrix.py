@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nightrig.config.matrix import driver_word
 from nightrig.errors import ConfigError
 from nightrig.values.base import digest
+from nightrig.values.device import Device
 from nightrig.values.job import Job
 
 MAX_LEGS = 256
@@ -18,9 +19,19 @@ _MAX_MINUTES = 5 * 24 * 60
 Labels = tuple[str, ...]
 
 
+def missing_labels(name: str, device: Device) -> str:
+    """Returns a warning if the jobs of a real accelerator would go to a hosted runner, or else ""."""
+    if device.host.runner_labels or device.type == "cpu" or device.simulated:
+        return ""
+    return (
+        f"the profile {name} has no host.runner_labels, so the workflow sends its jobs to a hosted runner, "
+        f"which has no {device.type} device. Set them in images/{name}.yaml; [{_HOSTED[0]}] keeps it so"
+    )
+
+
 def runner_labels(job: Job) -> Labels:
     labels = job.device.host.runner_labels
-    if not labels:
+    if labels in ((), _HOSTED):
         return _HOSTED
     if "arch" in job.axes:
         labels += (_ARCHITECTURES[job.axes["arch"]],)

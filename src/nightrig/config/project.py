@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from nightrig import paths
-from nightrig.config.yamlfile import Document, load_yaml
+from nightrig.config.yamlfile import Document
 from nightrig.errors import ConfigError, suggest
 from nightrig.templates import RUNNERS
 from nightrig.values.device import Contract, Device
@@ -89,15 +88,36 @@ class Project:
         return f"{os.path.relpath(file)}:{found}"
 
     def host(self) -> Host:
-        """Returns the settings of the first nightrig.yaml found. Its relative paths start at its folder."""
-        return self._host
+        """Returns the settings of the project's nightrig.yaml, or else those of this host's own file."""
+        return self._host[0]
+
+    def hidden_settings(self) -> str:
+        """Returns a warning if the project's nightrig.yaml hides settings of the host's, or else ""."""
+        return self._host[1]
 
     @functools.cached_property
-    def _host(self) -> Host:
-        for folder in (self.root, paths.config_folder()):
-            if file := _yaml_file(folder, "nightrig"):
-                return _with_absolute_paths(load_yaml(file, Host), folder)
-        return Host()
+    def _host(self) -> tuple[Host, str]:
+        own_file, host_file = (_yaml_file(each, "nightrig") for each in (self.root, paths.config_folder()))
+        own = _host_settings(own_file)
+        extends = own.pop("extends", "")
+        if not host_file or extends == "none" or (own_file and own_file.samefile(host_file)):
+            return msgspec.convert(own, Host), ""
+        if extends or not own_file:
+            inherited = _host_settings(host_file)
+            # A secret of the host must stay masked, whichever secrets the project adds.
+            secrets = list(dict.fromkeys([*inherited.get("secrets", ()), *own.get("secrets", ())]))
+            return msgspec.convert(_merge(inherited, own) | {"secrets": secrets}, Host), ""
+        try:
+            inherited = _host_settings(host_file)
+        except (ConfigError, OSError):  # The project does not use that file, so a fault in it stops nothing.
+            inherited = {}
+        merged = _merge(inherited, own)
+        hidden = [key for key in merged if key != "extends" and merged[key] != own.get(key)]
+        warning = (
+            f"{os.path.relpath(own_file)} hides {', '.join(hidden)} of {host_file}. "
+            "Add `extends: host` to use both files, or `extends: none` to keep it so"
+        )
+        return msgspec.convert(own, Host), warning if hidden else ""
 
     def _files(self, folder: Folder, name: str) -> list[Path]:
         if name not in self.names(folder):
@@ -169,18 +189,20 @@ def _merge_suites(parent: Data, child: Data) -> Data:
     return _merge(parent, child)
 
 
-def _with_absolute_paths(host: Host, folder: Path) -> Host:
-    def absolute(path: str) -> str:
-        return str(folder / os.path.expanduser(path)) if path and "://" not in path else path
+def _host_settings(file: Path | None) -> Data:
+    """Returns the keys that a nightrig.yaml sets. Its relative paths start at its own folder."""
+    if file is None:
+        return {}
 
-    return replace(
-        host,
-        ca_bundle=absolute(host.ca_bundle),
-        store=absolute(host.store),
-        model_cache=absolute(host.model_cache),
-        wheelhouses=tuple(map(absolute, host.wheelhouses)),
-        mounts=tuple(map(absolute, host.mounts)),
-    )
+    def absolute(path: str) -> str:
+        return str(file.parent / os.path.expanduser(path)) if path and "://" not in path else path
+
+    data: Data = Document.open(file, Host).data
+    for key in data.keys() & {"ca_bundle", "store", "model_cache"}:
+        data[key] = absolute(data[key])
+    for key in data.keys() & {"wheelhouses", "mounts"}:
+        data[key] = list(map(absolute, data[key]))
+    return data
 
 
 def _check_suite(suite: Suite, document: Document, devices: list[str]) -> None:

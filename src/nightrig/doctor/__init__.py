@@ -8,11 +8,13 @@ from nightrig import paths
 from nightrig.cache import Cache
 from nightrig.cache.urls import scrub
 from nightrig.concurrency import in_parallel
+from nightrig.config.github_matrix import missing_labels
 from nightrig.config.jobs import find_jobs, host_arch
 from nightrig.config.matrix import load_matrix
 from nightrig.config.project import Project
 from nightrig.devices.discovery import host_device
 from nightrig.doctor import host_checks
+from nightrig.doctor.contract_checks import check_contract
 from nightrig.errors import ConfigError, InfrastructureError, NightrigError
 from nightrig.flow.stores import history_store
 from nightrig.runtime import AUTO, FALLBACK, PREFERRED, runtime_class
@@ -26,8 +28,13 @@ from nightrig.values.plan import Choice
 _NETWORK = "Set HTTPS_PROXY, or `ca_bundle` or `mirrors` in nightrig.yaml"
 
 
-def examine(project: Project, names: Sequence[str], runtime: str, store: str) -> list[Diagnosis]:
-    """Runs all checks for these devices. With a matrix, it checks only what their jobs need."""
+def examine(
+    project: Project, names: Sequence[str], runtime: str, store: str, contract: bool = False
+) -> list[Diagnosis]:
+    """Runs all checks for these devices. With a matrix, it checks only what their jobs need.
+
+    A backend's contract is tried if the profile loads the backend with its own code, or with `contract`.
+    """
     host = project.host()
     cache = Cache(paths.cache_folder(), host)
     grids, indexes = load_matrix(project) if project.matrix_file.exists() else ({}, Indexes())
@@ -58,7 +65,18 @@ def examine(project: Project, names: Sequence[str], runtime: str, store: str) ->
     checks += [_check_torch_index(cache, *index) for index in dict.fromkeys(torch_indexes)]
     checks.append(_check_store(project, store))
     # The checks are generators, so each waits for its server in a thread of its own.
-    return list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
+    found = list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
+    if warning := project.hidden_settings():
+        detail, _, fix = warning.rpartition(". ")
+        found.append(Diagnosis("settings", "warning", detail, f"{fix}."))
+    for name in names:
+        profile = project.device(name)
+        if warning := missing_labels(name, profile):
+            detail, _, fix = warning.rpartition(". ")
+            found.append(Diagnosis("runner", "warning", detail, f"{fix}."))
+        if profile.type != "cpu" and (contract or profile.contract.load):
+            found += check_contract(project, cache, name, jobs, runtime)
+    return found
 
 
 def _check_runtime(

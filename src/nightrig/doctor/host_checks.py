@@ -103,7 +103,7 @@ def _chips(name: str, device: Device, found: Survey) -> Iterator[Diagnosis]:
         yield Diagnosis("device", "ok", f"{name} needs no chips")
     elif healthy:
         kind = f"simulated {name}" if device.simulated else name
-        yield Diagnosis("device", "ok", f"{kind} chips: {', '.join(healthy)}")
+        yield Diagnosis("device", "ok", f"{kind} chip ids: {', '.join(healthy)}")
     for chip in found.chips:
         if chip.problem:
             detail = f"{name} chip {chip.id} is {chip.problem}"

@@ -98,7 +98,8 @@ class Run:
             planning.copy_plan(self._setup.saved_plan, self.folder, self._plan)
         self.folder.write_plan(self._plan)
         where = f"run {self._plan.id} in {os.path.relpath(self.folder.path)}"
-        for line in (where, *self._setup.notes, *self._runtime.notes):
+        hidden = self._setup.project.hidden_settings()
+        for line in filter(None, (where, hidden, *self._setup.notes, *self._runtime.notes)):
             self._progress.say(line)
 
     def resolve_jobs(self) -> None:

@@ -205,3 +205,20 @@ def display(job_ids: Iterable[str]) -> Iterator[Progress]:
     progress = Progress(job_ids)
     with progress.shown():
         yield progress
+
+
+class StepsOnly(Progress):
+    """Shows steps, but no test results. It is for commands in which a failure is only an answer."""
+
+    def __init__(self, shown: Progress) -> None:
+        super().__init__(())
+        self._shown = shown
+
+    def say(self, text: str) -> None:
+        self._shown.say(text)
+
+    def step(self, job: str, text: str) -> None:
+        self._shown.say(f"      {text}")
+
+    def event(self, job: str, event: Event) -> None:
+        pass

@@ -19,7 +19,7 @@ from nightrig.errors import Cancelled, ConfigError, InfrastructureError, Nightri
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RUNS, RunFolder
 from nightrig.report.findings import change_text
-from nightrig.report.progress import Progress
+from nightrig.report.progress import Progress, StepsOnly
 from nightrig.report.text import counted, label
 from nightrig.repro.endpoints import Endpoint, Endpoints, public_version, torch_named
 from nightrig.repro.lock_changes import (
@@ -34,8 +34,8 @@ from nightrig.repro.recorded import RecordedJob, RunSources, has_tests
 from nightrig.repro.session import RecordedRequest, Session
 from nightrig.repro.tries import failures
 from nightrig.values.base import FORMAT, Value, digest, encode, write_atomically
-from nightrig.values.events import Event
 from nightrig.values.lock import Lock
+from nightrig.values.result import Change
 
 _PYTORCH = "https://github.com/pytorch/pytorch"
 _HOSTED_REPOSITORY = re.compile(r"(https://(?:github|gitee|gitcode)\.com/[\w.-]+/[\w.-]+?)(?:\.git)?/?")
@@ -98,23 +98,6 @@ class Bisection(Value, frozen=True, kw_only=True):
     """The tests that ran first in each probe, because the failure depends on order."""
     repeats: int
     probes: tuple[Probe, ...]
-
-
-class StepsOnly(Progress):
-    """Shows steps, but no test results. In a probe, a failure is only an answer."""
-
-    def __init__(self, shown: Progress) -> None:
-        super().__init__(())
-        self._shown = shown
-
-    def say(self, text: str) -> None:
-        self._shown.say(text)
-
-    def step(self, job: str, text: str) -> None:
-        self._shown.say(f"      {text}")
-
-    def event(self, job: str, event: Event) -> None:
-        pass
 
 
 def bisect(project: Project, request: BisectRequest) -> Bisection:
@@ -258,8 +241,34 @@ class Bisector:
             culprit = self._search_commits(change.name, locks[last_good], locks[first_bad])
             if culprit:
                 return culprit
+        if not untested and (culprit := self._search_releases(change, locks[last_good], locks[first_bad])):
+            return culprit
         untested = tuple(each.removeprefix("up to ") for each in untested)
         return Culprit(change.name, change.before, change.after, untested=untested)
+
+    def _search_releases(self, change: Change, good: Lock, bad: Lock) -> Culprit | None:
+        """Searches a package's releases. Returns None if the change is not one from a version to another."""
+        name, before, after = change.name, change.before, change.after
+        if (good.packages.get(name), bad.packages.get(name)) != (before, after):
+            return None
+        try:
+            between = resolve.releases_between(bad, name, before, after, self._cache)
+        except OutOfReach as error:
+            return Culprit(name, before, after, notes=(f"Its releases cannot be searched: {error}",))
+        if between:
+            self._say(f"{name} is the cause; {counted(len(between), 'release')} to search")
+        with_release = partial(resolve.with_release, bad, name, cache=self._cache)
+        last_good, first_bad, untested = self._search(
+            [
+                _Candidate(f"{name} {before}", lambda: good),
+                *(_Candidate(f"{name} {each}", partial(with_release, each)) for each in between),
+                _Candidate(f"{name} {after}", lambda: bad),
+            ]
+        )
+        versions = [before, *between, after]
+        before, after = versions[last_good], versions[first_bad]
+        notes = (f"The good release is the newer one, so {before} has the fix.",)
+        return Culprit(name, before, after, "", untested, notes if Version(before) > Version(after) else ())
 
     def _search_commits(self, name: str, good: Lock, bad: Lock) -> Culprit | None:
         """Searches a source's commits. Returns None if the two trees differ in more than their commits."""

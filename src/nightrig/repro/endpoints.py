@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from nightrig import resolve
@@ -64,9 +65,14 @@ class Endpoints:
         return None
 
     def named(self, text: str, base: Lock) -> Endpoint:
-        """Returns the end for a run's id or location, or for a torch with everything else as in `base`."""
+        """Returns the end for a run's id or location, or `base` with another torch or another package."""
         if text in self._locks:
             return _run_endpoint(text, self._locks[text])
+        if pin := re.fullmatch(r"([A-Za-z0-9][\w.-]*)==(\d[\w.!+]*)", text):
+            name = canonicalize_name(pin[1])
+            if name == "torch":
+                return self.named(pin[2], base)
+            return Endpoint(f"{name} {pin[2]}", resolve.with_release(base, name, pin[2], self._sources.cache))
         if torch := torch_named(text):
             if not base.torch:
                 raise ConfigError(f"the job has no torch, so {text} cannot be an end: give a run instead")

@@ -1,6 +1,7 @@
 """Turns jobs into locks: exact wheels, commits and archives. Other packages use only the names below."""
 
 from nightrig.resolve.locking import resolve
+from nightrig.resolve.releases import releases_between, with_release
 from nightrig.resolve.relock import (
     is_installable,
     nightlies,
@@ -17,10 +18,12 @@ __all__ = [
     "day_of",
     "is_installable",
     "nightlies",
+    "releases_between",
     "requirements_of",
     "resolve",
     "with_build_requirements",
     "with_installable_wheels",
+    "with_release",
     "with_requirements",
     "with_torch",
 ]

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from msgspec.structs import astuple, replace
@@ -106,6 +107,7 @@ class JobResolver:
         if self.wanted_torch not in ("nightly", "none"):
             pinned = PinnedTorch(self._solver, job.device, job.indexes, self.wanted_torch)
             self._torch = pinned.find(self._siblings, self._notes)
+        self._note_other_variant()
         self._source: Tree | None = None
         self._backend: Tree | None = None
         if source:
@@ -126,6 +128,18 @@ class JobResolver:
                 f"{', '.join((*self._suite.install, *job.device.install))} or a dependency: name a torch"
             )
         return not self._add_siblings(missing)
+
+    def _note_other_variant(self) -> None:
+        """Notes a torch that was built for another device, as from a mirror that holds only CUDA builds."""
+        if not self._torch.wheels:
+            return
+        torch, device = self._torch.wheels[0], self.job.device
+        variant = torch.variant(self._solver.target)
+        if not any(fnmatchcase(variant, pattern) for pattern in (device.variant, *device.default_index)):
+            self._notes.append(
+                f"torch {torch.version} is a {variant} build, and this device takes {device.variant}, so the "
+                "backend may not load. Check `indexes` in the matrix."
+            )
 
     def _add_siblings(self, names: set[str]) -> bool:
         """Adds to the siblings that the job needs. Returns True if the set, or a specifier, changed."""

@@ -37,6 +37,9 @@ class Kubernetes(Value, frozen=True):
 
 
 class Host(Value, frozen=True):
+    extends: Annotated[
+        Literal["", "host", "none"], doc("In a project: start from this host's own nightrig.yaml, or do not.")
+    ] = ""
     network: Annotated[str, doc("The engine's network, for builds and containers.")] = ""
     ca_bundle: Annotated[str, doc("Certificates to trust, on the host and in jobs.")] = ""
     base_images: Annotated[dict[str, str], doc("Replaces a device profile's base image.")] = {}

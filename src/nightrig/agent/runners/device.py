@@ -70,8 +70,20 @@ def check_loaded_device() -> DeviceStatus:
     with contextlib.suppress(Exception):
         torch.ones(1, device=DEVICE)
     device_use.sample()
-    detector_problem = device_use.detector.problem if device_use.detector else ""
-    return DeviceStatus("", name, device_use.used_after >= start, detector_problem)
+    observable = device_use.used_after >= start
+    if observable and contract.current().use_key and _sees_work_on_cpu():
+        return DeviceStatus(
+            "", name, False, f"contract.{contract.current().use_key} also counts work on the CPU"
+        )
+    return DeviceStatus("", name, observable, device_use.detector.problem if device_use.detector else "")
+
+
+def _sees_work_on_cpu() -> bool:
+    """Returns True if the detector reports use where there is none, and so would pass any suite."""
+    start = _start_measuring()
+    sys.modules["torch"].ones(1, device="cpu").sum()
+    device_use.sample()
+    return bool(device_use.used_after >= start)
 
 
 def report_check(send: Callable[..., None]) -> int:

@@ -1,0 +1,6 @@
+format: 1
+known:
+  - reason: torchax's F.linear drops the autograd graph, so a plain training loop cannot run.
+    when: {device: jax}
+    fails_with: element 0 of tensors does not require grad
+    tests: training
