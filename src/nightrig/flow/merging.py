@@ -145,8 +145,7 @@ def _copy_results(job: str, run: InputRun, folder: RunFolder) -> None:
         elif kind in ("crashes", "artifacts") and below:
             subfolder = f"shard-{shard.index}of{shard.count}" if shard else "merged"
             run.files.store.download(key, free_path(target / kind, below, subfolder))
-    for signature, culprit in run.files.culprits(job).items():
-        folder.save_culprit(job, signature, culprit)
+    folder.add_culprits(job, run.files.culprits(job))
 
 
 def _copy_lock(job: Planned, runs: Sequence[InputRun], folder: RunFolder) -> Planned:

@@ -17,6 +17,7 @@ from nightrig.cache import Cache
 from nightrig.concurrency import unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError, NightrigError
+from nightrig.flow.culprits import with_culprits
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.judge import exit_code, judge_run
@@ -130,11 +131,9 @@ class Publisher:
 
     def _with_culprits(self, job: JobResult) -> JobResult:
         try:
-            culprits = self._folder.culprits(job.id)
+            return with_culprits(job, self._folder.culprits(job.id))
         except NightrigError as error:
             return replace(job, notes=(*job.notes, str(error)))
-        groups = tuple(replace(group, culprit=culprits.get(group.signature, "")) for group in job.groups)
-        return replace(job, groups=groups)
 
     def _upload_job(self, job: str) -> None:
         if not self._upload_to:

@@ -10,8 +10,9 @@ from typing import TypeVar
 import msgspec
 
 from nightrig.errors import ConfigError
+from nightrig.flow.culprits import Culprits
 from nightrig.store import Store, open_store
-from nightrig.values.base import FORMAT, Value, decode, encode
+from nightrig.values.base import decode, encode
 from nightrig.values.events import Event, parse_events
 from nightrig.values.history import HistorySummary
 from nightrig.values.host import Host
@@ -25,11 +26,6 @@ RUN_MARKERS = ("run.json", "plan.json")
 """A folder that has one of these files is a run."""
 
 _FOLDER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
-
-
-class _Culprits(Value, frozen=True, kw_only=True):
-    format: int = FORMAT
-    by_signature: dict[str, str] = {}
 
 
 def job_key(job: str, name: str = "") -> str:
@@ -115,14 +111,13 @@ class StoredRun:
         except msgspec.DecodeError as error:
             raise self._damaged(key, str(error)) from None
 
-    def culprits(self, job: str) -> dict[str, str]:
-        """Returns what bisecting found, for each failure signature."""
-        culprits = self._read(job_key(job, "culprits.json"), _Culprits)
-        return culprits.by_signature if culprits else {}
+    def culprits(self, job: str) -> Culprits:
+        """Returns what `run --bisect` found."""
+        return self._read(job_key(job, "culprits.json"), Culprits) or Culprits()
 
-    def save_culprit(self, job: str, signature: str, culprit: str) -> None:
-        known = self.culprits(job) | {signature: culprit}
-        self.store.put(job_key(job, "culprits.json"), encode(_Culprits(by_signature=known)))
+    def add_culprits(self, job: str, found: Culprits) -> None:
+        if found != Culprits():
+            self.store.put(job_key(job, "culprits.json"), encode(self.culprits(job).merged_with(found)))
 
     def download(self, job: str, name: str, path: Path) -> bool:
         """Copies one of a job's files, such as `crashes/1-1/core.zst`. Returns False if it is missing."""

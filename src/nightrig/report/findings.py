@@ -43,7 +43,8 @@ class FailureGroup:
         """Yields the name and text of each thing that is known about the cause."""
         culprit = self._if_new(self.group.culprit)
         known = {"hint": self.group.hint, "control": self.control, "since": self.since, "culprit": culprit}
-        return ((name, text) for name, text in known.items() if text)
+        caveats = (("bisect", self._if_new(note)) for note in self.group.bisect_notes)
+        return ((name, text) for name, text in (*known.items(), *caveats) if text)
 
     def _if_new(self, claim: str) -> str:
         """Returns the claim for new failures only: the CPU control and bisection do not try known ones."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nightrig.concurrency import unless_cancelled
 from nightrig.errors import Cancelled, NightrigError
+from nightrig.flow.culprits import BisectedTest, Culprits
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RunFolder
 from nightrig.report.commands import quote
@@ -30,7 +31,7 @@ def bisect_new(
     progress = StepsOnly(executor.progress)
     sources = RunSources(executor.project, folder, plan, "", progress.say)
     try:
-        for job, group, test in _tests_to_bisect(jobs, folder):
+        for job, _, test in _tests_to_bisect(jobs, folder):
             progress.say(f"{job.id}: bisecting {test}")
             try:
                 recorded = RecordedJob(folder, plan, job.id)
@@ -49,7 +50,8 @@ def bisect_new(
             except (NightrigError, OSError) as error:
                 progress.say(executor.mask.text(f"{job.id}: no culprit: {error}"))
             else:
-                folder.save_culprit(job.id, group.signature, culprit.summary())
+                answer = BisectedTest(culprit.summary(), culprit.notes)
+                folder.add_culprits(job.id, Culprits(by_test={test: answer}))
     finally:
         stop.set()
 
@@ -64,7 +66,7 @@ def _tests_to_bisect(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple
         tests = {test.id: test for test in job.tests if test.status == "new" and test.outcome != "not_run"}
         for group in job.groups:
             members = [tests[test] for test in group.tests if test in tests]
-            if members and group.signature not in known:
+            if members and not any(map(known.has_culprit, group.tests)):
                 test = min(members, key=lambda test: (bool(test.since), test.duration))
                 cases.append(((bool(test.since), -group.new), job, group, test.id))
     return [case[1:] for case in sorted(cases, key=lambda case: case[0])]

@@ -63,7 +63,9 @@ class Group(Value, frozen=True):
     """How many of the tests are new failures. They come first."""
     control: Literal["", "fails on CPU too", "only on the device"] = ""
     culprit: str = ""
-    """What bisecting found."""
+    """What bisecting found. It names the tests for which that was proved, unless it was for all."""
+    bisect_notes: tuple[str, ...] = ()
+    """What limits that answer, or why there is none."""
 
 
 class Change(Value, frozen=True):

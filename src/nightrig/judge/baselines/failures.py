@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nightrig.judge.signatures import (
     POISONED_DEVICE,
+    failed_assertion,
     names_error,
     plain_text,
     raised_errors,
@@ -30,7 +31,6 @@ _CHAINED = re.compile(
     r"^(?:The above exception was the direct cause|During handling of the above)", re.MULTILINE
 )
 _ONLY_VALUES = re.compile(r"(?:AssertionError: )?assert |AssertionError(?::?$|: \w+ is not (?:true|false)$)")
-_ASSERTION = re.compile(r"^>? +(?:.*?[:;] )??((?:self\.)?assert.*?)(?:  #.*)?$", re.MULTILINE)
 # torch, NumPy and unittest use these words for every comparison, so they do not say which one failed.
 _STANDARD_WORDS = re.compile(
     r"AssertionError: (?:(?:Tensor-likes|Scalars|Arrays|Items) are not |Not equal to tolerance"
@@ -199,7 +199,7 @@ def _details(error: str, result: TestResult | Result) -> list[str]:
         lines += [_CAUSE + each for each in raised_errors(result.detail)[:1]]
     lines += [_CAUSE + each for each in _inner_errors(error, result) if _CAUSE + each not in lines]
     if _ONLY_VALUES.match(error):
-        lines += [_STATEMENT + each for each in _ASSERTION.findall(plain_text(result.detail))[-1:]]
+        lines += [_STATEMENT + statement] if (statement := failed_assertion(result.detail)) else []
     elif _STANDARD_WORDS.match(error):
         # The first call is the test's own, and later ones are the library's. pytest may mark it with `>`.
         calls = _COMPARISON.findall(plain_text(result.detail))
