@@ -29,7 +29,7 @@ ALSO = {
     # Baselines and triage rules are YAML files too.
     "judge": {"config"},
 }
-JOINERS = {"flow", "repro", "doctor", "cli", "__main__"}
+JOINERS = {"flow", "repro", "explain", "doctor", "cli", "__main__"}
 
 
 def module_name(file):

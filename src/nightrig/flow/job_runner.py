@@ -7,6 +7,8 @@ import itertools
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -20,11 +22,36 @@ from nightrig.values.attempt import Order, Prepared, Selection, Shard, Skips
 from nightrig.values.events import Begin, Check, Collected, Crash, Event, Infrastructure, Table
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX, FAILING
+from nightrig.values.suite import Command, Env
 
 ShardPath = tuple[Shard, ...]
 
 MAX_EVICTIONS = 3
 """How many times a shard is started again after its pod was evicted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptChanges:
+    """Says how the attempts of a try differ from what the lock asks for."""
+
+    on_cpu: bool = False
+    env: Env = field(default_factory=dict)
+    test_seconds: float | None = None
+    commands: dict[str, Command] | None = None
+    """Commands to run in place of the suite's tests."""
+    inputs: tuple[Path, ...] = ()
+    """Files that are moved into the first attempt's input folder."""
+
+    def applied_to(self, order: Order) -> Order:
+        return replace(
+            order,
+            env=order.env | self.env,
+            timeout=replace(order.timeout, test=self.test_seconds or order.timeout.test),
+            commands=self.commands or order.commands,
+        )
+
+
+NO_CHANGES = AttemptChanges()
 
 
 class JobRunner:
@@ -134,11 +161,11 @@ class JobRunner:
 
         in_parallel(run_shard, paths, at_once or len(paths))
 
-    def run_tests(self, tests: Sequence[str], *, retries: bool) -> None:
+    def run_tests(self, tests: Sequence[str], *, retries: bool, changes: AttemptChanges = NO_CHANGES) -> None:
         """Runs these tests in this order, in one process unless one crashes. No baseline skips them."""
         only = tuple(test for test in tests if not test.startswith(CHECK_PREFIX))
         selection = Selection(only=only, parameters=collected_parameters(self._recorded_events))
-        self._run_to_end(selection, self.lock.suite.retries if retries else 0, 1)
+        self._run_to_end(selection, self.lock.suite.retries if retries else 0, 1, changes)
 
     def run_control(self, tests: tuple[str, ...], seconds: float) -> None:
         """Runs these tests on the CPU for at most `seconds`. Their results change no test's outcome."""
@@ -164,14 +191,17 @@ class JobRunner:
             return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         return max(1, self._executor.chips(self.lock.settings) // suite.devices)
 
-    def _run_to_end(self, selection: Selection, retries: int, shard_count: int) -> None:
+    def _run_to_end(
+        self, selection: Selection, retries: int, shard_count: int, changes: AttemptChanges = NO_CHANGES
+    ) -> None:
         """Runs one shard. After an eviction, a further attempt runs the tests that are left."""
         prepared = self.prepared
         assert prepared
         for _ in range(1 + MAX_EVICTIONS):
-            order = self._next_order(selection, retries, shard_count)
+            order = changes.applied_to(self._next_order(selection, retries, shard_count, changes.on_cpu))
+            inputs = list(filter(Path.exists, changes.inputs))
             ending = self._executor.run(
-                prepared, order, self._folder, self._run_id, previous=self._previous_tables
+                prepared, order, self._folder, self._run_id, previous=self._previous_tables, inputs=inputs
             )
             if not ending.resumable:
                 return
@@ -179,7 +209,7 @@ class JobRunner:
             self._executor.step(self.lock.job, note)
             prepared = replace(prepared, notes=(*prepared.notes, note))
 
-    def _next_order(self, selection: Selection, retries: int, shard_count: int) -> Order:
+    def _next_order(self, selection: Selection, retries: int, shard_count: int, on_cpu: bool) -> Order:
         """Returns the order for the tests that are left, with this shard's part of the budget for cores."""
         events, path = self.events(), selection.shards
         if progress := progress_of(events).get(path):
@@ -189,7 +219,7 @@ class JobRunner:
                 retries_left=retries_left(events, path, retries),
                 parameters=selection.parameters | collected_parameters(events),
             )
-        order = self._executor.order(self.lock, self._attempt_name(path), selection)
+        order = self._executor.order(self.lock, self._attempt_name(path), selection, on_cpu)
         budget = max(0, order.cores.budget - self._folder.core_bytes()) // shard_count
         cores = replace(order.cores, budget=budget, keep=order.cores.keep if self._keep_cores else "none")
         crashes = (event for event in self._folder.sealed_events() if isinstance(event, Crash))

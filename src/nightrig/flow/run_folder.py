@@ -70,7 +70,7 @@ class RunFolder(StoredRun):
 
     def _links(self) -> Iterator[Path]:
         """Yields the links among the run's own files. A job's unsealed output may have links of its own."""
-        entries = [self.path / name for name in (*_ENTRIES, "bisections")]
+        entries = [self.path / name for name in (*_ENTRIES, "bisections", "explaining")]
         yield from filter(Path.is_symlink, [*entries, self.path / "earlier"])
         for entry in entries:
             for top, folders, files in os.walk(entry):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from nightrig.errors import Cancelled
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
-from nightrig.flow.job_runner import JobRunner
+from nightrig.flow.job_runner import NO_CHANGES, AttemptChanges, JobRunner
 from nightrig.judge import judge_job
 from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.triage import load_rules, signature
@@ -48,14 +48,16 @@ class TryRunner:
         self._recorded = recorded
         self._rules = load_rules(executor.project.root)
 
-    def run_tests(self, tests: Sequence[str], *, retries: bool = False) -> JobResult:
+    def run_tests(
+        self, tests: Sequence[str], *, retries: bool = False, changes: AttemptChanges = NO_CHANGES
+    ) -> JobResult:
         """Runs the tests in this order, in one process unless one crashes. No baseline applies.
 
         If the lock does not build or install, the result says so. Raises Cancelled after a cancel.
         """
         self.job.start_try()
         if self.job.prepare():
-            self.job.run_tests(tests, retries=retries)
+            self.job.run_tests(tests, retries=retries, changes=changes)
         if self._cancel.is_set():
             raise Cancelled
         return self.judge(whole=False)

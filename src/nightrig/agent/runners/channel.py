@@ -76,6 +76,8 @@ class Channel:
     def start(self, test: str) -> None:
         """Waits until the test may start."""
         self._failures = 0
+        if "NIGHTRIG_WATCH" in os.environ:  # The watcher of `explain` names the test in its notes.
+            os.environ["NIGHTRIG_WATCHED_TEST"] = _encode(test)
 
     def failing(self, error: BaseException) -> None:
         """Reports an exception before anything formats it, because printing a broken tensor can crash."""

@@ -28,6 +28,8 @@ _PROCESS_LOG = os.environ.get("NIGHTRIG_PROCESS_LOG", "")
 _DEVICE_LOG = os.environ.get("NIGHTRIG_DEVICE_LOG", "")
 _DEVICE = os.environ.get("NIGHTRIG_DEVICE", "cpu")
 _BACKEND = os.environ.get("NIGHTRIG_BACKEND", "")
+_AFTER_TORCH = os.environ.get("NIGHTRIG_AFTER_TORCH", "")
+"""A module to import once torch and the backend are loaded. `explain` starts its watcher in this way."""
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _AUTOLOAD_AT_START = os.environ.get(_AUTOLOAD)
 _POLL_SECONDS = 0.1
@@ -171,6 +173,11 @@ def _load_backend() -> None:
             return  # This interpreter belongs to another environment, which the suite has made.
         contract.current().load()
     device_use.watch()
+    if _AFTER_TORCH:
+        try:
+            __import__(_AFTER_TORCH)
+        except Exception as error:
+            print(f"nightrig: {_AFTER_TORCH} does not load in this process: {error!r}", file=sys.stderr)
 
 
 class _ImportWatcher:
