@@ -1,9 +1,13 @@
 """Saved plans, shards over machines, and `report`."""
 
 import json
+import shutil
 
 import pytest
 
+from nightrig.errors import ConfigError
+from nightrig.flow.report_inputs import find_inputs
+from nightrig.values.host import Host
 from support.project import outcomes
 
 TESTS = "import pytest\n@pytest.mark.parametrize('n', range(7))\ndef test_n(n): pass\n"
@@ -47,6 +51,8 @@ def test_a_planned_job_that_never_reported_is_an_error(planned):
     merged = planned.nightrig("report", "parts", "--plan", "plan", "--json")
     assert (merged.code, [job["verdict"] for job in merged.json["jobs"]]) == (3, ["pass", "error"])
     assert planned.nightrig("report", "nothing", "--plan", "plan", "--out", "none").code == 3
+    alone = planned.nightrig("report", "parts", "--out", "alone", "--json")
+    assert "lacks 1 of its plan's jobs, such as cpu-none-two" in alone.json["notes"][0]
 
 
 def test_two_results_of_one_job_are_not_folded_into_a_pass(project):
@@ -151,3 +157,19 @@ def test_a_plans_damaged_files_cost_only_their_own_jobs(project, tmp_path):
     run = project.run("--plan", "plan", "--store", "store")
     assert (run.code, [job["verdict"] for job in run.json["jobs"]]) == (3, ["error", "error", "pass"]), run
     assert (project.path / "store" / run.json["id"] / "run.json").exists()
+
+
+def test_results_that_cannot_be_read_where_they_are_are_refused(tmp_path):
+    (tmp_path / "run/jobs/j").mkdir(parents=True)
+    (tmp_path / "run/jobs/j/events.jsonl").touch()
+    (tmp_path / "junit").mkdir()
+    (tmp_path / "junit/r.xml").write_text(JUNIT)
+    shutil.make_archive(tmp_path / "tar/part", "gztar", tmp_path / "run")
+    shutil.make_archive(tmp_path / "zipped/junit", "zip", tmp_path / "junit")
+    shutil.make_archive(tmp_path / "inner/part", "zip", tmp_path / "run")
+    shutil.make_archive(tmp_path / "nested", "zip", tmp_path / "inner")
+    for name in ("run", "tar", "zipped", "nested.zip"):
+        with pytest.raises(ConfigError, match="lost its plan.json" if name == "run" else "unpack it first"):
+            find_inputs([str(tmp_path / "junit"), str(tmp_path / name)], "", Host(), print)
+    shutil.make_archive(tmp_path / "junit/logs", "gztar", tmp_path / "zipped")
+    assert len(find_inputs([str(tmp_path / "junit")], "", Host(), print).junit_files) == 1

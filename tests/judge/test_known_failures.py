@@ -5,6 +5,7 @@ import pytest
 from nightrig.judge.baselines.review import ReviewedJob
 from nightrig.judge.baselines.rewrite import CommentedBaseline, write_commented
 from nightrig.judge.baselines.update import update
+from nightrig.values.baseline import Entry
 from nightrig.values.events import Crash, Result
 from support.judging import TODAY, attempt, judged, lock_of
 
@@ -122,6 +123,8 @@ def test_harmless_variation_stays_known(before, now):
         ("exit 1: FAILED (failures=1, errors=1)", "exit 1: FAILED (failures=1, errors=2)"),
         ("Expected equality (and 1 more)", "Expected equality (and 2 more)"),
         (FILES.format(3), FILES.format(2)),
+        tuple(failed("check 1 == 2", detail=f"FAILURE: check\nFailed Checks: {n}") for n in (1, 2)),
+        tuple("AssertionError: Failed doctest test for f" + "\nFailed example:\n    f()" * n for n in (1, 2)),
         (MANY.format(80), MANY.format(81)),
         (
             not_close("    torch.testing.assert_close(grad, b)"),
@@ -183,3 +186,11 @@ def test_no_entry_excuses_a_teardown(entry):
     for tries in ([broken], [broken, failed("KeyError: 1")]):
         job = judged(night(tries), baseline=f"known: {{tests: t, {entry}}}")
         assert (job.verdict, "teardown" in job.notes[0]) == ("fail", True)
+
+
+def test_an_id_with_a_secret_stays_listed_as_the_first_release_wrote_it():
+    baseline = "known: [{exact: true, tests: ['t[***]']}]"
+    job = judged(attempt({"t[***HF_TOKEN***]": "failed", "t[other]": "failed"}), baseline=baseline)
+    assert [test.status for test in job.tests] == ["known", "new"]
+    entry = Entry(exact=True, tests=("t[***]",))
+    assert ReviewedJob(job, {}).hits([entry]) == {("t[***]", True): [job.tests[0]]}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import zstandard
 
 from support.services import need
 
@@ -36,3 +37,6 @@ def test_the_printed_command_opens_the_core_in_gdb(project, refusal):
     core.write_bytes(b"not zstd")
     damaged = refusal("debug", "night", "test_suite.py::test_read[2]")
     assert "is damaged" in damaged and f"{first['name']} has the same signature" in damaged
+    packer = zstandard.ZstdCompressor().compressobj(size=1 << 60)
+    core.write_bytes(packer.compress(bytes(1 << 20)) + packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
+    assert "can spare" in refusal("debug", "night")

@@ -40,6 +40,7 @@ def merged_plan(inputs: ReportInputs) -> Plan:
         id=run_id,
         started=started,
         jobs=tuple(jobs.values()),
+        other_jobs=tuple(sorted({job for plan in plans for job in plan.other_jobs} - jobs.keys())),
         choice=next((plan.choice for plan in plans if plan.choice.is_experiment), shared_choice),
         rerun_disabled=any(rerun_disabled),
         matrix=matrices.pop() if len(matrices) == 1 else "",

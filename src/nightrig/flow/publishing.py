@@ -112,6 +112,12 @@ class Publisher:
             again = self._command("run --resume" if self._plan.part else "report")
             notes.append(f"{error}. The run is whole on disk; finish the upload with: {again}")
         location = self._place.url if self._place and (uploaded or not notes) else ""
+        if self._plan.other_jobs and not self._plan.part:
+            missing = self._plan.other_jobs
+            notes.append(
+                f"this report lacks {len(missing)} of its plan's jobs, such as {missing[0]}. "
+                "With `report --plan`, a missing job is an error"
+            )
         run = judge_run(
             self._plan.id,
             jobs,

@@ -8,6 +8,8 @@ from pathlib import Path
 from nightrig.errors import ConfigError
 from nightrig.flow.run_setup import refuse_repro
 from nightrig.flow.stored_run import RUN_MARKERS, StoredRun
+from nightrig.flow.unread_results import unread_results
+from nightrig.store import open_store
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 from nightrig.values.plan import Plan
@@ -51,6 +53,10 @@ def find_inputs(paths: Sequence[str], saved_plan: str, host: Host, say: Say) -> 
     junit_files: dict[Path, Path] = {}
     for path in paths:
         runs, files = _search(path, host)
+        for problem in _unread(path, runs, host):
+            if not saved:
+                raise ConfigError(problem)
+            say(problem)  # The plan's jobs that are missing become errors.
         if not (runs or files):
             if not saved:
                 raise ConfigError(f"{path}: no run folder or JUnit file there")
@@ -77,6 +83,18 @@ def _search(location: str, host: Host) -> tuple[list[StoredRun], list[Path]]:
     for archive in (file for file in files if file.suffix == ".zip"):
         runs += StoredRun.find(str(archive), host)
     return runs, [file for file in files if file.suffix == ".xml"]
+
+
+def _unread(location: str, runs: Sequence[StoredRun], host: Host) -> Iterator[str]:
+    """Describes the results that `_search` has passed over in a folder or a zip, and in the folder's zips."""
+    path = Path(location)
+    if not (path.is_dir() or (path.suffix == ".zip" and path.is_file())):
+        return
+    zips = [file for file in _files_outside_runs(path, {run.url for run in runs}) if file.suffix == ".zip"]
+    for each in (path, *zips):
+        store = open_store(str(each), host.s3)
+        if not any(run.url == store.url for run in runs):
+            yield from unread_results(store, runs)
 
 
 def _files_outside_runs(folder: Path, runs: set[str]) -> Iterator[Path]:

@@ -102,7 +102,9 @@ def _from_plan(request: RunRequest) -> RunSetup:
     part = ""
     if len(jobs) < len(saved.jobs):
         part = jobs[0].id if len(jobs) == 1 else digest([job.id for job in jobs])[:8]
-    plan = _with_options(project, replace(saved, jobs=jobs, part=part), request)
+    chosen = {job.id for job in jobs}
+    others = tuple(job.id for job in saved.jobs if job.id not in chosen)
+    plan = _with_options(project, replace(saved, jobs=jobs, part=part, other_jobs=others), request)
     folder = request.out or _default_folder(plan)
     if os.path.abspath(folder) != source.url:
         return RunSetup(project, plan, folder, saved_plan=source)

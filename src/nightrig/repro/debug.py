@@ -1,5 +1,6 @@
 """Gives the user a terminal inside a recorded job: a shell, pdb, gdb, or gdb on a crash's core (`debug`)."""
 
+import shutil
 import signal
 import tempfile
 from collections.abc import Sequence
@@ -26,6 +27,10 @@ from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX
 
 InteractiveMode = Literal["shell", "pdb", "gdb", "core"]
+
+_SHARE_OF_FREE_SPACE = 0.8
+"""An unpacked core may take this much of the disk's free space. No fixed size would fit every real core."""
+_LONGEST_ZSTD_HEADER = 18
 
 
 def debug(project: Project, request: RecordedRequest, name: str) -> ExitCode:
@@ -114,7 +119,16 @@ def _fetch_core(recorded: RecordedJob, crash: Crash, folder: Path) -> Path:
         raise ConfigError(f"{url} lacks {name}. If this copy has no cores, give the run's URL in the store")
     try:
         with packed.open("rb") as source, core.open("wb") as target:
-            zstandard.ZstdDecompressor().copy_stream(source, target)
+            room = shutil.disk_usage(folder).free * _SHARE_OF_FREE_SPACE
+            declared = zstandard.frame_content_size(source.read(_LONGEST_ZSTD_HEADER))
+            source.seek(0)
+            for chunk in zstandard.ZstdDecompressor().read_to_iter(source):
+                if max(declared, target.tell() + len(chunk)) > room:
+                    raise ConfigError(
+                        f"{name} unpacks to more than the {room / (1 << 30):.1f} GiB that {folder.parent} "
+                        "can spare: set TMPDIR to a folder on a larger disk"
+                    )
+                target.write(chunk)
     except zstandard.ZstdError as error:
         raise ConfigError(f"{name} in {url} is damaged: {error}") from None
     packed.unlink()

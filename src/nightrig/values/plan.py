@@ -61,6 +61,8 @@ class Plan(Value, frozen=True, kw_only=True):
     """Of `--shard I/N`."""
     part: str = ""
     """Names a run of only some of a saved plan's work. `report` merges such parts."""
+    other_jobs: tuple[str, ...] = ()
+    """The jobs of the saved plan that are not in this run."""
     try_id: str = ""
     """Tells two runs of one saved plan apart, and sorts by time. A resumed run keeps it."""
     rerun_disabled: bool = False

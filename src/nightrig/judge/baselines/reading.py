@@ -20,6 +20,7 @@ from nightrig.values.result import TestResult
 NO_REASON = "listed in the baseline"
 
 _JSON_OBJECT = re.compile(rb'[\s\x80-\xff]*\{(?!\s*"?(?:format|known)\b)')
+_NAMED_SECRET = re.compile(r"\*\*\*[\w.]+\*\*\*")
 
 
 def is_disabled_list(data: bytes) -> bool:
@@ -97,6 +98,11 @@ def _reasons_by_key(entries: Iterable[Entry]) -> dict[str, str]:
     return {key: entry.why or NO_REASON for entry in entries for key in entry.disabled}
 
 
+def spellings(test_id: str) -> tuple[str, ...]:
+    """Returns the id, and also as the first release wrote it if it has a secret: `test_login[***]`."""
+    return (test_id, _NAMED_SECRET.sub("***", test_id)) if "***" in test_id else (test_id,)
+
+
 class _Index:
     """Finds the entries that list a test."""
 
@@ -118,7 +124,7 @@ class _Index:
 
     def find(self, test_id: str) -> list[tuple[str, Entry]]:
         """Returns each key that matches with its entry. The closest key comes first."""
-        found = [(test_id, entry) for entry in self._by_id.get(test_id, ())]
+        found = [(test_id, entry) for key in spellings(test_id) for entry in self._by_id.get(key, ())]
         if self._any_key.match(test_id):
             wider = [(key, by_key[key]) for keys, by_key in self._matchers if (key := keys.match(test_id))]
             found += sorted(wider, key=lambda match: (match[0] != test_id, -len(match[0])))

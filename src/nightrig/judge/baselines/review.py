@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nightrig.agent.matching import Disabled, Patterns
-from nightrig.judge.baselines.reading import applies, holds, malformed_keys
+from nightrig.judge.baselines.reading import applies, holds, malformed_keys, spellings
 from nightrig.values.baseline import Baseline, Entry
 from nightrig.values.job import Axes
 from nightrig.values.result import PASSING, JobResult, TestResult
@@ -28,7 +28,9 @@ class ReviewedJob:
         wide |= self._hits(Disabled, (key for entry in own for key in entry.disabled))
         found: Hits = {(key, False): tests for key, tests in wide.items()}
         if exact := {key for entry in own if entry.exact for key in entry.tests}:
-            found |= {(test.id, True): [test] for test in self.job.tests if test.id in exact}
+            for test in self.job.tests:
+                for key in exact.intersection(spellings(test.id)):
+                    found.setdefault((key, True), []).append(test)
             # A file that now imports, and a function that has gained parameters, no longer fail as one test.
             for test in self.job.tests:
                 for owner in exact.intersection((test.id.partition("::")[0], test.id.partition("[")[0])):
