@@ -116,3 +116,9 @@ def wheelhouse():
 @pytest.fixture(scope="session")
 def torch_wheelhouse():
     return downloaded("torch", "torch==2.13.0", "numpy")
+
+
+@pytest.fixture(scope="session")
+def jax_wheelhouse(torch_wheelhouse):
+    """The folders with all that the shipped `jax` profile needs."""
+    return torch_wheelhouse, downloaded("jax", "jax==0.10.2", "torchax==0.0.14.dev20261204")

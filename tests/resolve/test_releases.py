@@ -333,3 +333,10 @@ def test_a_wrong_job_gets_an_error_that_names_the_cause(bench, job, message):
     )
     with pytest.raises(ConfigError, match=message):
         bench.lock(**job)
+
+
+def test_an_index_of_builds_for_another_device_gives_a_note(bench, index):
+    index.add(torch("2.13.0", requires=CUDA), to="whl/cpu")
+    index.add(wheel("nvidia-cuda-runtime-cu12", "12.8.90"))
+    notes = bench.lock("2.13.0", device=Device(type="npu", default_index=("cpu",))).notes
+    assert any("torch 2.13.0 is a cu128 build, and this device takes cpu" in note for note in notes)

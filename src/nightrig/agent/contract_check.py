@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +45,7 @@ def _findings() -> Iterator[_Finding]:
 
     status = check_loaded_device()
     if status.problem:
-        yield _Finding("type", "problem", status.problem, _advice_for_device(torch))
+        yield _Finding("type", "problem", textwrap.shorten(status.problem, 200), _advice_for_device(torch))
         return
     yield _Finding("type", "ok", f"a sum on {DEVICE} is right")
 

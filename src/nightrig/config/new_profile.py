@@ -23,7 +23,7 @@ type: {{ type }}  # as in torch.ones(1, device="{{ type }}")
 variant: cpu  # the build of torch that the backend needs
 default_index: "*"
 base_image: python:{{ '{{' }} python }}-slim  # an image with your toolkit, if the backend needs one
-install: {{ undeclared | list | tojson }}  # packages that the backend needs and does not declare
+install: {{ undeclared | list | tojson }}  # packages that the backend imports and does not declare
 env: {}
 backend:
   package: {{ package }}

@@ -223,6 +223,9 @@ def _check_suite(suite: Suite, document: Document, devices: list[str]) -> None:
 def _check_device(device: Device, document: Document) -> None:
     if not re.fullmatch(r"[a-z_][a-z0-9_]*", device.type):
         raise document.error("a profile needs `type`: torch's name for the device, such as npu", "type")
+    for key in ("package", "module"):
+        if device.backend and not getattr(device.backend, key):
+            raise document.error(f"'backend' needs the key {key!r}", "backend")
     _check_system(device.system, document, "system")
     _check_env(device.env, document, "env")
     _check_env(device.cpu_env, document, "cpu_env")

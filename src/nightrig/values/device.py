@@ -11,8 +11,8 @@ from nightrig.values.suite import Env
 class Backend(Value, frozen=True):
     """Describes an out-of-tree torch backend: a published wheel where one fits, or else a source build."""
 
-    package: Annotated[str, doc("The distribution's name.")]
-    module: Annotated[str, doc("The module that registers the device.")]
+    package: Annotated[str, doc("The distribution's name.")] = ""
+    module: Annotated[str, doc("The module that registers the device.")] = ""
     git: Annotated[str, doc("Its repository, for a torch that no release fits.")] = ""
     ref: str = ""
     path: Annotated[str, doc("A source folder, relative to matrix.yaml or to the built-in files.")] = ""
