@@ -16,6 +16,7 @@ COMMANDS = {
     "report": "merge, judge and publish run folders and JUnit files",
     "name": "keep a run under a name, such as a release's",
     "repro": "run a recorded job or test again, exactly",
+    "explain": "find the faulty operator, or another cause, of a failed test",
     "bisect": "find the nightly, dependency or commit that broke a test",
     "debug": "open a crash's core in gdb, in its job's environment",
     "baseline": "update, check, import and export lists of known failures",

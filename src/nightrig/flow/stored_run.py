@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -12,8 +12,9 @@ import msgspec
 from nightrig.errors import ConfigError
 from nightrig.flow.culprits import Culprits
 from nightrig.store import Store, open_store
-from nightrig.values.base import decode, encode
+from nightrig.values.base import FORMAT, Value, decode, encode
 from nightrig.values.events import Event, parse_events
+from nightrig.values.explanation import Explanation
 from nightrig.values.history import HistorySummary
 from nightrig.values.host import Host
 from nightrig.values.lock import Lock
@@ -26,6 +27,11 @@ RUN_MARKERS = ("run.json", "plan.json")
 """A folder that has one of these files is a run."""
 
 _FOLDER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
+
+
+class _Explanations(Value, frozen=True, kw_only=True):
+    format: int = FORMAT
+    explanations: tuple[Explanation, ...] = ()
 
 
 def job_key(job: str, name: str = "") -> str:
@@ -118,6 +124,17 @@ class StoredRun:
     def add_culprits(self, job: str, found: Culprits) -> None:
         if found != Culprits():
             self.store.put(job_key(job, "culprits.json"), encode(self.culprits(job).merged_with(found)))
+
+    def explanations(self, job: str) -> dict[str, Explanation]:
+        """Returns the explanations that were found for this run's failures, by test."""
+        stored = self._read(job_key(job, "explanations.json"), _Explanations)
+        return {each.test: each for each in stored.explanations} if stored else {}
+
+    def save_explanations(self, job: str, explanations: Iterable[Explanation]) -> None:
+        """Adds explanations to the job's file. Each replaces an earlier one of the same test."""
+        if added := {each.test: each for each in explanations}:
+            stored = _Explanations(explanations=tuple((self.explanations(job) | added).values()))
+            self.store.put(job_key(job, "explanations.json"), encode(stored))
 
     def download(self, job: str, name: str, path: Path) -> bool:
         """Copies one of a job's files, such as `crashes/1-1/core.zst`. Returns False if it is missing."""

@@ -6,6 +6,7 @@ import msgspec
 
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.events import Crash, Result, Table, TryOutcome
+from nightrig.values.explanation import Explanation
 from nightrig.values.job import Axes
 
 Outcome = TryOutcome | Literal["flaky"]
@@ -129,6 +130,8 @@ class JobResult(Value, frozen=True):
     """Only some of the suite was asked for: one machine's share, chosen tests, or the disabled ones."""
     worse: dict[str, Worsening] = {}
     """In a run with `--against`: the tests that the change is blamed for, each with how it got worse."""
+    explanations: tuple[Explanation, ...] = ()
+    """Why some of the tests fail. They are added after the verdict, and never change it."""
     tests: tuple[TestResult, ...] = ()
 
 

@@ -1,0 +1,5 @@
+"""Importing this module starts the watcher. The agent imports it in every process, after the backend."""
+
+from nightrig.parity.watching.watcher import start
+
+start()
