@@ -5,7 +5,9 @@ import json
 import signal
 import textwrap
 
-from support.gitrepo import GitServer
+import pytest
+
+from support.gitrepo import GitServer, Repository
 from support.index import commit_of, wheel
 from support.project import finish
 from support.services import wait_for
@@ -124,9 +126,79 @@ def test_a_commit_of_the_suite_is_named(project, index, tmp_path):
         suite(project, index, "", source=source)
         index.add_nightly(day(0))
         night(project, 0)
-        commits = [repository.commit({"data": "ok" if n < 2 else "no", "n": str(n)}) for n in range(4)]
+        commits = [
+            repository.commit({"data": "ok" if n < 2 else "no", "n": str(n)}, f"Step {n}") for n in range(4)
+        ]
         night(project, 1)
-        assert ends(bisect(project, "--repeat", "1")) == ("suite source", commits[1], commits[2])
+        done = bisect(project, "--repeat", "1")
+        assert ends(done) == ("suite source", commits[1], commits[2])
+        assert done.json["culprit"]["subject"] == "Step 2" and "subject    Step 2" in done.err
+
+
+@pytest.mark.parametrize("kind", ["git", "path"])
+def test_a_git_folder_is_searched_by_commit(project, index, tmp_path, kind):
+    """A plain folder may be part of a checkout, and may have files and changes that are not committed."""
+    repository, part = Repository(tmp_path / "checkout"), "" if kind == "git" else "tests/"
+    text = case("self.assertEqual(open('data').read(), 'ok')", "os")
+    repository.commit({f"{part}test_suite.py": text, f"{part}data": "ok"})
+    (repository.folder / part / "untracked").write_text("x")
+    project.suite("s", "", unittest=["test_suite.py"], source={kind: str(repository.folder / part)})
+    project.matrix("s")
+    night(project, 0)
+    commits = [
+        repository.commit({f"{part}data": "ok" if n < 2 else "no", f"{part}n": str(n)}, f"Step {n}")
+        for n in range(4)
+    ]
+    night(project, 1)
+    repository.commit({f"{part}data": "ok"}, "Mend it")
+    done = bisect(project, "--repeat", "1")
+    assert (*ends(done), done.json["culprit"]["subject"]) == ("suite source", *commits[1:3], "Step 2")
+    if kind == "path":
+        night(project, 0)
+        (repository.folder / part / "data").write_text("edited")
+        night(project, 1)
+        head = repository.git("rev-parse", "HEAD")
+        assert ends(bisect(project, "--repeat", "1"))[1:] == (head, f"{head} with uncommitted changes")
+
+
+def test_each_culprit_of_a_group_names_the_tests_that_it_was_proved_for(project, index, tmp_path):
+    project.settings(store=str(tmp_path / "store"))
+    text = "import unittest, torch\nclass T(unittest.TestCase):\n" + "".join(
+        f"    def test_{name}(self): assert {name[0]!r} not in torch.BROKEN, 'not close'\n"
+        for name in ("a1", "a2", "b")
+    )
+    suite(project, index, text)
+    index.add_nightly(day(0), code="BROKEN = ''")
+    night(project, 0)
+    index.add_nightly(day(1), code="BROKEN = 'a'")
+    index.add_nightly(day(3), code="BROKEN = 'ab'")
+    (group,) = night(project, 1, "--bisect").job["groups"]
+    answers = {
+        each.partition(" https")[0].partition(": torch: ")[::2] for each in group["culprit"].split("; ")
+    }
+    test = "test_suite.py::T::test_"
+    assert answers == {
+        (f"for {test}a1, {test}a2", f"last good {version(0)}, first bad {version(1)}"),
+        (f"for {test}b", f"last good {version(1)}, first bad {version(3)}"),
+    }
+    assert "has a nightly for 1 day between the two" in (project.path / "night/summary.md").read_text()
+    assert len(list(project.path.glob("night/bisections/*"))) == 2
+
+
+def test_a_flaky_test_gets_no_culprit_even_if_it_seems_steady(project, index, tmp_path):
+    """Whatever the torch, it passes only its first two tries, and then every tenth."""
+    project.settings(store=str(tmp_path / "store"))
+    script = 'printf x >> "$TALLY"; n=$(wc -c < "$TALLY"); [ $n -le 2 ] || [ $((n % 10)) = 0 ]'
+    command = f'TALLY={tmp_path}/$(python -c "import torch; print(torch.__version__)") sh dice.sh'
+    project.suite("s", {"dice.sh": script}, commands={"dice": command})
+    project.matrix("s", torch="nightly", indexes=index.indexes)
+    index.add_nightly(day(0))
+    night(project, 0)
+    index.add_nightly(day(1))
+    (tmp_path / version(1)).write_text("xx")
+    (group,) = night(project, 1, "--bisect").job["groups"]
+    assert group["culprit"] == "" and "dice is flaky" in group["bisect_notes"][0]
+    assert "dice is flaky" in (project.path / "night/report.html").read_text()
 
 
 BUILDER = """

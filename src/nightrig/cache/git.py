@@ -151,6 +151,12 @@ class Git:
             raise ConfigError(f"in {url}, {good[:12]} is not an ancestor of {bad[:12]}")
         return run("rev-list", "--first-parent", "--reverse", f"{good}..{bad}", cwd=repository).split()
 
+    def subjects(self, url: str, commits: Sequence[str]) -> list[str]:
+        """Returns the first line of each commit's message. `between` must have fetched the commits."""
+        options = ("--no-walk=unsorted", "--stdin", "--format=%s", "--no-show-signature")
+        listed = run("log", *options, cwd=self._repository(url, "history"), stdin="\n".join(commits) + "\n")
+        return listed.split("\n")[:-1]
+
     def _repository(self, url: str, purpose: str = "files") -> Path:
         if not is_remote(url):
             raise ConfigError(f"{url[:200]!r} is not the URL of a git repository (https, ssh, git or file)")

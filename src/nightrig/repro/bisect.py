@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
 from packaging.version import Version
 
 from nightrig import resolve
@@ -21,19 +20,21 @@ from nightrig.flow.run_folder import RUNS, RunFolder
 from nightrig.report.findings import change_text
 from nightrig.report.progress import Progress, StepsOnly
 from nightrig.report.text import counted, label
+from nightrig.repro.commits import Commit, commit_range
+from nightrig.repro.culprit import Bisection, Culprit
 from nightrig.repro.endpoints import Endpoint, Endpoints, public_version, torch_named
 from nightrig.repro.lock_changes import (
     TREE_FIELDS,
     steps_between,
-    with_commit,
     with_own_base_image,
     with_torch_of,
+    with_tree,
 )
-from nightrig.repro.probes import Answer, Probe, Prober, find_boundary
+from nightrig.repro.probes import Answer, FlakyTest, Probe, Prober, find_boundary
 from nightrig.repro.recorded import RecordedJob, RunSources, has_tests
 from nightrig.repro.session import RecordedRequest, Session
 from nightrig.repro.tries import failures
-from nightrig.values.base import FORMAT, Value, digest, encode, write_atomically
+from nightrig.values.base import digest, encode, write_atomically
 from nightrig.values.lock import Lock
 from nightrig.values.result import Change
 
@@ -53,51 +54,6 @@ class BisectRequest(RecordedRequest):
 
     def locations(self) -> list[str]:
         return [each for each in (self.run, self.good, self.bad) if each]
-
-
-class Culprit(Value, frozen=True):
-    """The change that made the test fail."""
-
-    name: str
-    """`torch`, a package, `suite source`, `backend source` or another part of the lock."""
-    last_good: str
-    first_bad: str
-    link: str = ""
-    untested: tuple[str, ...] = ()
-    """What lies between the two and could not be judged. The cause may be any of these."""
-    notes: tuple[str, ...] = ()
-
-    def summary(self) -> str:
-        """Returns the culprit in one line, for the reports."""
-        others = f", or {len(self.untested)} between them that could not be tested" if self.untested else ""
-        ends = f"last good {self.last_good or '(none)'}, first bad {self.first_bad or '(none)'}"
-        return f"{self.name}: {ends}{others} {self.link}".strip()
-
-    def lines(self) -> Iterator[str]:
-        """Yields the text that ends the command's output."""
-        yield f"Culprit: {label(self.name)}"
-        yield f"  last good  {label(self.last_good or '(none)')}"
-        yield f"  first bad  {label(self.first_bad or '(none)')}"
-        if self.link:
-            yield f"  commits    {self.link}"
-        if self.untested:
-            yield "These lie between the two and could not be judged, so the cause may be any of them too:"
-            yield from (f"  {label(each, 600)}" for each in self.untested)
-        yield from self.notes
-
-
-class Bisection(Value, frozen=True, kw_only=True):
-    """The content of `bisect.json`."""
-
-    format: int = FORMAT
-    run: str
-    job: str
-    test: str
-    culprit: Culprit
-    after: tuple[str, ...]
-    """The tests that ran first in each probe, because the failure depends on order."""
-    repeats: int
-    probes: tuple[Probe, ...]
 
 
 def bisect(project: Project, request: BisectRequest) -> Bisection:
@@ -147,6 +103,9 @@ class Bisector:
         self._request = request
         self._folder = folder
         self._cache = executor.cache
+        self._project = executor.project
+        self._boundary: tuple[_Candidate, _Candidate] | None = None
+        """The last good and the first bad place of the latest search."""
         self._say = executor.progress.say
         self._ends = Endpoints(recorded, sources, request.test)
         if not request.good:
@@ -154,12 +113,16 @@ class Bisector:
         self._prober = Prober(executor, recorded, request.test, folder, self._ends.previous_tables)
 
     def run(self) -> Bisection:
-        good, bad = self._verify_ends()
+        good, bad = self._choose_ends()
+        self._prober.calibrate(*bad, self._request.repeat)
+        culprit = self._find_culprit(good.lock, self._verify_good_end(good, bad).lock)
+        if not self._is_confirmed():
+            culprit = self._find_culprit(good.lock, self._verify_good_end(good, bad).lock)
         found = Bisection(
             run=self._recorded.plan.id,
             job=self._recorded.lock.job,
             test=self._request.test,
-            culprit=self._find_culprit(good.lock, bad.lock),
+            culprit=culprit,
             after=self._prober.earlier_tests,
             repeats=self._prober.repeats,
             probes=tuple(self._prober.probes.values()),
@@ -167,16 +130,35 @@ class Bisector:
         write_atomically(self._folder / "bisect.json", encode(found))
         return found
 
-    def _verify_ends(self) -> tuple[Endpoint, Endpoint]:
-        request, prober = self._request, self._prober
+    def share_culprit(self, tests: Sequence[str]) -> list[str]:
+        """Returns those of the job's other failures that begin at the very place which `run` found."""
+        if not (self._boundary and tests):
+            return []
+        self._say(f"trying {counted(len(tests), 'other test')} on both sides of the culprit")
+        good, bad = self._boundary
+        return self._prober.with_same_boundary(good.make_lock(), bad.make_lock(), tests)
+
+    def _is_confirmed(self) -> bool:
+        """Returns False if the last good place fails when it is tried again. `--repeat` turns this off."""
+        if self._request.repeat or not self._boundary:
+            return True
+        return self._prober.stays_good(self._boundary[0].name, self._boundary[0].make_lock())
+
+    def _choose_ends(self) -> tuple[Endpoint, Endpoint]:
+        request = self._request
         bad = self._ends.named(request.bad, self._recorded.lock) if request.bad else self._ends.recorded()
         good = self._ends.named(request.good, bad.lock) if request.good else self._ends.last_good()
         old, new = good.lock.torch, bad.lock.torch
         if torch_named(request.good) and public_version(old) >= public_version(new):
             raise ConfigError(f"the good end, torch {old}, is not older than the bad one, {new}")
-        prober.calibrate(*bad, request.repeat)
+        return good, bad
+
+    def _verify_good_end(self, good: Endpoint, bad: Endpoint) -> Endpoint:
+        """Checks that the test passes at the good end, and returns the nearest end at which it fails."""
+        request, prober = self._request, self._prober
         probe = prober.probe(*good)
         if probe.answer == "bad":
+            prober.require_steady(*good)
             raise ConfigError(
                 f"the good end, {good.name}, has the same failure. Give an earlier one with --good. "
                 f"If it passed at the time, the cause is outside the lock: {self._ends.cause_outside_lock()}"
@@ -188,8 +170,8 @@ class Bisector:
         # If the first bad night has the same failure, it is the better end: fewer things changed until then.
         first = None if request.good or request.bad else self._ends.first_bad()
         if first and prober.probe(*first).answer == "bad":
-            return good, first
-        return good, bad
+            return first
+        return bad
 
     def _find_culprit(self, good: Lock, bad: Lock) -> Culprit:
         """Gives one end the other end's torch, which tells whether torch is the cause, and searches on."""
@@ -230,7 +212,7 @@ class Bisector:
         """Applies the differences one after another, and searches for the first one that fails."""
         steps = steps_between(good, bad)
         if not steps:
-            raise ConfigError("the two ends test the same thing, so the test is flaky: raise --repeat")
+            raise FlakyTest("the two ends test the same thing, so the test is flaky: raise --repeat")
         self._say(f"torch is not the cause; {counted(len(steps), 'other difference')} to search")
         locks = list(itertools.accumulate(steps, lambda lock, step: step.apply(lock), initial=good))
         names = ["the good end", *(f"up to {change_text(step.change)}" for step in steps)]
@@ -238,7 +220,7 @@ class Bisector:
         last_good, first_bad, untested = self._search(candidates)
         change = steps[first_bad - 1].change
         if change.name in TREE_FIELDS and not untested:
-            culprit = self._search_commits(change.name, locks[last_good], locks[first_bad])
+            culprit = self._search_commits(change, locks[last_good], locks[first_bad])
             if culprit:
                 return culprit
         if not untested and (culprit := self._search_releases(change, locks[last_good], locks[first_bad])):
@@ -270,25 +252,34 @@ class Bisector:
         notes = (f"The good release is the newer one, so {before} has the fix.",)
         return Culprit(name, before, after, "", untested, notes if Version(before) > Version(after) else ())
 
-    def _search_commits(self, name: str, good: Lock, bad: Lock) -> Culprit | None:
+    def _search_commits(self, change: Change, good: Lock, bad: Lock) -> Culprit | None:
         """Searches a source's commits. Returns None if the two trees differ in more than their commits."""
-        field = TREE_FIELDS[name]
-        old, new = getattr(good, field), getattr(bad, field)
-        if (
-            not (old and new and new.url and new.commit)
-            or replace(old, commit=new.commit, ref=new.ref) != new
-        ):
-            return None
+        name, field = change.name, TREE_FIELDS[change.name]
         try:
-            commits = [old.commit, *self._cache.commits_between(new.url, old.commit, new.commit)]
+            found = commit_range(field, good, bad, self._project, self._cache)
         except ConfigError as error:
-            return Culprit(name, old.commit, new.commit, notes=(f"Its commits cannot be searched: {error}",))
-        self._say(f"the {name} is the cause; {counted(len(commits) - 1, 'commit')} to search")
-        last_good, first_bad, untested = self._search(
-            [_Candidate(f"{name} {each[:12]}", partial(with_commit, bad, field, each)) for each in commits]
-        )
-        before, after, site = commits[last_good], commits[first_bad], _HOSTED_REPOSITORY.fullmatch(new.url)
-        return Culprit(name, before, after, f"{site[1]}/compare/{before}...{after}" if site else "", untested)
+            return Culprit(
+                name, change.before, change.after, notes=(f"Its commits cannot be searched: {error}",)
+            )
+        if not found:
+            return None
+
+        def candidate(commit: Commit) -> _Candidate:
+            title = f"{name} {commit.id[:12]} {label(commit.subject, 72)}"
+            return _Candidate(title, lambda: with_tree(bad, field, found.tree_at(commit.id)))
+
+        self._say(f"the {name} is the cause; {counted(len(found.commits) - 1, 'commit')} to search")
+        commits, inner = found.commits, found.commits[1:-1]
+        if not found.is_exact:
+            inner = commits
+            commits = [Commit(f"{commits[0].id} with uncommitted changes", ""), *inner]
+            commits.append(Commit(f"{inner[-1].id} with uncommitted changes", ""))
+        ends = _Candidate(f"the good {name}", lambda: good), _Candidate(f"the bad {name}", lambda: bad)
+        last_good, first_bad, untested = self._search([ends[0], *map(candidate, inner), ends[1]])
+        before, after = commits[last_good], commits[first_bad]
+        site = _HOSTED_REPOSITORY.fullmatch(getattr(bad, field).url)
+        link = f"{site[1]}/compare/{before.id}...{after.id}" if site else ""
+        return Culprit(name, before.id, after.id, link, untested, subject=after.subject)
 
     def _search(self, candidates: Sequence[_Candidate]) -> tuple[int, int, tuple[str, ...]]:
         """Returns the last good place, the first bad place, and a line for each skipped one between them."""
@@ -300,6 +291,7 @@ class Bisector:
             return probe.answer
 
         good, bad = find_boundary(len(candidates), answer)
+        self._boundary = candidates[good], candidates[bad]
         return good, bad, tuple(f"{candidates[at].name} ({reasons[at]})" for at in range(good + 1, bad))
 
     def _probe(self, candidate: _Candidate) -> Probe:

@@ -57,7 +57,11 @@ def with_folders(lock: Lock, source: Path | None, backend: Path | None, cache: C
 
 def with_commit(lock: Lock, field: TreeField, commit: str) -> Lock:
     """Returns the lock with one of its source trees at another commit."""
-    tree = replace(getattr(lock, field), commit=commit)
+    return with_tree(lock, field, replace(getattr(lock, field), commit=commit))
+
+
+def with_tree(lock: Lock, field: TreeField, tree: Tree) -> Lock:
+    """Returns the lock with another tree as one of its sources."""
     return _with_source(lock, tree) if field == "source" else _with_backend(lock, tree)
 
 

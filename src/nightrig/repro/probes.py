@@ -30,8 +30,14 @@ RATE_TRIES = 20
 MISS_CHANCE = 0.01
 """The accepted chance that a bad lock is called good, when the failure is flaky."""
 MAX_REPEATS = 60
+SHARED_CULPRIT_TRIES = 2
+"""How often a further test must pass before a culprit, and fail after it, to have the same culprit."""
 _MANY_SKIPS = 3
 """From this many skipped places, the search assumes a long series of them, and looks beside it."""
+
+
+class FlakyTest(ConfigError):
+    """The test fails at random at both ends, so no change between them made it fail."""
 
 
 class Boundary(NamedTuple):
@@ -107,6 +113,8 @@ class Prober:
         self.repeats = 1
         self.earlier_tests: tuple[str, ...] = ()
         """The tests that must run first for the test to fail."""
+        self.bad_rate = ""
+        """How often the test failed at the bad end, in words."""
         self._executor = executor
         self._recorded = recorded
         self._wanted = {test: failures(recorded.result).get(test, "")}
@@ -124,7 +132,8 @@ class Prober:
         if not repeats and (was_flaky or _count_same(tries) < len(tries)):
             tries = self._sample(name, lock, RATE_TRIES)
         self.repeats = repeats or repeats_for(_count_same(tries), len(tries))
-        remark = f"the same failure in {_count_same(tries)} of {len(tries)}"
+        self.bad_rate = _rate(tries)
+        remark = f"the same failure in {self.bad_rate}"
         if self.earlier_tests:
             remark += f", after the {counted(len(self.earlier_tests), 'test')} that preceded it"
         if self.repeats > 1:
@@ -139,6 +148,42 @@ class Prober:
                 if match.kind != "passed" or number == self.repeats:
                     return self._record(key, Probe(name, answer_for(match), _reason(match), number))
         return self.probes[key]
+
+    def require_steady(self, name: str, lock: Lock) -> None:
+        """Raises FlakyTest if the failure, which was seen on this lock, does not come every time."""
+        tries = self._sample(name, lock, 2 * STEADY_TRIES)
+        if any(each.kind == "passed" for each in tries):
+            raise FlakyTest(
+                f"{self._test} is flaky, and no change between the ends made it fail: it fails in "
+                f"{_rate(self._sample(name, lock, RATE_TRIES))} tries at the good end, {name}, "
+                f"and in {self.bad_rate} at the bad end"
+            )
+
+    def stays_good(self, name: str, lock: Lock) -> bool:
+        """Tries a good lock again, since a failure that seemed steady may come only in most tries.
+
+        If it fails now, every good answer is forgotten, and a good probe must pass more often from here on.
+        """
+        if self.repeats >= STEADY_TRIES or not _count_same(self._sample(name, lock, STEADY_TRIES)):
+            return True
+        tries = self._sample(name, lock, RATE_TRIES)
+        self.repeats = max(STEADY_TRIES, repeats_for(_count_same(tries), len(tries)))
+        self.probes = {key: probe for key, probe in self.probes.items() if probe.answer != "good"}
+        self._executor.progress.say(
+            f"{name} fails too, in {_rate(tries)} tries; a good probe must now pass {self.repeats} times"
+        )
+        return False
+
+    def with_same_boundary(self, good: Lock, bad: Lock, tests: Sequence[str]) -> list[str]:
+        """Returns the other tests that pass on the good lock, and fail as recorded on the bad one."""
+        recorded = failures(self._recorded.result)
+        for lock, kind in ((good, "passed"), (bad, "same")):
+            runner = self._runner(f"other tests, {kind}", lock, digest([_probe_key(lock), tests]))
+            for _ in range(SHARED_CULPRIT_TRIES):
+                if tests:
+                    found = match_failures(runner.run_tests(tests), {test: recorded[test] for test in tests})
+                    tests = [test for test in tests if found[test].kind == kind]
+        return list(tests)
 
     def skip(self, name: str, reason: str) -> Probe:
         """Records a probe for which no lock could be made."""
@@ -162,7 +207,8 @@ class Prober:
                 raise InfrastructureError(f"the test cannot run at the bad end, {name}: {tries[-1].text}")
             if tries[-1].kind == "other":
                 break
-        instead = _reason(tries[-1]) or f"it passed {len(tries)} times"
+        passed = f"it passed {len(tries)} times, so it is flaky or depends on the host"
+        instead = _reason(tries[-1]) or passed
         raise ConfigError(
             f"the recorded failure does not come back at the bad end, {name}: {instead}. "
             "Compare this host with the recorded one by `nightrig repro`, or raise --repeat"
@@ -183,10 +229,7 @@ class Prober:
         key = digest([_probe_key(lock), tests, self._wanted, self._executor.runtime.name])
         saved = self._state.tries.setdefault(key, [])
         yield from saved
-        path = self._folder / "probes" / f"{re.sub(r'[^A-Za-z0-9.+]+', '-', name)[:80]}-{key[:8]}"
-        folder = JobFolder(path, self._executor.mask)
-        lock = with_own_base_image(replace(lock, notes=()), self._executor.host)
-        runner = TryRunner(self._executor, self._recorded, lock, folder, self._tables, keep_cores=False)
+        runner = self._runner(name, lock, key)
         while True:
             result = runner.run_tests(tests)
             if not result.interrupted:
@@ -198,6 +241,12 @@ class Prober:
             else:  # This is not saved, since a wheel that is missing now may be there next time.
                 yield TryMatch("absent", result.reasons[0])
 
+    def _runner(self, name: str, lock: Lock, key: str) -> TryRunner:
+        path = self._folder / "probes" / f"{re.sub(r'[^A-Za-z0-9.+]+', '-', name)[:80]}-{key[:8]}"
+        folder = JobFolder(path, self._executor.mask)
+        lock = with_own_base_image(replace(lock, notes=()), self._executor.host)
+        return TryRunner(self._executor, self._recorded, lock, folder, self._tables, keep_cores=False)
+
 
 def _probe_key(lock: Lock) -> str:
     """Returns a hash that is equal for locks that give the same probe. No baseline applies to a probe."""
@@ -206,6 +255,10 @@ def _probe_key(lock: Lock) -> str:
 
 def _count_same(tries: Sequence[TryMatch]) -> int:
     return sum(each.kind == "same" for each in tries)
+
+
+def _rate(tries: Sequence[TryMatch]) -> str:
+    return f"{_count_same(tries)} of {len(tries)}"
 
 
 def _reason(match: TryMatch) -> str:
