@@ -1,6 +1,7 @@
 """The `explain` command: explains one failed test of a recorded run."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def explain_test(project: Project, request: ExplainRequest) -> Explanation:
     return found
 
 
-def keep_in_run(recorded: RecordedJob, explanations: list[Explanation]) -> None:
+def keep_in_run(recorded: RecordedJob, explanations: Sequence[Explanation]) -> None:
     """Saves the explanations, with copies of their scripts. Paths become relative to the run's folder."""
 
     def kept(path: str) -> str:

@@ -12,6 +12,7 @@ from nightrig.explain.trials import Trial, TrialResult
 from nightrig.report.text import counted
 from nightrig.values.explanation import (
     BUGS,
+    FAULT_WORDS,
     CallNote,
     ExplanationKind,
     OperatorEvidence,
@@ -22,14 +23,6 @@ from nightrig.values.explanation import (
 MAX_OPERATORS = 4
 """The search stops when a test needs more operators than this on the CPU."""
 _FAULT_NOTES = ("wrong", "raises", "running")
-_VERBS = {
-    "wrong": "is wrong",
-    "raises": "raises an error",
-    "crashes": "crashes",
-    "hangs": "hangs",
-    "rounding": "rounds differently from the CPU, within the parity rule",
-    "random": "draws other random numbers than the CPU",
-}
 
 
 class Conclusion(NamedTuple):
@@ -184,7 +177,7 @@ def evidence_for(name: str, notes: Iterable[CallNote], outcome: str) -> Operator
 def conclusion_from(evidence: Iterable[OperatorEvidence]) -> Conclusion:
     """Returns the conclusion for a test that passes with exactly these operators on the CPU."""
     ordered = tuple(sorted(evidence, key=lambda each: (each.fault not in BUGS, each.operator)))
-    sentences = [f"`{each.operator}` {_VERBS[each.fault]}." for each in ordered]
+    sentences = [f"`{each.operator}` {FAULT_WORDS[each.fault]}." for each in ordered]
     subject = "that operator runs" if len(ordered) == 1 else "these operators run"
     sentences.append(f"The test passes when only {subject} on the CPU.")
     if ordered[0].fault in BUGS:

@@ -61,6 +61,7 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         since={test.id: test.since for test in job.tests if test.since},
         tables=job.tables,
         tests=tests,
+        explanations=job.explanations,
     )
 
 

@@ -1,11 +1,14 @@
 """Selects and words the explanations of failures, once for every kind of report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nightrig.report.text import counted, label
-from nightrig.values.explanation import BUGS, Explanation, OperatorEvidence
-from nightrig.values.result import JobResult
+from nightrig.values.explanation import BUGS, FAULT_WORDS, Explanation, OperatorEvidence
+from nightrig.values.result import JobResult, TestResult
+
+_OPERATORS = 10
+_SUMMARIES_PER_GROUP = 6
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,10 @@ class FaultyOperator:
 
     @property
     def title(self) -> str:
-        return f"{label(self.evidence.operator)} explains {counted(len(self.tests), 'test')}"
+        return f"{label(self.evidence.operator)} {FAULT_WORDS[self.evidence.fault]}"
+
+    def details(self) -> list[tuple[str, str]]:
+        return [("fails", named_tests(self.tests)), *evidence_details(self.evidence)]
 
 
 def faulty_operators(job: JobResult) -> list[FaultyOperator]:
@@ -31,7 +37,7 @@ def faulty_operators(job: JobResult) -> list[FaultyOperator]:
     for pairs in found.values():
         best = max((each for each, _ in pairs), key=lambda each: (bool(each.script), bool(each.reproducer)))
         operators.append(FaultyOperator(best, tuple(test for _, test in pairs)))
-    return sorted(operators, key=lambda each: -len(each.tests))
+    return sorted(operators, key=lambda each: -len(each.tests))[:_OPERATORS]
 
 
 def operators_sentence(job: JobResult) -> str:
@@ -46,11 +52,27 @@ def operators_sentence(job: JobResult) -> str:
     return f"{counted(len(names), 'operator')} {verb} {explained:,} of {counted(total, 'failure')}"
 
 
-def summary_for(explanation: Explanation, run: str) -> str:
-    """Returns the summary, with the run in which it was found if that is not `run`."""
+def summary_of(explanation: Explanation) -> str:
+    """Returns the summary, with what was ruled out, and with the run that found it if that is another."""
     ruled_out = f" Ruled out: {'; '.join(explanation.ruled_out)}." if explanation.ruled_out else ""
-    origin = f" (Found in run {explanation.run}.)" if explanation.run != run else ""
+    origin = f" (Found in run {explanation.run}.)" if explanation.carried else ""
     return explanation.summary + ruled_out + origin
+
+
+def group_summaries(job: JobResult, tests: Sequence[TestResult]) -> Iterator[str]:
+    """Yields each explanation of a group's tests. One that holds for only some of them says for which."""
+    members = {test.id for test in tests}
+    explained: dict[str, list[str]] = {}
+    for each in job.explanations:
+        if each.test in members:
+            explained.setdefault(summary_of(each), []).append(each.test)
+    for summary, ids in sorted(explained.items(), key=lambda pair: -len(pair[1]))[:_SUMMARIES_PER_GROUP]:
+        yield summary if len(ids) == len(members) else f"for {named_tests(ids)}: {summary}"
+
+
+def named_tests(ids: Sequence[str]) -> str:
+    more = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
+    return label(ids[0], 200) + more
 
 
 def evidence_details(evidence: OperatorEvidence) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nightrig.report import commands, findings, support
+from nightrig.report import commands, explanations, findings, support
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, prose, table
 from nightrig.report.text import counted, elapsed, ends, headline, label
@@ -110,6 +110,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
         if job.comparison and view.changes:
             yield f"Changed since {code(job.comparison.previous)}:"
             yield _bullets([code(findings.change_text(change)) for change in view.changes])
+        yield from _operators(job)
         for finding in view.new[:groups]:
             yield from _finding(run, finding)
         if rest := view.new[groups:]:
@@ -117,6 +118,16 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
         for crash in view.stray_crashes[:3]:
             yield escape(findings.crash_line(crash))
             yield from _crash(run, job, crash)
+
+
+def _operators(job: JobResult) -> Iterator[str]:
+    if sentence := explanations.operators_sentence(job):
+        yield f"**{sentence}.**"
+    for operator in explanations.faulty_operators(job):
+        yield f"#### {escape(operator.title)}"
+        yield _bullets([f"**{name.capitalize()}:** {code(text, 600)}" for name, text in operator.details()])
+        if operator.evidence.script:
+            yield block(ends(operator.evidence.script, 4000).rstrip(), "python")
 
 
 def _finding(run: RunResult, finding: FailureGroup) -> Iterator[str]:

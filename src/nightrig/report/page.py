@@ -13,7 +13,7 @@ import msgspec
 from markupsafe import Markup
 from msgspec.structs import replace
 
-from nightrig.report import commands, findings, support, text
+from nightrig.report import commands, explanations, findings, support, text
 from nightrig.report.findings import JobView, failure_line
 from nightrig.report.text import OUTCOMES, ends, label, readable
 from nightrig.values.result import FAILING, JobResult, Night, RunResult, TestResult
@@ -60,7 +60,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: text.readable(value) if type(value) is str else value,
     )
-    environment.globals |= {"commands": commands, "findings": findings}
+    environment.globals |= {"commands": commands, "explanations": explanations, "findings": findings}
     environment.globals |= {"bar_parts": _bar_parts, "nights": _nights, "texts": texts}
     for function in (text.label, text.headline, text.clip, text.ends, text.counted, text.tally, text.elapsed):
         environment.filters[function.__name__] = function

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from nightrig.report import commands, findings
+from nightrig.report import commands, explanations, findings
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.text import counted, disarm, elapsed, headline, label, readable
 from nightrig.values.events import Crash, Table
@@ -22,6 +22,7 @@ _TESTS = 40
 _LISTED = 10
 _STACK_LINES = 8
 _LOG_LINES = 12
+_SCRIPT_LINES = 30
 _ROWS = 25
 _JOBS = 50
 
@@ -98,6 +99,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
         if job.comparison and view.changes:
             yield Text(f"  changed since {label(job.comparison.previous)}:")
             yield from _listed([Text(f"    {findings.change_text(change)}") for change in view.changes])
+        yield from _operators(job)
         for finding in view.new[:groups]:
             yield from _finding(run, finding, tests)
         if rest := view.new[groups:]:
@@ -107,6 +109,19 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
             yield from _crash(run, job, crash)
     if len(troubled) > _GROUPS:
         yield Text(f"\n... and {counted(len(troubled) - _GROUPS, 'more job')}", "dim")
+
+
+def _operators(job: JobResult) -> Iterator[Text]:
+    """Yields the operators that were proved to be at fault, each with its call and its script."""
+    if sentence := explanations.operators_sentence(job):
+        yield Text(f"  {sentence}", "bold")
+    for operator in explanations.faulty_operators(job):
+        yield Text()
+        yield Text(f"  {operator.title}", "bold red")
+        for name, detail in operator.details():
+            yield Text.assemble((f"    {name}: ", "dim"), label(detail, 600))
+        script = readable(operator.evidence.script).splitlines()[:_SCRIPT_LINES]
+        yield from (Text(f"      {label(line, 600)}", "cyan") for line in script if line)
 
 
 def _finding(run: RunResult, finding: FailureGroup, limit: int) -> Iterator[Text]:

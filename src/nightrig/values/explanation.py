@@ -9,6 +9,14 @@ ExplanationKind = Literal[
 ]
 OperatorFault = Literal["wrong", "raises", "crashes", "hangs", "rounding", "random"]
 BUGS: tuple[OperatorFault, ...] = ("wrong", "raises", "crashes", "hangs")
+FAULT_WORDS: dict[OperatorFault, str] = {
+    "wrong": "is wrong",
+    "raises": "raises an error",
+    "crashes": "crashes",
+    "hangs": "hangs",
+    "rounding": "rounds differently from the CPU, within the parity rule",
+    "random": "draws other random numbers than the CPU",
+}
 
 
 class OperatorEvidence(Value, frozen=True):
@@ -52,7 +60,9 @@ class Explanation(Value, frozen=True, kw_only=True):
     runs: int = 0
     """How many times the test was run to find this."""
     run: str = ""
-    """The run whose failure was explained. A later run may show it for the same failure."""
+    """The run whose failure was explained."""
+    carried: bool = False
+    """It is shown in a later run, in which the test failed in the same way."""
     signature: str = ""
     fingerprint: str = ""
     """A hash of the packages, sources and driver with which it was found."""

@@ -2,6 +2,7 @@
 
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.events import Table
+from nightrig.values.explanation import Explanation
 from nightrig.values.lock import Lock
 from nightrig.values.result import Night, Outcome, Verdict
 
@@ -27,6 +28,7 @@ class Record(Value, frozen=True, kw_only=True):
     """By outcome, each test's seconds. Tests that were not run are left out."""
     tries: int = 1
     """How many tries of the run this record covers. Each try is stored alone, and joined when it is read."""
+    explanations: tuple[Explanation, ...] = ()
 
     @property
     def facts(self) -> dict[str, str]:
