@@ -160,7 +160,10 @@ def test_the_table_names_the_operator_that_crashed(tmp_path):
     assert (table["abs"]["float32"], table["erf"]["float32"]) == ("passed", "crashed")
     [(test, row)] = sweep.table("Calls that crashed or hung").items()
     assert (test, row["call"]) == ("erf-float32-forward-eager", "erf(float32[20, 20])")
+    assert sweep.python(*row["reproduce"].partition("python ")[2].split()).returncode == 0
+    [row] = sweep.table("Calls that crashed or hung").values()
     [script] = tmp_path.glob("repro-*.py")
+    assert row["call"] == "erf(float32[20, 20])"
     assert row["reproduce"] == f"python {script}"
     assert sweep.python(script).returncode == -signal.SIGSEGV
     assert sweep.python(script, "cpu").stdout == "right\n"

@@ -79,6 +79,11 @@ def test_a_dead_hung_or_poisoned_worker_costs_one_call(sim, tmp_path):
     assert results[0]["message"] == "the worker was killed by SIGSEGV; see logs/chip-0.log"
     assert "Segmentation fault" in (tmp_path / "out" / "logs" / "chip-0.log").read_text()
     assert "fell back to the CPU: CAUTION: The operator 'aten::exp'" in done.stdout
+    assert "5 passed (1 with a CPU fallback)" in done.stdout and "CPU fallback" in results[7]["message"]
+    scripts = {path.name.split(".")[1]: path for path in (tmp_path / "out" / "repro").iterdir()}
+    assert scripts.keys() == {"sin", "cos", "tan"}
+    env = environment({**sim, "NIGHTRIG_SIM_FAULTS": faults})
+    assert subprocess.run([sys.executable, scripts["sin"]], env=env).returncode == -signal.SIGSEGV
 
 
 def test_ids_count_within_the_visible_chips_and_an_unusable_chip_drops_no_call(sim, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -22,6 +23,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CANCELLED = 130
 _INFRASTRUCTURE = 3
 _LARGEST_TABLE = 16 << 20
+_CRASH_SCRIPT_SECONDS = 300
 
 
 class _Cancelled(BaseException):
@@ -63,6 +65,7 @@ def _attempt(context: AttemptContext) -> None:
             context.output.searches.append(context.expected)
             _run_tests(context)
             preflight.require_torch(context, "after the tests")
+            _write_crash_scripts(context)
             if context.device.unused_since_then:
                 # A chip can vanish without a crash. Suites then skip, or fall back to the CPU and pass.
                 preflight.require_device(context)
@@ -110,6 +113,16 @@ def _run_tests(context: AttemptContext) -> None:
         run_suite(context, "unittest", order.unittest)
     else:
         run_suite(context, "pytest", order.pytest or [])
+
+
+def _write_crash_scripts(context: AttemptContext) -> None:
+    """Has the parity checks make a script from each note that a dying process of theirs left behind."""
+    if context.out_of_time() or not any(context.artifacts.glob("parity-crash-*.table.json")):
+        return
+    context.output.say("--- writing scripts for the parity samples that crashed")
+    command = shlex.join([sys.executable, "-m", "nightrig.parity.checks", str(context.artifacts)])
+    with context.shell(command) as process:
+        process.wait(context.limit(_CRASH_SCRIPT_SECONDS))
 
 
 def _stop_when_asked() -> None:

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nightrig.parity import modes, settings
+from nightrig.parity import backend, modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
+from nightrig.parity.fallbacks import note_fallbacks
 from nightrig.parity.findings import ParityStatus, Reason
 from nightrig.parity.finite_differences import check_gradients
 from nightrig.parity.reproducer import CheckedCall, describe_call
 from nightrig.parity.rule import Tolerance, is_inexact
 
 
+@backend.cpu_side()
 def assert_matches(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -41,6 +43,7 @@ def assert_matches(
             _require_passed(CheckedCall(call, finding, device, True, mode))
 
 
+@backend.cpu_side()
 def assert_gradients(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -115,6 +118,7 @@ def _apply(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _require_passed(checked: CheckedCall) -> None:
     __tracebackhide__ = True
+    note_fallbacks(checked.call.name, checked.finding.fallbacks)
     if checked.finding.status is not ParityStatus.PASSED:
         identity = zlib.crc32(f"{describe_call(checked.call)} {checked.backward} {checked.mode}".encode())
         raise AssertionError(checked.explain(f"{checked.call.name}-{identity:08x}"))

@@ -19,11 +19,13 @@ import torch
 from hypothesis import strategies
 from torch import Tensor
 
-from nightrig.parity import modes, settings
+from nightrig.parity import backend, modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
+from nightrig.parity.crashes import crash_script
+from nightrig.parity.fallbacks import note_fallbacks
 from nightrig.parity.findings import ParityStatus, Reason
-from nightrig.parity.reproducer import CheckedCall, crash_evidence
+from nightrig.parity.reproducer import CheckedCall
 from nightrig.parity.rule import Tolerance, dtype_name, widest
 
 _ABSENT = object()
@@ -249,8 +251,8 @@ def autotest(
         def test(dtype: torch.dtype, check: str, mode: str) -> None:
             __tracebackhide__ = True
             count = examples if mode == modes.EAGER else min(examples, _COMPILED_EXAMPLES)
-            label = f"{function.__module__.rpartition('.')[2]}.{name}-{dtype_name(dtype)}-{check}-{mode}"
-            _Search(call, arguments, dtype, check == "backward", mode).run(count, label)
+            with backend.cpu_side():
+                _Search(call, arguments, dtype, check == "backward", mode).run(count)
 
         cases = [
             pytest.param(dtype, check, mode, id=f"{dtype_name(dtype)}-{check}-{mode}")
@@ -286,10 +288,17 @@ class _Search:
     rejection: str = ""
     smallest_failure: CheckedCall | None = None
 
-    def run(self, examples: int, label: str) -> None:
+    @property
+    def title(self) -> str:
+        """The function's name with its module's, such as `test_modules.conv2d`."""
+        return f"{self.call.function.__module__.rpartition('.')[2]}.{self.call.name}"
+
+    def run(self, examples: int) -> None:
         """Tries up to `examples` examples, then passes, fails or skips the current test."""
         __tracebackhide__ = True
         device = settings.device()
+        check = "backward" if self.backward else "forward"
+        label = f"{self.title}-{dtype_name(self.dtype)}-{check}-{self.mode}"
         torch.manual_seed(settings.seed(label))
 
         phases = [hypothesis.Phase.generate]
@@ -310,7 +319,7 @@ class _Search:
             self._try(Example(data.draw, self.dtype), device, save_evidence)
 
         with (
-            crash_evidence(label, device, self.mode) as save_evidence,
+            crash_script(label, device, self.mode) as save_evidence,
             contextlib.suppress(_Mismatch, hypothesis.errors.Unsatisfiable, hypothesis.errors.Flaky),
         ):
             search()
@@ -332,6 +341,7 @@ class _Search:
         save_evidence(call, self.backward)
         with _no_new_parameters():
             finding = check_call(call, device, backward=self.backward, mode=self.mode)
+        note_fallbacks(self.title, finding.fallbacks)
         if finding.status is ParityStatus.PASSED and not finding.comparisons:
             pytest.fail("nothing was compared: return the tensors to compare", pytrace=False)
         elif finding.status is ParityStatus.PASSED:

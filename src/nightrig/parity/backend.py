@@ -1,31 +1,28 @@
-"""Handles what differs between backends: reduced precision, missing operators and CPU fallbacks."""
+"""Prepares a process for checks, whatever the backend: its torch modes, its precision and its device."""
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
 
 import torch
 
-_UNSUPPORTED = re.compile(
-    r"not (currently |yet )?(been )?(implemented|supported)|unsupported|(does not|doesn't|don't|not) support"
-    r"|only supports?\b|is only supported|could not run '|no kernel",
-    re.IGNORECASE,
-)
-_DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|internal assert", re.IGNORECASE)
-_FALLBACK = re.compile(r"^.*fall(?:s|ing)? ?back\b.*\bCPU\b.*$", re.IGNORECASE | re.MULTILINE)
+from nightrig.agent import contract
 
 
-def is_unsupported(error: BaseException) -> bool:
-    """Returns True if `error` says that the backend does not implement the call."""
-    if _DEVICE_FAULT.search(str(error)):
-        return False
-    return isinstance(error, NotImplementedError) or bool(_UNSUPPORTED.search(str(error)))
+@contextlib.contextmanager
+def cpu_side() -> Iterator[None]:
+    """Switches off the backend's global torch modes, such as torchax's, which also change calls on the CPU.
+
+    Samples, references and comparisons are all made in this block. It can also decorate a function.
+    """
+    contract.current().load()
+    with contract.current().backend_modes(False):
+        yield
 
 
-def fallbacks_in(text: str) -> tuple[str, ...]:
-    """Returns the distinct lines of `text` in which a backend says that it fell back to the CPU."""
-    return tuple(dict.fromkeys(_FALLBACK.findall(text)))
+def device_side(device: str) -> contextlib.AbstractContextManager[None]:
+    """Switches the backend's global modes on again for work on `device`, unless that is the CPU."""
+    return contract.current().backend_modes(device != "cpu")
 
 
 @contextlib.contextmanager
@@ -49,5 +46,6 @@ def open_device(device: str) -> None:
 
     Autograd counts the devices during the process's first backward pass, and cannot use one that opens later.
     """
-    with contextlib.suppress(Exception):  # The check that follows meets the same error, and reports it.
+    # The check that follows meets the same error, and reports it.
+    with contextlib.suppress(Exception), device_side(device):
         torch.ones(1).to(device)

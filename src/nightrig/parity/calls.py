@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nightrig.parity import backend
 from nightrig.parity.rule import Tolerance, is_equal, is_inexact, widest
 
 
@@ -170,10 +171,11 @@ def run(
     `like` is the call's first run on the CPU. A later run uses the same upstream gradients, and reads back
     the inputs that the first run changed.
     """
-    args, kwargs = placement.arguments(call, gradients=backward)
-    inputs = dict(named_tensors(args, kwargs))
     done = CallRun()
-    with _default_dtype(torch.float64) if placement.float64 else contextlib.nullcontext():
+    default_dtype = _default_dtype(torch.float64) if placement.float64 else contextlib.nullcontext()
+    with backend.device_side(placement.device), default_dtype:
+        args, kwargs = placement.arguments(call, gradients=backward)
+        inputs = dict(named_tensors(args, kwargs))
         result = function(*args, **kwargs)
         if outputs:
             done.outputs = {name: fetch(tensor) for name, tensor in returned(result)}

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nightrig.agent import contract
 from nightrig.parity import backend, modes
 from nightrig.parity.calls import Call, CallRun, Placement, Tensors
 from nightrig.parity.findings import ParityResult, ParityStatus, Reason, TensorComparison
@@ -25,20 +26,22 @@ def check_call(call: Call, device: str, *, backward: bool = False, mode: str = m
     return run_observed(lambda: _check(call, device, backward, mode), device, gradients=backward)
 
 
+@backend.cpu_side()
 def run_observed(check: Callable[[], ParityResult], device: str, *, gradients: bool) -> ParityResult:
-    """Runs `check` at the device's full precision, and adds the backend's CPU fallback warnings."""
+    """Runs `check` at the device's full precision, and adds the CPU fallbacks that the backend reports."""
     backend.open_device(device)
+    counts = contract.current().fallback_counts()
     with warnings.catch_warnings(record=True) as messages, torch.set_grad_enabled(gradients):
         warnings.simplefilter("always")
         with backend.full_precision(device):
             finding = check()
-    fallbacks = backend.fallbacks_in("\n".join(str(each.message) for each in messages))
-    return replace(finding, fallbacks=fallbacks)
+    warned = contract.current().fallbacks_in("\n".join(str(each.message) for each in messages))
+    return replace(finding, fallbacks=warned + contract.current().fallbacks_since(counts))
 
 
 def result_of_error(error: Exception) -> ParityResult:
     """Returns the result for a call that raised `error` on the device: unsupported, or an error."""
-    status = ParityStatus.UNSUPPORTED if backend.is_unsupported(error) else ParityStatus.ERROR
+    status = ParityStatus.UNSUPPORTED if contract.current().is_unsupported(error) else ParityStatus.ERROR
     return ParityResult(status, describe_error(error))
 
 

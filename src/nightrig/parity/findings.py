@@ -59,7 +59,7 @@ class ParityResult:
     message: str = ""
     comparisons: tuple[TensorComparison, ...] = ()
     fallbacks: tuple[str, ...] = ()
-    """The backend's own warnings that it ran something on the CPU."""
+    """What the backend ran on the CPU: the names of operators, or its own warnings."""
 
     reason: Reason | None = None
     """Set only when the status is INCOMPARABLE."""

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nightrig.parity import backend, invariants
+from nightrig.agent import contract
+from nightrig.parity import invariants
 from nightrig.parity.calls import Call, CallRun, Placement, Tensors, run
 from nightrig.parity.findings import TensorComparison
 from nightrig.parity.rule import ROUNDINGS, compare, is_inexact, layout_problem, rounding_unit
@@ -23,14 +24,19 @@ _TINY_ERROR = 2.0**-32
 """Far below any tested rounding, so it seldom crosses a step of `floor`, and far above float64's."""
 _STEEP_SLOPE = 2.0**10
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CANCELLING = (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default)
+"""These compute `args[0] / 2 * (1 + erf(x))` in one kernel, which hides that the sum cancels for x < 0."""
 
 
 class Perturbation(TorchDispatchMode):
-    """Adds random relative errors to a tensor or, as a context manager, to every operator's result."""
+    """Adds random relative errors to a tensor or, as a context manager, to every operator's result.
 
-    def __init__(self, seed: int, size: float) -> None:
+    `inner_share` scales the errors inside a kernel, which computes in float32 also for half-precision inputs.
+    """
+
+    def __init__(self, seed: int, size: float, inner_share: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._size = size
+        self._size, self._inner_share = size, inner_share
         self._random = torch.Generator().manual_seed(seed)
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -47,6 +53,9 @@ class Perturbation(TorchDispatchMode):
         else:  # A custom operator may consist of several steps that each round.
             with self:
                 result = func.redispatch(_CPU, *args, **(kwargs or {}))
+        if func in _CANCELLING and _is_float64(result):
+            term = args[0].detach() / 2
+            result.data.add_(self(term) - term, alpha=self._inner_share)
         if _may_round(func, args):
             for each in result if isinstance(result, (list, tuple)) else (result,):
                 if _is_float64(each):
@@ -121,7 +130,7 @@ class CpuReference:
             return start(Placement())
         except RuntimeError as error:
             dtypes = [each.dtype.to_real() for each in self.call.tensors().values() if is_inexact(each)]
-            if not (dtypes and backend.is_unsupported(error)):
+            if not (dtypes and contract.current().is_unsupported(error)):
                 raise
         # The CPU has no kernel for this dtype, so use the float64 result, rounded once.
         done = start(Placement(float64=True))
@@ -211,7 +220,9 @@ class CpuReference:
 
     def _perturbed_run(self, trial: int, size: float) -> CallRun | None:
         if (trial, size) not in self._perturbed:
-            perturbation = Perturbation(trial, size)
+            dtypes = [each.dtype for each in self.call.tensors().values() if is_inexact(each)]
+            coarsest = max(map(rounding_unit, [*dtypes, torch.float32]))
+            perturbation = Perturbation(trial, size, rounding_unit(torch.float32) / coarsest)
             # Every third trial perturbs only the inputs. Perturbing each step breaks a backward pass that
             # finds the maximum by equality.
             with perturbation if trial % 3 else contextlib.nullcontext():

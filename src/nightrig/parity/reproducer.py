@@ -4,10 +4,9 @@ import base64
 import contextlib
 import io
 import math
-import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves
 
-from nightrig.parity import modes, settings
+from nightrig.agent import contract
+from nightrig.parity import backend, modes, settings
 from nightrig.parity.calls import (
     Call,
     OnCpu,
@@ -50,6 +50,7 @@ class CheckedCall:
     backward: bool
     mode: str = modes.EAGER
 
+    @backend.cpu_side()
     def explain(self, label: str) -> str:
         """Saves a reproducer named after `label`, and returns the message for the failed test."""
         headline = f"{_HEADLINES[self.finding.status]} on {self.device}"
@@ -58,9 +59,9 @@ class CheckedCall:
             f"call: {describe_call(self.call)}",
         ]
         if script := reproducer(self):
-            path = _script_path(label)
+            path = script_path(label)
             path.write_text(script, encoding="utf-8")
-            lines.append(f"reproduce: {_command(path)}")
+            lines.append(f"reproduce: {command_for(path)}")
         return "\n".join(lines)
 
 
@@ -76,7 +77,9 @@ import sys
 
 import torch
 
-device = torch.device(sys.argv[1] if len(sys.argv) > 1 else {device!r})
+saved = torch.load(io.BytesIO(base64.b64decode({data!r})), weights_only=True)
+device = sys.argv[1] if len(sys.argv) > 1 else {device!r}
+{load}device = torch.device(device)
 
 
 def call({parameters}):
@@ -95,7 +98,7 @@ def is_right(name, actual, expected, allowed, dtype):
     if (actual.shape, actual.dtype) != (expected.shape, dtype):
         print(name, "is", actual.dtype, actual.shape, "and should be", dtype, expected.shape)
         return False
-    actual = actual.detach().cpu().to_dense().to(expected.dtype)
+    actual = actual.to_dense().to(expected.dtype)
     right = (actual == expected) | (actual.isnan() & expected.isnan())
     if allowed is not None:
         right |= (actual - expected).abs() <= allowed
@@ -104,14 +107,13 @@ def is_right(name, actual, expected, allowed, dtype):
     return bool(right.all())
 
 
-saved = torch.load(io.BytesIO(base64.b64decode({data!r})), weights_only=True)
 torch.backends.cudnn.allow_tf32 = False
 constants = [place(*each) for each in saved["constants"]]
 inputs = [place(*each) for each in saved["inputs"]]
 {execution}
-for result in results.values():
-    result.cpu()  # A lazy device computes only now.
-verdicts = [is_right(name, results[name], *wanted) for name, wanted in saved["wanted"].items()]
+results = {{name: result.detach().cpu() for name, result in results.items()}}  # A lazy device computes now.
+with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # Compare without the backend.
+    verdicts = [is_right(name, results[name], *wanted) for name, wanted in saved["wanted"].items()]
 print("right" if all(verdicts) else "wrong")
 sys.exit(not all(verdicts))
 """
@@ -158,6 +160,7 @@ def _brief(value: Any) -> str:
     return f"{text} {{{', '.join(shown)}}}"
 
 
+@backend.cpu_side()
 def reproducer(checked: CheckedCall) -> str | None:
     """Returns a script that reproduces a failed check. To write it, the call is run again.
 
@@ -187,43 +190,23 @@ def reproducer(checked: CheckedCall) -> str | None:
     return _script(checked, trace, expected.outputs, wanted)
 
 
-@contextlib.contextmanager
-def crash_evidence(label: str, device: str, mode: str) -> Iterator[Callable[[Call, bool], None]]:
-    """Yields a function to call before each check, with the call and whether the check is a backward one.
-
-    It saves a reproducer, and a table for the report that names the call. A dying process could not write
-    them, so they are written first, without using the device, and removed when the block ends.
-    """
-    path = _script_path(label)
-    table = f"parity-crash-{path.stem}"
-
-    def save(call: Call, backward: bool) -> None:
-        finding = ParityResult(ParityStatus.ERROR, "The process died or was stopped during this call.")
-        checked = CheckedCall(call, finding, device, backward, mode)
-        script = None
-        # Without a script, the table still names the call.
-        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
-            trace = _Trace(checked, "cpu")
-            script = _script(checked, trace, trace.outputs, {}) if trace.completed else None
-        if script:
-            settings.overwrite(path, script.encode())
-        else:
-            path.unlink(missing_ok=True)
-        row = [label, describe_call(call), _command(path) if script else ""]
-        settings.write_table(table, "Calls that crashed or hung", ["test", "call", "reproduce"], [row])
-
-    try:
-        yield save
-    finally:
-        path.unlink(missing_ok=True)
-        settings.table_path(table).unlink(missing_ok=True)
+@backend.cpu_side()
+def crash_reproducer(call: Call, device: str, backward: bool, mode: str = modes.EAGER) -> str | None:
+    """Returns a script that shows whether a call finishes, or None. It is made without using the device."""
+    finding = ParityResult(ParityStatus.ERROR, "The process died or was stopped during this call.")
+    checked = CheckedCall(call, finding, device, backward, mode)
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        trace = _Trace(checked, "cpu")
+        return _script(checked, trace, trace.outputs, {}) if trace.completed else None
+    return None
 
 
-def _script_path(label: str) -> Path:
-    return settings.artifacts() / f"repro-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:200]}.py"
+def script_path(label: str) -> Path:
+    return settings.artifacts() / f"repro-{settings.file_name(label)}.py"
 
 
-def _command(path: Path) -> str:
+def command_for(path: Path) -> str:
+    """Returns the command that runs a script."""
     # A job's folder is moved after the run, so give the path relative to the job's log.
     return f"python artifacts/{path.name}" if path.parent.name == "artifacts" else f"python {path}"
 
@@ -233,7 +216,8 @@ class _Trace:
 
     def __init__(self, checked: CheckedCall, device: str) -> None:
         call = checked.call
-        args, kwargs = Placement(device).arguments(call, gradients=checked.backward)
+        with backend.device_side(device):
+            args, kwargs = Placement(device).arguments(call, gradients=checked.backward)
         if isinstance(call.kwargs.get("device"), str):
             kwargs["device"] = torch.device(device)  # The script replaces a device, but not a string.
         self.inputs = dict(named_tensors(args, kwargs))
@@ -248,7 +232,7 @@ class _Trace:
         self.completed = False
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with torch.set_grad_enabled(checked.backward), self.tracer:
+            with backend.device_side(device), torch.set_grad_enabled(checked.backward), self.tracer:
                 result = call.function(*args, **kwargs)
                 self.outputs = differentiable(call, result) if checked.backward else []
             self.results |= returned(result)
@@ -293,9 +277,11 @@ def _script(checked: CheckedCall, trace: _Trace, outputs: list[Tensor], wanted: 
     if data.tell() > _MAX_BYTES:
         return None
     heading = [*describe_call(call).splitlines(), *checked.finding.message.splitlines()]
+    load = textwrap.indent(contract.current().load_code, "    ")
     return _SCRIPT.format(
         heading="\n".join(f"# {line}" for line in heading),
         device=checked.device,
+        load=load and f'if device != "cpu":\n{load}\n',
         parameters=", ".join(tracer.parameters),
         body=textwrap.indent("\n".join([*tracer.lines, f"return {ending}"]), "    "),
         data=base64.b64encode(data.getvalue()).decode(),
@@ -348,7 +334,8 @@ class SourceTracer(TorchFunctionMode):
             if id(value) not in self._names:
                 self._names[id(value)] = f"constants[{len(self.constants)}]"
                 self._alive.append(value)
-                self.constants.append((fetch(value), value.device.type != "cpu"))
+                with backend.device_side(value.device.type):
+                    self.constants.append((fetch(value), value.device.type != "cpu"))
             return self._names[id(value)]
         if isinstance(value, list):
             return f"[{', '.join(map(self.source, value))}]"

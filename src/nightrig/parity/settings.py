@@ -1,10 +1,14 @@
 """Reads the checks' settings from environment variables, and writes tables to the artifacts folder."""
 
+import contextlib
 import json
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+
+from nightrig.agent import contract
 
 
 class SettingError(ValueError):
@@ -13,8 +17,10 @@ class SettingError(ValueError):
 
 def device() -> str:
     """Returns the device under test. It is the CPU only if NIGHTRIG_DEVICE says so."""
-    import torch
-
+    try:
+        torch = contract.current().load()
+    except contract.ContractError as error:
+        raise SettingError(str(error)) from None
     if name := os.environ.get("NIGHTRIG_DEVICE", "").strip():
         try:
             return str(torch.device(name))
@@ -22,8 +28,9 @@ def device() -> str:
             raise SettingError(
                 f"NIGHTRIG_DEVICE: torch knows no {name!r}; is its backend installed?"
             ) from None
-    if torch.accelerator.is_available():
-        return str(torch.accelerator.current_accelerator())
+    with contextlib.suppress(Exception):  # It raises for a backend that cannot count its devices.
+        if torch.accelerator.is_available():
+            return str(torch.accelerator.current_accelerator())
     raise SettingError("torch sees no accelerator; set NIGHTRIG_DEVICE to a device, such as npu or cuda:1")
 
 
@@ -35,7 +42,8 @@ def seed(purpose: str = "") -> int:
 def artifacts() -> Path:
     """Creates and returns the folder for reproducers and tables."""
     folder = Path(os.environ.get("NIGHTRIG_ARTIFACTS") or "parity-artifacts")
-    folder.mkdir(parents=True, exist_ok=True)
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
@@ -55,13 +63,20 @@ def words(variable: str, choices: Collection[str] = ()) -> tuple[str, ...]:
     return given
 
 
+def file_name(label: str) -> str:
+    """Returns a test's label as a safe part of a file's name."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", label)[:200]
+
+
 def table_path(file_stem: str) -> Path:
     return artifacts() / f"{file_stem}.table.json"
 
 
-def write_table(file_stem: str, title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Writes a table for the job's report to the artifacts folder."""
-    table = {"title": title, "columns": columns, "rows": list(rows)}
+def write_table(
+    file_stem: str, title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], **notes: object
+) -> None:
+    """Writes a table for the job's report to the artifacts folder. The report ignores `notes`."""
+    table = {"title": title, "columns": columns, "rows": list(rows), **notes}
     overwrite(table_path(file_stem), json.dumps(table).encode())
 
 

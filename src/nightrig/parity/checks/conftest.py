@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nightrig.parity import settings
+from nightrig.parity import fallbacks, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
 from nightrig.parity.checks.operators import all_operators
@@ -31,6 +31,12 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
     unwanted = {item for item in ours if not is_selected(item)}
     items[:] = [item for item in items if item not in unwanted]
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    if names := fallbacks.noted():
+        terminalreporter.section("CPU fallbacks")
+        terminalreporter.line(f"The backend ran all or part of these on the CPU: {', '.join(names)}")
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from nightrig.parity import backend
 from nightrig.parity.calls import Call, OnCpu
 
 
@@ -110,6 +111,7 @@ class SweepOperator:
 
 
 @cache
+@backend.cpu_side()
 def all_operators() -> dict[str, SweepOperator]:
     """Returns every operator that can be swept, by name."""
     with warnings.catch_warnings():
@@ -149,6 +151,7 @@ def has_corner_test(operator: SweepOperator) -> bool:
     return {is_corner(call) for call in _seeded_calls(operator, dtype, 0)} == {True, False}
 
 
+@backend.cpu_side()
 def _seeded_calls(operator: SweepOperator, dtype: torch.dtype, seed: int) -> list[Call]:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)

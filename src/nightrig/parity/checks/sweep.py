@@ -1,23 +1,23 @@
 """The operator sweep: selects its tests, runs the samples of each, and keeps the support tables."""
 
-import uuid
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+import os
+import time
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from nightrig.parity import modes, settings
+from nightrig.parity import backend, crashes, modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
 from nightrig.parity.checks.operators import SweepOperator, all_operators, has_corner_test, is_corner, samples
 from nightrig.parity.finite_differences import check_gradients
-from nightrig.parity.reproducer import CheckedCall, crash_evidence
+from nightrig.parity.reproducer import CheckedCall
 from nightrig.parity.rule import dtype_name, is_inexact
 from nightrig.parity.settings import write_table
 
@@ -114,14 +114,16 @@ def calls_of(cell: SweepCell) -> list[Call]:
     return calls[: max(1, sum(total <= count * _ELEMENTS_PER_SAMPLE for total in totals))]
 
 
+@backend.cpu_side()
 def run_cell(cell: SweepCell, device: str) -> list[CheckedCall]:
     """Checks the test's samples up to the first failure, and returns the results."""
     calls = calls_of(cell)
     torch.manual_seed(settings.seed(str(cell)))
     results = []
-    with crash_evidence(cell.label, device, cell.mode) as save_evidence:
-        for call, backward in _steps(cell, calls):
-            save_evidence(call, backward)
+    test = [cell.operator.name, dtype_name(cell.dtype), cell.check, cell.mode, cell.corner]
+    with crashes.crash_note(cell.label) as note:
+        for step, (call, backward) in enumerate(_steps(cell, calls)):
+            note(call, {"test": test, "step": step, "device": device, "variables": _variables()})
             if cell.check == "differences":
                 finding = check_gradients(call, device, mode=cell.mode, formula=False)
             else:
@@ -130,6 +132,22 @@ def run_cell(cell: SweepCell, device: str) -> list[CheckedCall]:
             if finding.failed:
                 break
     return results
+
+
+def _variables() -> dict[str, str]:
+    """Returns the variables that decide which samples a test gets."""
+    return {name: os.environ.get(name, "") for name in ("NIGHTRIG_SEED", "NIGHTRIG_PARITY_SAMPLES")}
+
+
+@backend.cpu_side()
+def write_crash_scripts() -> None:
+    """Makes each sample again that a dead process noted in the artifacts folder, and saves its script."""
+    for sample in crashes.noted_samples():
+        name, dtype, check, mode, corner = sample["test"]
+        os.environ.update(sample["variables"])
+        cell = SweepCell(all_operators()[name], getattr(torch, dtype), check, mode, corner)
+        call, backward = next(islice(_steps(cell, calls_of(cell)), sample["step"], None))
+        crashes.save_script(cell.label, call, sample["device"], backward, mode)
 
 
 def _steps(cell: SweepCell, calls: list[Call]) -> Iterator[tuple[Call, bool]]:
@@ -167,33 +185,32 @@ def _noncontiguous(call: Call, reverse: bool) -> Call:
     )
 
 
+_ROWS_PER_FILE = 100
+
+
 class SupportTables:
     """Writes which operators and dtypes the device supports, in one table for each check and mode.
 
-    Each process writes its own files. A cell belongs to one test, so the report can merge those of shards and
-    restarts.
+    A cell belongs to one test, so the report can merge the files of shards and restarts. A file is written
+    twice for every test, so each holds only a few rows.
     """
 
     def __init__(self, selection: SweepSelection) -> None:
         self._selection = selection
-        self._process = uuid.uuid4().hex[:8]
-        self._rows: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-        self._fallbacks: dict[str, str] = {}
+        self._pages: dict[tuple[str, str], tuple[str, dict[str, list[str]]]] = {}
+        """The name and the rows of the file that is being filled, for each check and mode."""
 
     def set(self, cell: SweepCell, text: str) -> None:
         name = f"{cell.operator.name} (corner)" if cell.corner else cell.operator.name
         dtypes = self._selection.dtypes(cell.mode)
-        rows = self._rows[cell.check, cell.mode]
+        page, rows = self._pages.get((cell.check, cell.mode), ("", {}))
+        if not page or (name not in rows and len(rows) == _ROWS_PER_FILE):
+            page, rows = self._pages[cell.check, cell.mode] = f"{time.time_ns()}-{os.getpid()}", {}
         row = rows.setdefault(name, [name] + [""] * len(dtypes))
         row[1 + dtypes.index(dtype_name(cell.dtype))] = text
         write_table(
-            f"parity-{cell.check}-{cell.mode.replace(':', '-')}-{self._process}",
+            f"parity-{cell.check}-{cell.mode.replace(':', '-')}-{page}",
             f"Operator support: {cell.check}, {cell.mode}",
             ["operator", *dtypes],
             rows.values(),
         )
-
-    def note_fallbacks(self, cell: SweepCell, warnings: Iterable[str]) -> None:
-        self._fallbacks.setdefault(cell.operator.name, "; ".join(warnings))
-        columns = ["operator", "what the backend said"]
-        write_table(f"parity-fallbacks-{self._process}", "CPU fallbacks", columns, self._fallbacks.items())

@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 
-from nightrig.parity import backend, settings
+from nightrig.agent import contract
+from nightrig.parity import settings
 from nightrig.parity.checks.sweep import SupportTables, SweepCell, SweepSelection, run_cell
+from nightrig.parity.fallbacks import note_fallbacks
 from nightrig.parity.findings import ParityStatus
 from nightrig.parity.reproducer import CheckedCall
 
@@ -25,11 +27,10 @@ def test_operator(cell: SweepCell, device: str, capfd: pytest.CaptureFixture[str
     messages = capfd.readouterr().err  # torch_npu reports a fallback here, not as a Python warning.
     sys.stderr.write(messages)
     fallbacks = {
-        *backend.fallbacks_in(messages),
+        *contract.current().fallbacks_in(messages),
         *(text for each in results for text in each.finding.fallbacks),
     }
-    if fallbacks:
-        _TABLES.note_fallbacks(cell, sorted(fallbacks))
+    note_fallbacks(cell.operator.name, fallbacks)
     if not results:
         _TABLES.set(cell, ParityStatus.INCOMPARABLE.value)
         pytest.skip("not comparable: OpInfo has no sample")

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from nightrig.agent.device_probe import probe_device
+from nightrig.parity import backend
 from nightrig.parity.checking import check_call, describe_error
 from nightrig.parity.findings import ParityStatus, Reason, TensorComparison
 from nightrig.parity.recording.journal import INCOMPARABLE, PASSED, ReplayResult, ReplaySettings
 from nightrig.parity.recording.rebuild import rebuild
 from nightrig.parity.recording.recorded_calls import RecordedCall, Unreplayable
-from nightrig.parity.reproducer import CheckedCall, reproducer
+from nightrig.parity.reproducer import CheckedCall, crash_reproducer, reproducer
 from nightrig.parity.rule import Tolerance
 
 SCRIPTS_PER_OPERATOR = 3
@@ -30,6 +31,7 @@ class CallChecker:
         self.settings, self.on_device = settings, on_device
         self.last_failure: tuple[RecordedCall, CheckedCall] | None = None
 
+    @backend.cpu_side()
     def check(self, recorded: RecordedCall) -> ReplayResult:
         self.on_device(False)
         try:
@@ -82,10 +84,19 @@ class CallChecker:
         if self.last_failure is None:
             return
         (recorded, checked), self.last_failure = self.last_failure, None
+        self._save(recorded, lambda: reproducer(checked))
+
+    @backend.cpu_side()
+    def write_crash_reproducer(self, recorded: RecordedCall) -> None:
+        """Writes a script for a call that crashed or hung in another worker, without using the device."""
+        call = rebuild(recorded, mixed=self.settings.mixed)
+        self._save(recorded, lambda: crash_reproducer(call, self.settings.device, call.upstream is not None))
+
+    def _save(self, recorded: RecordedCall, make_script: Callable[[], str | None]) -> None:
         folder = self.settings.out / "repro"
         if len(list(folder.glob(f"{recorded.op}.*"))) >= SCRIPTS_PER_OPERATOR:
             return
-        if script := reproducer(checked):
+        if script := make_script():
             folder.mkdir(exist_ok=True)
             name = re.sub(r"[^\w.]", "_", f"{recorded.name}.{recorded.phase}", flags=re.ASCII)
             (folder / f"{name[:200]}.py").write_text(script, encoding="utf-8", errors="backslashreplace")

@@ -142,13 +142,18 @@ def write_tables(rows: Rows, folder: Path) -> None:
             call.where,
             *inputs(call),
             result.chip,
-            result.message,
+            message_of(result),
         )
         for call, result in rows
     )
     write_csv(folder / "results.csv", RESULT_COLUMNS, results)
     details = ((call.name, call.phase, *detail) for call, result in rows for detail in result.details)
     write_csv(folder / "details.csv", DETAIL_COLUMNS, details)
+
+
+def message_of(result: ReplayResult) -> str:
+    """Returns the result's message, which also says if the backend ran the call on the CPU."""
+    return "; ".join(filter(None, [result.message, *(f"CPU fallback: {each}" for each in result.fallbacks)]))
 
 
 def inputs(call: RecordedCall) -> tuple[str, str]:
@@ -196,7 +201,8 @@ def summary(rows: Rows) -> list[str]:
         for text in sorted({text for _, each in rows for text in each.fallbacks})
     ]
     counts = Counter(result.status for _, result in rows)
-    lines.append(
-        f"{len(rows)} calls: " + ", ".join(f"{counts[each]} {each}" for each in STATUSES if counts[each])
-    )
+    totals = {each: f"{counts[each]} {each}" for each in STATUSES if counts[each]}
+    if on_cpu := sum(result.status == PASSED and bool(result.fallbacks) for _, result in rows):
+        totals[PASSED] += f" ({on_cpu} with a CPU fallback)"
+    lines.append(f"{len(rows)} calls: {', '.join(totals.values())}")
     return [f"  {printable(line)}" if line.startswith(" ") else printable(line) for line in lines]

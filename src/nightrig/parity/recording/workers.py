@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from nightrig.agent import contract
 from nightrig.parity.exits import UsageError, describe_exit
 from nightrig.parity.recording.journal import CRASHED, INCOMPARABLE, TIMEOUT, ReplayResult, ReplaySettings
 from nightrig.parity.recording.recorded_calls import RecordedCall
@@ -36,7 +37,7 @@ class ReplayChip:
     id: int
     environment: dict[str, str] = field(default_factory=dict)
     index: int | None = None
-    """The argument for `set_device`, if the device has no known variable for choosing chips."""
+    """The chip's number in the worker, if the device has no known variable for choosing chips."""
 
 
 def chips_of(device: str, ids: list[int]) -> list[ReplayChip]:
@@ -67,11 +68,11 @@ GRACE_SECONDS = 5.0
 class ReplayWorker:
     """The parent's handle on one worker process."""
 
-    def __init__(self, chip: ReplayChip, settings: ReplaySettings) -> None:
+    def __init__(self, chip: ReplayChip, settings: ReplaySettings, crashed: RecordedCall | None) -> None:
         self.chip, self.settings = chip, settings
         context = multiprocessing.get_context("spawn")
         self.connection, child_end = context.Pipe()
-        self.process = context.Process(target=serve, args=(child_end, chip, settings), daemon=True)
+        self.process = context.Process(target=serve, args=(child_end, chip, settings, crashed), daemon=True)
         self.process.start()
         child_end.close()
         self.started = False
@@ -112,21 +113,26 @@ def log_of(chip: ReplayChip, out: Path) -> Path:
     return out / "logs" / f"chip-{chip.id}.log"
 
 
-def serve(connection: Connection, chip: ReplayChip, settings: ReplaySettings) -> None:
-    """Checks calls until the parent closes the connection. This is the worker process's main function."""
+def serve(
+    connection: Connection, chip: ReplayChip, settings: ReplaySettings, crashed: RecordedCall | None
+) -> None:
+    """Checks calls until the parent closes the connection. This is the worker process's main function.
+
+    `crashed` is the call that ended the chip's last worker. This one first writes its reproducer.
+    """
     path = log_of(chip, settings.out)
     isolate(path)
     os.environ.update(chip.environment)
     try:
         # Import torch only now, because it reads the variables that choose the chip as it loads.
-        import torch
-
-        from nightrig.parity.backend import fallbacks_in
+        contract.current().load()
         from nightrig.parity.recording.call_checker import CallChecker
 
         if chip.index is not None:
-            torch.get_device_module(settings.device).set_device(chip.index)
+            settings = replace(settings, device=contract.current().select_chip(settings.device, chip.index))
         checker = CallChecker(settings, connection.send)
+        if crashed:
+            checker.write_crash_reproducer(crashed)
         checker.check_health()
     except Exception as error:
         connection.send(RuntimeError(f"{type(error).__name__}: {str(error)[:300]}"))
@@ -140,7 +146,8 @@ def serve(connection: Connection, chip: ReplayChip, settings: ReplaySettings) ->
             # This also ends a hung worker whose parent was killed.
             faulthandler.dump_traceback_later(settings.timeout, exit=True)
             result = checker.check(call)
-            connection.send(replace(result, fallbacks=result.fallbacks + fallbacks_in(log.read())))
+            logged = contract.current().fallbacks_in(log.read())
+            connection.send(replace(result, fallbacks=result.fallbacks + logged))
             faulthandler.dump_traceback_later(settings.timeout, exit=True)
             checker.write_reproducer()
             checker.check_health()
@@ -169,6 +176,8 @@ class _ChipQueue:
     current: int | None = None
     result: ReplayResult | None = None
     """The current call's result. It is held back until the worker has written the reproducer."""
+    crashed: RecordedCall | None = None
+    """The call that ended the last worker, until the next worker is given it to write its reproducer."""
 
 
 class WorkerPool:
@@ -202,8 +211,8 @@ class WorkerPool:
 
     def _start_workers(self) -> list[tuple[_ChipQueue, ReplayWorker]]:
         for slot in self.slots:
-            if slot.queue and slot.worker is None:
-                slot.worker = ReplayWorker(slot.chip, self.settings)
+            if (slot.queue or slot.crashed) and slot.worker is None:
+                slot.worker, slot.crashed = ReplayWorker(slot.chip, self.settings, slot.crashed), None
         return [(slot, slot.worker) for slot in self.slots if slot.worker]
 
     def _read_message(
@@ -216,7 +225,7 @@ class WorkerPool:
                 raise TimeoutError
             message = worker.connection.recv()
         except (EOFError, OSError):
-            yield from self._replace_dead(slot, worker)
+            yield from self._replace_dead(slot, worker, calls)
             return
         if isinstance(message, bool):
             worker.on_device = message
@@ -242,11 +251,15 @@ class WorkerPool:
             yield slot.current, replace(slot.result, chip=str(slot.chip.id))
         slot.current = slot.result = None
 
-    def _replace_dead(self, slot: _ChipQueue, worker: ReplayWorker) -> Iterator[tuple[int, ReplayResult]]:
+    def _replace_dead(
+        self, slot: _ChipQueue, worker: ReplayWorker, calls: Mapping[int, RecordedCall]
+    ) -> Iterator[tuple[int, ReplayResult]]:
         """Records the result of a dead worker's call. If it never started, other chips take its calls."""
         verdict, slot.worker = worker.stop_and_explain(), None
         if worker.started:
             slot.result = slot.result or verdict
+            if slot.current is not None and slot.result.status in (CRASHED, TIMEOUT):
+                slot.crashed = calls[slot.current]
             yield from self._finish(slot)
             return
         self.warn(f"chip {slot.chip.id} of {self.settings.device} cannot be used: {verdict.message}")

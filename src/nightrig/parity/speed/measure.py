@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 
-from nightrig.parity import modes, settings
+from nightrig.agent import contract
+from nightrig.parity import backend, modes, settings
 from nightrig.parity.calls import Call, Placement, named_tensors, random_like, returned
 from nightrig.parity.checking import describe_error
 from nightrig.parity.exits import ParityError, ParityExitCode, UsageError, printable, say
 from nightrig.parity.rule import dtype_name
 from nightrig.parity.speed import workloads
-from nightrig.parity.speed.timing import RelativeSpeed, TimedWork, TimeEstimate, take_samples
+from nightrig.parity.speed.timing import MAX_BATCH, RelativeSpeed, TimedWork, TimeEstimate, take_samples
 
 Workloads = dict[str, Callable[[], tuple[Any, ...]]]
 DTYPES = ("float32", "float16", "bfloat16")
@@ -191,6 +192,7 @@ def slowdown_message(row: SpeedRow, options: SpeedOptions) -> str:
     )
 
 
+@backend.cpu_side()
 def _measure(name: str, direction: str, options: SpeedOptions) -> SpeedRow:
     label = f"{name} {direction} {dtype_name(options.dtype)} {options.mode}"
     call = _call(name, options)
@@ -200,10 +202,13 @@ def _measure(name: str, direction: str, options: SpeedOptions) -> SpeedRow:
             ("cpu", modes.EAGER) if options.against == "cpu" else (options.device, options.against)
         )
     backward = direction == "backward"
+    counts = contract.current().fallback_counts()
     with torch.set_grad_enabled(backward):
         own, *others = map(
             TimeEstimate.of, take_samples([_work(call, *placement, backward) for placement in placements])
         )
+    if fallbacks := contract.current().fallbacks_since(counts):
+        say(f"{label} ran these operators on the CPU: {', '.join(fallbacks)}")
     if others:
         return SpeedRow(label, own, options.against, others[0])
     previous = os.environ.get("NIGHTRIG_PREVIOUS")
@@ -224,38 +229,42 @@ def _call(name: str, options: SpeedOptions) -> Call:
 
 def _work(call: Call, device: str, mode: str, backward: bool) -> TimedWork:
     """Prepares a call for timing. For the backward direction, the forward passes are not timed."""
-    args, _ = Placement(device).arguments(call, gradients=backward)
+    on_device = partial(backend.device_side, device)
     function = modes.prepare(call.function, mode)
-    synchronize = partial(torch.get_device_module(torch.device(device).type).synchronize, device)
-
-    def forward_batch(count: int) -> Callable[[], None]:
-        def run() -> None:
-            for _ in range(count):
-                function(*args)
-
-        return run
-
-    if not backward:
-        return TimedWork(forward_batch, synchronize)
+    backend.open_device(device)
+    with on_device():
+        args, _ = Placement(device).arguments(call, gradients=backward)
+    inputs = [tensor for _, tensor in named_tensors(args, {}) if tensor.requires_grad]
 
     def outputs() -> list[torch.Tensor]:
-        return [tensor for _, tensor in returned(function(*args)) if tensor.requires_grad]
+        with on_device():
+            return [tensor for _, tensor in returned(function(*args)) if tensor.requires_grad]
 
-    inputs = [tensor for _, tensor in named_tensors(args, {}) if tensor.requires_grad]
-    upstream = [gradient.to(device) for gradient in random_like(outputs())]
-    if not upstream:
+    gradients = random_like(outputs()) if backward else []
+    if backward and not gradients:
         raise NoGradient(f"{call.name} has no gradient")
+    with on_device():
+        upstream = [gradient.to(device) for gradient in gradients]
 
-    def backward_batch(count: int) -> Callable[[], None]:
-        graphs = [outputs() for _ in range(count)]
+    def batch(count: int) -> Callable[[], object]:
+        *earlier, last = (
+            partial(torch.autograd.grad, outputs(), inputs, upstream, allow_unused=True)
+            if backward
+            else partial(function, *args)
+            for _ in range(count)
+        )
 
-        def run() -> None:
-            for differentiated in graphs:
-                torch.autograd.grad(differentiated, inputs, upstream, allow_unused=True)
+        def run() -> object:
+            with on_device():
+                for step in earlier:
+                    step()
+                return last()
 
         return run
 
-    return TimedWork(backward_batch, synchronize)
+    # A backend with its own way to synchronize may be lazy. It would compute a batch of equal calls once.
+    may_be_lazy = device != "cpu" and "synchronize" in contract.current().terms
+    return TimedWork(batch, partial(contract.current().synchronize, device), 1 if may_be_lazy else MAX_BATCH)
 
 
 class NoGradient(Exception):

@@ -21,8 +21,12 @@ class TimedWork:
     """Work to time, and the function that waits for its device."""
 
     batch: Callable[[int], Callable[[], object]]
-    """Takes a count, does the untimed preparation, and returns a function that makes that many calls."""
+    """Takes a count, does the untimed preparation, and returns a function that makes that many calls.
+
+    That function returns the last call's result.
+    """
     synchronize: Callable[[], object]
+    max_batch: int = MAX_BATCH
 
 
 def take_samples(
@@ -34,12 +38,17 @@ def take_samples(
         run = work.batch(count)
         work.synchronize()
         start = clock()
-        run()
+        result = run()  # A lazy device computes only the tensors that still exist when it is synchronized.
         work.synchronize()
-        return (clock() - start) / count
+        seconds = clock() - start
+        del result
+        return seconds / count
 
     warm = [min(sample(work, 1) for _ in range(WARM_UPS)) for work in works]
-    counts = [min(MAX_BATCH, math.ceil(SAMPLE_SECONDS / seconds)) for seconds in warm]
+    counts = [
+        min(work.max_batch, math.ceil(SAMPLE_SECONDS / seconds))
+        for work, seconds in zip(works, warm, strict=True)
+    ]
     rounds: list[list[float]] = []
     end = clock() + SECONDS
     while len(rounds) < ROUNDS[0] or (len(rounds) < ROUNDS[-1] and clock() < end):
