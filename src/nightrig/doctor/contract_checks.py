@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
@@ -45,7 +46,7 @@ def check_contract(
         raise
     except NightrigError as error:
         return [Diagnosis("contract", "problem", f"{name}: {error}", _fix_environment(name))]
-    return list(diagnoses(name, events))
+    return list(_diagnoses(name, events))
 
 
 def _run(project: Project, cache: Cache, job: Job, runtime: str) -> list[Event]:
@@ -65,12 +66,13 @@ def _run(project: Project, cache: Cache, job: Job, runtime: str) -> list[Event]:
         return runner.events()
 
 
-def diagnoses(name: str, events: list[Event]) -> Iterator[Diagnosis]:
+def _diagnoses(name: str, events: list[Event]) -> Iterator[Diagnosis]:
     """Yields a line for each check that ran, and a problem if the attempt ended in any other way."""
     rows = [row for event in events if isinstance(event, Table) for row in event.rows]
     for line, state, detail, fix in rows:
-        level = "ok" if state == "ok" else "warning" if state == "warning" else "problem"
-        yield Diagnosis("contract", level, f"{name} {line}: {detail}", fix)
+        yield msgspec.convert(
+            {"check": "contract", "state": state, "detail": f"{name} {line}: {detail}", "fix": fix}, Diagnosis
+        )
     if any(state == "problem" for _, state, _, _ in rows):
         return
     troubles = [event.message for event in events if isinstance(event, Check | Infrastructure)]

@@ -14,9 +14,8 @@ from nightrig.explain.explainer import Explainer
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RUNS
 from nightrig.flow.stored_run import job_key
-from nightrig.report.progress import Progress
+from nightrig.report.progress import Progress, StepsOnly
 from nightrig.repro import trust
-from nightrig.repro.bisect import StepsOnly
 from nightrig.repro.lock_changes import with_own_base_image
 from nightrig.repro.recorded import RecordedJob, has_tests
 from nightrig.repro.session import RecordedRequest, Session

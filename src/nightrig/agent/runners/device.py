@@ -47,8 +47,9 @@ def load_backend() -> str:
     try:
         contract.current().load()
     except Exception as error:
-        traceback.print_exc()
-        return error_summary(error.__cause__ or error)
+        cause = error.__cause__ or error  # The backend's own error, which torch or the contract has wrapped.
+        traceback.print_exception(type(cause), cause, cause.__traceback__)
+        return error_summary(cause)
     if _BACKEND and _BACKEND not in sys.modules:
         if contract.current().load_code:
             return "the profile's contract.load does not import it"
