@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": "list the jobs; resolve and save them for `run --plan`",
     "build": "build a plan's wheels once, and put them in the store",
     "report": "merge, judge and publish run folders and JUnit files",
+    "diff": "compare two runs or two jobs; exit 1 if the second is worse",
     "name": "keep a run under a name, such as a release's",
     "repro": "run a recorded job or test again, exactly",
     "explain": "find the faulty operator, or another cause, of a failed test",

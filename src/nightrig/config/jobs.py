@@ -15,6 +15,7 @@ from nightrig.errors import ConfigError, suggest
 from nightrig.templates import TemplateError, device_for, filled, suite_for
 from nightrig.values.device import Backend, Device
 from nightrig.values.job import ARCH_OF_ALIAS, Axes, Grid, Indexes, Job
+from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice
 
 VERSION = re.compile(r"\d+(\.\d+)+[\w.+]*")
@@ -104,13 +105,58 @@ def find_jobs(project: Project, choice: Choice) -> list[Job]:
         if missing and not choice.only:
             option = f"--{axis} {min(missing)}"
             raise ConfigError(f"{project.matrix_file}: no job is left for {option}: look at `exclude`")
-    if choice.backend and not any(_takes(project.device(job.axes["device"]), choice.backend) for job in jobs):
+    check_swaps(project, choice, jobs)
+    return jobs
+
+
+def check_swaps(project: Project, choice: Choice, jobs: Sequence[Job]) -> None:
+    """Raises ConfigError for a `--backend`, `--source` or `--patch` that applies to none of the jobs."""
+    if choice.backend and not any(
+        takes_backend(project.device(job.axes["device"]), choice.backend) for job in jobs
+    ):
         raise ConfigError(f"no selected job has a backend that --backend {choice.backend} can replace")
     suites = {job.axes["suite"] for job in jobs}
     for target, _ in map(split_target, choice.sources + choice.patches):
         if target and target not in suites:
             raise ConfigError(f"no selected job has the suite {target!r}; {suggest(target, suites)}")
-    return jobs
+
+
+def job_of_lock(project: Project, lock: Lock, choice: Choice) -> Job:
+    """Returns the job of another run's lock, with the code that the command line puts into it.
+
+    Its suite has only the patches of the command line. A lock holds no path or password of a host, so the
+    repository to which a bare `@REF` refers is the one that the project names now.
+    """
+    from packaging.utils import canonicalize_name
+
+    name, suite, backend = lock.axes["suite"], lock.suite, lock.device.backend
+    if suite.source:
+        own = project.suite(name).source if name in project.names("pipelines") else None
+        suite = replace(
+            suite, source=replace(suite.source, git=(own and own.git) or suite.source.git, patches=())
+        )
+    profile = project.device(lock.axes["device"])
+    profile = device_for(profile, profile.axes | lock.settings)
+    release = (
+        lock.packages.get(canonicalize_name(backend.package), "")
+        if backend and not lock.backend_source
+        else ""
+    )
+    if backend and takes_backend(profile, choice.backend):
+        backend = replace(backend, git=profile.backend.git) if profile.backend else backend
+        asked = lock.settings | {"backend": choice.backend}
+        backend, release, _ = choose_backend(replace(lock.device, backend=backend), asked)
+    return Job(
+        id=lock.job,
+        axes=lock.axes,
+        settings=lock.settings,
+        suite=swapped_suite(name, suite, choice.sources, choice.patches),
+        device=replace(lock.device, backend=backend, host=profile.host),
+        backend_version=release,
+        indexes=lock.indexes,
+        root=project.root,
+        template=lock.template,
+    )
 
 
 def select(jobs: Sequence[C], choice: Choice) -> list[C]:
@@ -181,7 +227,7 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
     except TemplateError as error:
         raise ConfigError(f"{project.locate(*filling, error.text)}: {error}") from None
     try:
-        asked = {"backend": choice.backend} if _takes(device, choice.backend) else {}
+        asked = {"backend": choice.backend} if takes_backend(device, choice.backend) else {}
         backend, release, notes = choose_backend(device, settings | asked)
         indexes = filled(indexes, settings | {"variant": device.variant})
     except ConfigError as error:
@@ -191,7 +237,7 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
     return Job(name, axes, settings, suite, device, release, indexes, project.root, template, notes)
 
 
-def _takes(device: Device, backend: str) -> bool:
+def takes_backend(device: Device, backend: str) -> bool:
     """Returns whether `--backend` applies to the device. A bare ref needs a backend with a repository."""
     return bool(backend and device.backend and (device.backend.git or not backend.startswith("@")))
 

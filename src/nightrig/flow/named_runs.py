@@ -13,6 +13,7 @@ from nightrig.config.jobs import select
 from nightrig.errors import ConfigError, suggest
 from nightrig.flow.run_folder import RUNS
 from nightrig.flow.stored_run import RUN_MARKERS, StoredRun
+from nightrig.judge.diff import was_cut_short
 from nightrig.store import Store, open_store
 from nightrig.values.base import FORMAT, Say, Value, decode, encode
 from nightrig.values.host import Host
@@ -74,7 +75,7 @@ def latest_night(store: Store, say: Say, wanted: Choice = _ALL_JOBS) -> StoredRu
     """
     passed_over = []
     for run, plan in _nights(store, wanted):
-        if problem := _incompleteness(run, plan, wanted):
+        if problem := incompleteness(run, plan, wanted):
             passed_over.append(f"{plan.id} is not complete: {problem}")
             continue
         say(f"{LATEST} is the run {plan.id}" + (f"; the newer run {passed_over[0]}" if passed_over else ""))
@@ -130,7 +131,7 @@ def _selects(choice: Choice) -> bool:
     return bool(choice.devices or choice.only or choice.suites or choice.torches)
 
 
-def _incompleteness(run: StoredRun, plan: Plan, wanted: Choice) -> str:
+def incompleteness(run: StoredRun, plan: Plan, wanted: Choice) -> str:
     """Returns why the run is not a complete night, or nothing if it is one."""
     try:
         result = run.result()
@@ -142,7 +143,7 @@ def _incompleteness(run: StoredRun, plan: Plan, wanted: Choice) -> str:
         return "it was cancelled"
     ids = {job.id for job in select(plan.jobs, wanted)}
     jobs = [job for job in result.jobs if job.id in ids]
-    if unfinished := next((job for job in jobs if job.interrupted or job.partial), None):
+    if unfinished := next((job for job in jobs if job.partial or was_cut_short(job)), None):
         return f"{unfinished.id} did not run all of its tests"
     return "" if any(job.reproducible for job in jobs) else "it has only the results of other tools"
 
