@@ -173,3 +173,14 @@ def test_results_that_cannot_be_read_where_they_are_are_refused(tmp_path):
             find_inputs([str(tmp_path / "junit"), str(tmp_path / name)], "", Host(), print)
     shutil.make_archive(tmp_path / "junit/logs", "gztar", tmp_path / "zipped")
     assert len(find_inputs([str(tmp_path / "junit")], "", Host(), print).junit_files) == 1
+
+
+def test_a_try_that_was_moved_aside_by_the_same_out_is_still_reported(project, tmp_path):
+    project.suite("s", f"import os\ndef test_a(): assert os.path.exists({str(tmp_path / 'ok')!r})")
+    project.matrix("s")
+    project.nightrig("plan", "--out", "plan")
+    for code in (1, 0):
+        assert project.run("--plan", "plan", "--shard", "1/2", "--out", "parts/1").code == code
+        (tmp_path / "ok").touch()
+    merged = project.nightrig("report", "parts", "--plan", "plan", "--json")
+    assert "try 1 did not pass: test_suite.py::test_a" in merged.job["notes"][-1]

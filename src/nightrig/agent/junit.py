@@ -43,6 +43,7 @@ _CTEST_FAILURES = {
     **dict.fromkeys(("Subprocess killed", "Bus error"), "crashed"),
 }
 _PYTEST_TEARDOWN = ("failed on teardown with", "test teardown failure")
+_PYTEST_BEFORE_TEST = ("collection failure", "failed on setup with", "test setup failure")
 _GOOGLETEST_LOCATION = re.compile(r"\A[^\n]*(:\d+|unknown file)\n(?=.)")
 _GOOGLETEST_NEVER_STARTED = re.compile(r"(1970-01-01|1969-12-31)T\d\d:\d\d:00(\.000)?")
 """A start time of zero, in any time zone."""
@@ -199,7 +200,8 @@ def _failure(test: str, case: Element) -> Result | None:
         message = f"{result.message} (and {len(elements) - 1} more)"
         result = result._replace(message=message, detail=clipped(detail, _TEXT_LIMIT))
     teardowns = [text for text in map(_message, elements) if text.startswith(_PYTEST_TEARDOWN)]
-    return result._replace(teardown=teardowns[0] if teardowns else "")
+    never_started = result.outcome == "error" and result.message.startswith(_PYTEST_BEFORE_TEST)
+    return result._replace(teardown=teardowns[0] if teardowns else "", ran=not never_started)
 
 
 def _skip(test: str, case: Element) -> Result | None:

@@ -64,6 +64,7 @@ def find_inputs(paths: Sequence[str], saved_plan: str, host: Host, say: Say) -> 
         found |= {run.url: run for run in runs}
         junit_files |= {file.resolve(): file for file in files}
     kept = [run for run in map(_opened, found.values()) if not saved or _belongs_to(saved.plan, run, say)]
+    kept += [earlier for run in kept for earlier in _tries_set_aside(run) if earlier.files.url not in found]
     for run in kept:
         refuse_repro(run.plan, run.files.url)
     return ReportInputs(kept, list(junit_files.values()), saved)
@@ -71,6 +72,18 @@ def find_inputs(paths: Sequence[str], saved_plan: str, host: Host, say: Say) -> 
 
 def _opened(run: StoredRun) -> InputRun:
     return InputRun(run, run.plan())
+
+
+def _tries_set_aside(run: InputRun) -> Iterator[InputRun]:
+    """Yields the tries of a part that were moved to `earlier/` when it ran again with the same `--out`."""
+    if not run.plan.part:
+        return
+    aside = run.files.store.at("earlier")
+    for name in aside.folders():
+        if name.startswith(run.plan.id) and aside.at(name).exists("plan.json"):
+            earlier = _opened(StoredRun(aside.at(name)))
+            if earlier.plan.part == run.plan.part and "" < earlier.plan.try_id < run.plan.try_id:
+                yield earlier
 
 
 def _search(location: str, host: Host) -> tuple[list[StoredRun], list[Path]]:
