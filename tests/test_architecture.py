@@ -22,7 +22,12 @@ SHARED = {
     "cache",
     "devices",
 }
-SHARED_WITH_THE_AGENT = {"nightrig.agent.junit", "nightrig.agent.matching", "nightrig.agent.crashes.cores"}
+SHARED_WITH_THE_AGENT = {
+    "nightrig.agent.junit",
+    "nightrig.agent.keywords",
+    "nightrig.agent.matching",
+    "nightrig.agent.crashes.cores",
+}
 AGENT_MIRRORS = {"nightrig.agent.order", "nightrig.agent.events"}
 ALSO = {
     "runtime": {"prepare"},

@@ -28,6 +28,35 @@ GRACE = 5.0
 """Seconds that attempts get to stop after a cancel, before the partial report is written."""
 
 
+class Stop(threading.Event):
+    """An event that counts as set when its parent is, or from a given time on. It knows why it was set."""
+
+    def __init__(self, parent: threading.Event, reason: str, at: float = math.inf) -> None:
+        """`at` is a `time.time()`."""
+        super().__init__()
+        self._parent, self._reason, self._at = parent, reason, at
+
+    def is_set(self) -> bool:
+        return super().is_set() or time.time() >= self._at or self._parent.is_set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.is_set() and (left := deadline - time.monotonic()) > 0:
+            super().wait(min(left, POLL))
+        return self.is_set()
+
+    @property
+    def reason(self) -> str:
+        """The reason of the outermost event that is set. It is empty for a cancel, and if none is set."""
+        if self._parent.is_set():
+            return stop_reason(self._parent)
+        return self._reason if self.is_set() else ""
+
+
+def stop_reason(event: threading.Event) -> str:
+    return event.reason if isinstance(event, Stop) else ""
+
+
 def in_background(action: Callable[[], T]) -> Future[T]:
     """Starts `action` in a new thread, and returns its future result."""
     future: Future[T] = Future()

@@ -44,7 +44,7 @@ def run_commands(context: AttemptContext, commands: dict[str, Command]) -> None:
     runners = {name: _CommandRunner(context, tests, name, command) for name, command in commands.items()}
     try:
         for _ in tests.rounds():
-            while tests.waiting and not tests.reason_to_stop():
+            while not tests.reason_to_stop() and tests.may_start():
                 runners[next(iter(tests.waiting))].run()
             tests.abandon(list(tests.waiting), tests.reason_to_stop())
     finally:
@@ -75,10 +75,14 @@ class _CommandRunner:
         context.output.searches.append(expected)
         started = time.monotonic()
         with context.shell(self._command["run"]) as process:
-            ending = process.wait(context.limit(context.order.timeout["test"]))
+            ending = process.wait(tests.deadline())
             duration = time.monotonic() - started
-            result = self._own_result(process, ending, expected)
+            overrun = tests.overrun(self._name, duration) if ending.timed_out else ""
+            is_left_out = ending.timed_out and not overrun
+            result = None if is_left_out else self._own_result(process, ending, expected, overrun)
         context.output.searches.remove(expected)
+        if result is None:
+            return
         result = result._replace(duration=duration, used_device=context.device.used_since(started))
         tests.count(crashed=result.outcome in ("crashed", "timeout"))
         cases: list[Result] = []
@@ -104,11 +108,10 @@ class _CommandRunner:
             self._context.events.write("problem", message=f"the command `{self._name}`: {self._problem}")
         self._problem = ""
 
-    def _own_result(self, process: Process, ending: ProcessExit, expected: Search) -> Result:
+    def _own_result(self, process: Process, ending: ProcessExit, expected: Search, overrun: str) -> Result:
         """Returns the command's result as its exit status and its output give it."""
         context, name = self._context, self._name
         if ending.timed_out or ending.signal or ending.code in _CRASH_STATUSES:
-            overrun = context.overrun("test")
             crash = context.crashes.examine(process, ending, name)
             result = Result(name, "timeout", 0, overrun, crash.python_stack, crash.output, crash.crash)
             if ending.timed_out:

@@ -30,6 +30,21 @@ class Skips(TypedDict):
     inverted: bool
 
 
+class Forecast(TypedDict):
+    format: int
+    chances: dict[str, float]
+    seconds: dict[str, float]
+
+
+class Pace(TypedDict):
+    stop_at: float
+    share_until: float
+    pause_at_failure: bool
+    expected_failures: list[str]
+    forecast: Forecast
+    collect_only: bool
+
+
 class Selection(TypedDict):
     only: list[str] | None
     done: list[str]
@@ -38,6 +53,8 @@ class Selection(TypedDict):
     durations: dict[str, float]
     skips: Skips
     parameters: dict[str, str]
+    keywords: str
+    pace: Pace
 
 
 class CorePolicy(TypedDict):

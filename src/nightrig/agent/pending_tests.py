@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from nightrig.agent.context import AttemptContext, CheckFailed
 from nightrig.agent.events import FAILING, Result
+from nightrig.agent.keywords import keyword_matcher
 from nightrig.agent.order import Selection
+from nightrig.agent.pacing import AttemptPacer
 from nightrig.agent.preflight import require_imported_torch
 from nightrig.agent.selection import choose
 
@@ -25,22 +28,77 @@ class PendingTests:
         self.parameters = context.order.selection["parameters"]
         """What the ids mean that do not show their parameters. Every runner is held to this."""
         self._round = 0
+        self._pacer = AttemptPacer(context.order.selection["pace"])
 
-    def open(self, tests: Sequence[str], selection: Selection, parameters: Mapping[str, str] = {}) -> None:
-        """Chooses this attempt's share of the collected tests, and lists it in the event log."""
+    def open(
+        self,
+        tests: Sequence[str],
+        selection: Selection,
+        parameters: Mapping[str, str] = {},
+        marks: Mapping[str, str] = {},
+        unloadable: Container[str] = (),
+    ) -> None:
+        """Chooses this attempt's share of the collected tests, and lists it in the event log.
+
+        `-k` also searches a test's `marks`. It keeps the `unloadable` files, which may hold matching tests.
+        """
+        narrowing: dict[str, object] = {}
+        if keywords := selection["keywords"]:
+            matches = keyword_matcher(keywords)
+            kept = {t: None for t in tests if t in unloadable or matches(f"{t} {marks.get(t, '')}")}
+            narrowing = {"keywords": keywords, "unmatched": [test for test in tests if test not in kept]}
+            tests = list(kept)
         share = choose(tests, selection, parameters)
         self.parameters = {**self.parameters, **parameters}
         self._context.events.write(
-            "collected", tests=share.tests, total=share.total, digest=share.digest, parameters=parameters
+            "collected",
+            tests=share.tests,
+            total=share.total,
+            digest=share.digest,
+            parameters=parameters,
+            **narrowing,
         )
         done = set(selection["done"])
         self.opened = True
-        self.waiting = dict.fromkeys(test for test in share.tests if test not in done)
+        self.waiting = dict.fromkeys(self._pacer.in_order([t for t in share.tests if t not in done]))
         self._retry = {test: None for test in share.tests if test in selection["retries_left"]}
         self.reported.update(self._retry)
         for test, reason in share.skipped.items():
             if test in self.waiting:
                 self.report(Result(test, "skipped", message=reason, ran=False))
+
+    def may_start(self, test: str = "") -> bool:
+        """Returns whether this test, or else the next one, may start. If not, it leaves out all that wait."""
+        if not self.waiting:
+            return False
+        test = test or next(iter(self.waiting))
+        if reason := self._pacer.reason_to_stop(test, is_retry=bool(self._round)):
+            self._leave_out(reason)
+        return not reason
+
+    def deadline(self) -> float:
+        """Returns the time at which a test that starts now must end."""
+        own = self._context.limit(self._context.order.timeout["test"])
+        return min(own, self._pacer.deadline(is_retry=bool(self._round)))
+
+    def overrun(self, test: str, seconds: float, *, has_failed: bool = False) -> str:
+        """Returns the message for a test that passed its deadline.
+
+        If it merely ran into the end of the budget, it is left out with all that wait, and this is empty.
+        """
+        if time.monotonic() < self._pacer.deadline(is_retry=bool(self._round)):
+            return self._context.overrun("test")
+        if message := "stopped by --budget" if has_failed else self._pacer.hang_message(test, seconds):
+            return message
+        self._leave_out("budget", running=test, seconds=round(seconds, 1))
+        return ""
+
+    def _leave_out(self, reason: str, **fields: object) -> None:
+        """Ends this round. A test that was only waiting for a retry keeps the result that it has."""
+        if tests := [test for test in self.waiting if test not in self.reported]:
+            self._context.events.write("stopped", reason=reason, tests=tests, **fields)
+            self._context.output.say(f"--- stopping before {len(tests)} test(s): {reason}")
+        self.waiting.clear()
 
     def start(self, test: str) -> None:
         self._context.events.write("start", id=test)
@@ -55,6 +113,7 @@ class PendingTests:
         result = self._context.device.observed(result)
         self._context.record_met()
         self._context.events.result(result)
+        self._pacer.note(result)
         self.reported.add(result.id)
         self.waiting.pop(result.id, None)
         if result.outcome != "passed":

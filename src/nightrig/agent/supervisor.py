@@ -33,7 +33,7 @@ def run_suite(context: AttemptContext, task: str, arguments: list[str]) -> None:
     unloadable: dict[str, Result] = {}
     for _ in tests.rounds():
         reason = ""
-        while not reason and (tests.waiting or not tests.opened):
+        while not reason and (not tests.opened or tests.may_start()):
             reason = tests.reason_to_stop() or _Runner(context, tests, unloadable).run(task, arguments)
         if not tests.opened:
             for result in unloadable.values():
@@ -86,6 +86,7 @@ class _Runner:
             excluded=self._excluded(),
             parameters=tests.parameters,
             continues=tests.opened,
+            wants_marks=bool(context.order.selection["keywords"]),
         ) as self._process:
             context.output.searches.append(self._fatal)
             while not self._must_end:
@@ -160,7 +161,8 @@ class _Runner:
         tests = self._tests
         if not tests.opened:
             names = dict.fromkeys([*self._excluded(), *self._unloadable, *message["tests"]])
-            tests.open(list(names), self._context.order.selection, message["parameters"])
+            selection = self._context.order.selection
+            tests.open(list(names), selection, message["parameters"], message["marks"], self._excluded())
         collected, files = set(message["tests"]), set(message["files"])
         for test in [test for test in tests.waiting if test not in collected]:
             if test in self._unloadable:
@@ -169,7 +171,7 @@ class _Runner:
                 tests.report(Result(test, "passed", message="the file was collected without an error"))
             else:
                 self._report_missing(test)
-        self._made_progress = not tests.waiting
+        self._made_progress = not tests.may_start()
         self._become_idle()
         self._answer(list(tests.waiting))
 
@@ -188,8 +190,15 @@ class _Runner:
     def _on_start(self, message: Message) -> None:
         if self._ask_for_check():
             return
+        # A test that no longer waits is being run again by a plugin, which cannot be interrupted.
+        if message["id"] in self._tests.waiting and not self._tests.may_start(message["id"]):
+            self._made_progress = True
+            self._become_idle()
+            self._answer("stop")
+            return
         self._context.mark()
         self._enter("testing", self._context.order.timeout["test"], message["id"])
+        self._deadline = self._tests.deadline()
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
         self._tests.start(message["id"])
         self._failures = []
@@ -252,13 +261,22 @@ class _Runner:
         elif self._phase == "probing":
             self._write_result(f"the probe ended with {ending.cause}")
         elif self._phase == "testing":
-            self._tests.finish(self._crash_of_subject(ending, "test"))
+            self._ended_in_test(ending)
         elif self._subject and self._file_is_to_blame(ending):
-            self._unloadable[self._subject] = self._crash_of_subject(ending, "startup")._replace(ran=False)
+            overrun = self._context.overrun("startup")
+            self._unloadable[self._subject] = self._crash_of_subject(ending, overrun)._replace(ran=False)
         elif self._status is not None and ending == ProcessExit(code=self._status):
             self._exited(self._status)
         else:
             self._crash_outside_tests(ending)
+
+    def _ended_in_test(self, ending: ProcessExit) -> None:
+        overrun, seconds = "", time.monotonic() - self._since
+        if ending.timed_out:
+            overrun = self._tests.overrun(self._subject, seconds, has_failed=bool(self._failures))
+        if overrun or not ending.timed_out:
+            self._tests.finish(self._crash_of_subject(ending, overrun))
+        self._made_progress = True
 
     def _file_is_to_blame(self, ending: ProcessExit) -> bool:
         """Returns False for a file that happened to be loading when a slow collection ran out of time."""
@@ -274,9 +292,8 @@ class _Runner:
             output = clipped(self._context.output.cut().strip(), 2000)
             self._problem = {"message": f"the runner exited with status {status}:\n{output}"}
 
-    def _crash_of_subject(self, ending: ProcessExit, limit: str) -> Result:
+    def _crash_of_subject(self, ending: ProcessExit, overrun: str) -> Result:
         duration = time.monotonic() - self._since
-        overrun = self._context.overrun(limit)
         crash = self._examine(ending, self._subject)
         self._made_progress = True
         if crash.cause != "timeout":

@@ -11,6 +11,7 @@ EXAMPLES = """
 nightrig run
 nightrig run --device npu --store s3://ci/nightly
 nightrig run --device sim --suite parity-smoke --torch 2.13.0
+nightrig run --budget 15m --fail-fast -k 'not float64'
 nightrig run --resume runs/20261225-020000-1a2b3c
 """
 
@@ -57,12 +58,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="find the culprit of each group of new failures, within this total time; default: 1h",
     )
+    part = parser.add_argument_group("a quick answer from a part of the tests")
+    add_keywords(part)
+    part.add_argument(
+        "--budget",
+        type=_budget,
+        default=0,
+        metavar="TIME",
+        help="end the whole command within this time, such as 15m; the tests most likely to fail run first",
+    )
+    part.add_argument("--fail-fast", action="store_true", help="stop at the first new failure")
     arguments.add_results(parser.add_argument_group("results"))
 
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.flow.run import run
     from nightrig.flow.run_setup import RunRequest
+    from nightrig.values.plan import Limits
 
     request = RunRequest(
         matrix=args.matrix,
@@ -79,10 +91,39 @@ def main(args: argparse.Namespace) -> int:
         bisect_seconds=args.bisect,
         rerun_disabled=args.rerun_disabled,
         refresh=args.refresh,
+        limits=Limits(args.keywords, args.budget, args.fail_fast),
     )
     result, folder, code = run(request)
     arguments.show_run(result, folder, args.json)
     return code
+
+
+def add_keywords(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "-k",
+        dest="keywords",
+        type=_keywords,
+        default="",
+        metavar="EXPRESSION",
+        help="only those of each suite's tests that match, as in pytest: 'conv and not float64'",
+    )
+
+
+def _keywords(text: str) -> str:
+    from nightrig.agent.keywords import keyword_matcher
+
+    try:
+        if text.strip():
+            keyword_matcher(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text[:200]!r} is not an expression: {error}") from None
+    return text.strip()
+
+
+def _budget(text: str) -> float:
+    if not (seconds := arguments.seconds(text)):
+        raise argparse.ArgumentTypeError("a budget of 0 leaves no time for any test")
+    return seconds
 
 
 def _shard(text: str) -> Shard:

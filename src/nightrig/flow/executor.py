@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
+from nightrig.concurrency import stop_reason
 from nightrig.config.project import Project
 from nightrig.devices import discovery
 from nightrig.devices.leases import Leases
@@ -131,12 +132,14 @@ class Executor:
         control: bool = False,
         previous: Sequence[Table] = (),
         inputs: Sequence[Path] = (),
+        stop: threading.Event | None = None,
     ) -> AttemptExit:
         """Leases chips, runs the attempt and seals it. A failure is in the sealed events, and is not raised.
 
         The agent receives the `previous` night's tables and the files `inputs`, which are moved.
+        `stop` ends this attempt. It must also be set by the executor's own `cancel`.
         """
-        lock = prepared.lock
+        lock, stop = prepared.lock, stop or self.cancel
         begin = Begin(
             attempt=order.attempt,
             purpose="control" if control else "tests",
@@ -146,7 +149,7 @@ class Executor:
         )
         with contextlib.ExitStack() as held:
             try:
-                attempt, facts = self._lease(Attempt(run, lock, order), held)
+                attempt, facts = self._lease(Attempt(run, lock, order), held, stop)
             except NightrigError as error:
                 folder.begin(replace(begin, time=time.time()))
                 ending = AttemptExit(error="" if isinstance(error, Cancelled) else str(error))
@@ -159,10 +162,10 @@ class Executor:
                 held.enter_context(self._showing_events(lock.job, outbox))
                 say = partial(self.step, lock.job)
                 try:
-                    ending = self.runtime.run(attempt, prepared, inbox, outbox, say, self.cancel)
+                    ending = self.runtime.run(attempt, prepared, inbox, outbox, say, stop)
                 except ConfigError as error:
                     ending = AttemptExit(error=str(error))
-        self._seal(folder, order.attempt, ending)
+        self._seal(folder, order.attempt, ending, stop)
         return ending
 
     def rejoin(self, lock: Lock, name: str, outbox: Path, folder: JobFolder, run: str) -> bool:
@@ -173,11 +176,14 @@ class Executor:
         with self._showing_events(lock.job, outbox):
             ending = self.runtime.rejoin(attempt, outbox, partial(self.step, lock.job), self.cancel)
         if ending:
-            self._seal(folder, name, ending)
+            self._seal(folder, name, ending, self.cancel)
         return ending is not None
 
-    def _seal(self, folder: JobFolder, name: str, ending: AttemptExit) -> None:
-        folder.seal(name, Exit(time.time(), ending.error, ending.out_of_memory, self.cancel.is_set()))
+    def _seal(self, folder: JobFolder, name: str, ending: AttemptExit, stop: threading.Event) -> None:
+        is_set, reason = stop.is_set(), stop_reason(stop)
+        folder.seal(
+            name, Exit(time.time(), ending.error, ending.out_of_memory, is_set and not reason, reason)
+        )
 
     def _profile(self, settings: Axes) -> Device:
         """Returns this host's own profile of a job's device. Nodes and mounts never come from a lock."""
@@ -190,11 +196,13 @@ class Executor:
     def _leases(self, settings: Axes) -> Leases:
         return Leases(settings["device"], self._profile(settings).host, self._device_ids)
 
-    def _lease(self, attempt: Attempt, held: contextlib.ExitStack) -> tuple[Attempt, dict[str, str]]:
+    def _lease(
+        self, attempt: Attempt, held: contextlib.ExitStack, stop: threading.Event
+    ) -> tuple[Attempt, dict[str, str]]:
         """Returns the attempt with its chips, which `held` releases, and the facts of this host."""
         lock, settings = attempt.lock, attempt.lock.settings
         facts = {"runtime": self.runtime.name, "arch": settings["arch"]}
-        if self.cancel.is_set():
+        if stop.is_set():
             raise Cancelled
         if lock.device.type == "cpu":
             return attempt, facts
@@ -206,7 +214,7 @@ class Executor:
         if self.runtime.schedules:
             return attempt, facts
         facts["driver"] = self.require(settings)
-        lease = self._leases(settings).hold(attempt.devices, self.cancel, partial(self.step, lock.job))
+        lease = self._leases(settings).hold(attempt.devices, stop, partial(self.step, lock.job))
         chips = held.enter_context(lease)
         facts["chips"] = ",".join(chips)
         return replace(attempt, chips=chips), {name: fact for name, fact in facts.items() if fact}

@@ -5,6 +5,7 @@
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,10 +17,11 @@ from nightrig.concurrency import in_parallel
 from nightrig.errors import Cancelled, ConfigError, NightrigError, SetupError
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
+from nightrig.flow.pacing import JobPacer
 from nightrig.judge.attempts import attempt_logs, progress_of
 from nightrig.judge.outcomes import is_placeholder
-from nightrig.values.attempt import Order, Prepared, Selection, Shard, Skips
-from nightrig.values.events import Begin, Check, Collected, Crash, Event, Infrastructure, Table
+from nightrig.values.attempt import Order, Pace, Prepared, Selection, Shard, Skips
+from nightrig.values.events import Begin, Check, Collected, Crash, Event, Exit, Infrastructure, Table
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX, FAILING
 from nightrig.values.suite import Command, Env
@@ -72,10 +74,12 @@ class JobRunner:
         previous_tables: Sequence[Table] = (),
         keep_cores: bool = True,
         recorded_events: Sequence[Event] = (),
+        pacer: JobPacer | None = None,
     ) -> None:
         """`previous_tables` are the last night's tables, which a suite may compare with its own.
 
         `recorded_events` are those of the run from which the ids for `run_tests` are taken.
+        `pacer` applies `-k`, `--budget` and `--fail-fast` to `run_suite`.
         """
         self.lock = lock
         self.prepared: Prepared | None = None
@@ -88,6 +92,7 @@ class JobRunner:
         self._previous_tables = previous_tables
         self._keep_cores = keep_cores
         self._recorded_events = recorded_events
+        self._pacer = pacer
         self._try_offset = 0
 
     def recover(self) -> bool:
@@ -157,9 +162,25 @@ class JobRunner:
 
         def run_shard(path: ShardPath) -> None:
             selection = Selection(shards=path, durations=durations if path else {}, skips=skips)
-            self._run_to_end(selection, self.lock.suite.retries, len(paths))
+            if self._pacer:
+                self._run_paced(self._pacer, selection, len(paths))
+            else:
+                self._run_to_end(selection, self.lock.suite.retries, len(paths))
 
         in_parallel(run_shard, paths, at_once or len(paths))
+
+    def record_stop(self, reason: str) -> None:
+        """Records that the tests which have no result yet are left out on purpose, for this reason."""
+        progress = progress_of(self.events())
+        for path in self.unfinished_shards():
+            if path not in progress or progress[path].stop_reason not in (reason, "budget"):
+                begin = Begin(attempt=self._attempt_name(path), shards=path, time=time.time())
+                self._folder.begin(begin)
+                self._folder.seal(begin.attempt, Exit(begin.time, stopped=reason))
+
+    def collect(self, keywords: str) -> None:
+        """Lists the suite's tests in a `Collected` event, and runs none."""
+        self._run_to_end(Selection(keywords=keywords, pace=Pace(collect_only=True)), 0, 1)
 
     def run_tests(self, tests: Sequence[str], *, retries: bool, changes: AttemptChanges = NO_CHANGES) -> None:
         """Runs these tests in this order, in one process unless one crashes. No baseline skips them."""
@@ -183,6 +204,11 @@ class JobRunner:
 
     def _shard_count(self) -> int:
         suite = self.lock.suite
+        if suite.shards != "auto" and self._pacer and self._pacer.has_budget:
+            # A shard that waited for a chip would find the budget used up, and its best tests would not run.
+            return min(
+                suite.shards, self._executor.chips(self.lock.settings) // suite.devices or suite.shards
+            )
         if suite.shards != "auto":
             return suite.shards
         if self._executor.runtime.schedules:
@@ -191,8 +217,23 @@ class JobRunner:
             return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         return max(1, self._executor.chips(self.lock.settings) // suite.devices)
 
+    def _run_paced(self, pacer: JobPacer, selection: Selection, shard_count: int) -> None:
+        """Runs one shard. After a pause at a failure that is not new, a further attempt goes on."""
+        paused = True
+        while paused and not pacer.stop.is_set():
+            selection = replace(selection, keywords=pacer.keywords, pace=pacer.pace())
+            self._run_to_end(selection, self.lock.suite.retries, shard_count, stop=pacer.stop)
+            paused = progress_of(self.events())[selection.shards].stop_reason == "failure"
+            if paused or shard_count > 1:
+                pacer.stop_if_failed()
+
     def _run_to_end(
-        self, selection: Selection, retries: int, shard_count: int, changes: AttemptChanges = NO_CHANGES
+        self,
+        selection: Selection,
+        retries: int,
+        shard_count: int,
+        changes: AttemptChanges = NO_CHANGES,
+        stop: threading.Event | None = None,
     ) -> None:
         """Runs one shard. After an eviction, a further attempt runs the tests that are left."""
         prepared = self.prepared
@@ -201,7 +242,13 @@ class JobRunner:
             order = changes.applied_to(self._next_order(selection, retries, shard_count, changes.on_cpu))
             inputs = list(filter(Path.exists, changes.inputs))
             ending = self._executor.run(
-                prepared, order, self._folder, self._run_id, previous=self._previous_tables, inputs=inputs
+                prepared,
+                order,
+                self._folder,
+                self._run_id,
+                previous=self._previous_tables,
+                inputs=inputs,
+                stop=stop,
             )
             if not ending.resumable:
                 return

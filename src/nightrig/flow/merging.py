@@ -18,7 +18,7 @@ from nightrig.flow.stored_run import job_key
 from nightrig.report.foreign import read_junit
 from nightrig.values.base import replacing
 from nightrig.values.events import Event, event_line
-from nightrig.values.plan import Choice, Plan, Planned
+from nightrig.values.plan import Choice, Limits, Plan, Planned
 
 _CONCATENATED = ("events.jsonl", "output.log")
 
@@ -43,6 +43,7 @@ def merged_plan(inputs: ReportInputs) -> Plan:
         other_jobs=tuple(sorted({job for plan in plans for job in plan.other_jobs} - jobs.keys())),
         choice=next((plan.choice for plan in plans if plan.choice.is_experiment), shared_choice),
         rerun_disabled=any(rerun_disabled),
+        limits=next((plan.limits for plan in plans if plan.limits != Limits()), Limits()),
         matrix=matrices.pop() if len(matrices) == 1 else "",
         store=inputs.store,
     )

@@ -16,6 +16,7 @@ from nightrig.flow.publishing import HISTORY_NIGHTS
 from nightrig.flow.run_folder import RunFolder, new_run
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.flow.stores import chosen_store, history_store, remember_store
+from nightrig.judge.forecast import FORECAST_NIGHTS, forecast
 from nightrig.judge.history import durations, summarise
 from nightrig.runtime import AUTO, open_runtime
 from nightrig.store import Store
@@ -67,6 +68,8 @@ def resolve_plan(
                 save_lock(folder, lock, cache)
             saved = (save_history(folder, plan, job, history, with_durations=True) for job in plan.jobs)
             plan = replace(plan, jobs=tuple(saved))
+            for lock in locks:
+                save_forecast(folder, plan, lock.job, history)
             folder.write_plan(plan)
         remember_store(plan.store)
         say(f"saved the plan {plan.id}; run it with: nightrig run --plan {shlex.quote(str(out))}")
@@ -144,10 +147,17 @@ def save_history_or_say(
         return replace(job, history="store")
 
 
+def save_forecast(folder: RunFolder, plan: Plan, job: str, store: Store) -> None:
+    """Saves each test's chance of failing and its seconds, by which `--budget` orders the tests."""
+    key = job_key(job, "forecast.json")
+    if not folder.store.exists(key) and (records := read_history(store, job, plan.id, FORECAST_NIGHTS)):
+        folder.store.put(key, msgspec.json.encode(forecast(records)))
+
+
 def copy_plan(source: StoredRun, folder: RunFolder, plan: Plan) -> None:
     """Copies a saved plan's locks, history and blobs into the folder where its jobs will run."""
     for job in plan.jobs:
-        for name in ("durations.json", "history.json", "lock.json"):
+        for name in ("durations.json", "forecast.json", "history.json", "lock.json"):
             source.download(job.id, name, folder.job(job.id).path / name)
         if lock := folder.readable_lock(job.id):
             copy_blobs(lock, source, folder)

@@ -27,7 +27,7 @@ from nightrig.store import Store
 from nightrig.store.records import try_names, write_history
 from nightrig.values.base import encode
 from nightrig.values.lock import Lock
-from nightrig.values.plan import Plan
+from nightrig.values.plan import Limits, Plan
 from nightrig.values.result import JobResult, RunResult
 
 HISTORY_NIGHTS = 14
@@ -208,7 +208,10 @@ class Publisher:
     def _add_to_history(self, job: JobResult) -> None:
         """Records a whole job of the matrix. A part, or a run of other code or other tests, is left out."""
         plan, lock = self._plan, self._folder.readable_lock(job.id)
-        if self._store and lock and not (plan.part or plan.rerun_disabled or plan.choice.is_experiment):
+        # With limits, an interrupted job may not show yet that it would have left tests out.
+        is_limited = job.coverage or (plan.limits != Limits() and job.interrupted)
+        is_whole = not (plan.part or plan.rerun_disabled or is_limited)
+        if self._store and lock and is_whole and not plan.choice.is_experiment:
             write_history(self._store, record_of(plan.id, job, lock))
 
 

@@ -4,48 +4,54 @@ import contextlib
 import os
 import shlex
 import threading
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from nightrig.concurrency import in_parallel, on_signals, unless_cancelled
-from nightrig.errors import Cancelled, ExitCode, InfrastructureError
+from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_runner import JobRunner
 from nightrig.flow.judging import FolderJudge, explain, locked_baseline
+from nightrig.flow.pacing import JobPacer, RunPacer
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
 from nightrig.flow.stores import history_store, remember_store
-from nightrig.judge.baselines.reading import skips_for
+from nightrig.judge.baselines.reading import listed_tests, skips_for
 from nightrig.judge.control import candidates
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
 from nightrig.report.progress import Progress, display
 from nightrig.runtime import open_runtime
-from nightrig.values.attempt import Skips
+from nightrig.values.attempt import Forecast, Skips
 from nightrig.values.lock import Lock
-from nightrig.values.plan import Planned
+from nightrig.values.plan import Limits, Planned
 from nightrig.values.result import JobResult, RunResult
 
 CONTROLS_PER_GROUP = 3
 """How many new failures of each group are run again on the CPU."""
 
+_NOT_READY = "the budget ended before this job could report"
+
 
 def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
     """Runs the requested jobs. After a cancel it still reports what has finished."""
+    started = time.time()
     setup = open_request(request)
     with on_signals() as cancel, display([job.id for job in setup.plan.jobs]) as progress:
-        current = Run(request, setup, progress, cancel)
+        pacer = RunPacer(setup.plan.limits, started, len(setup.plan.jobs), cancel)
+        current = Run(request, setup, progress, cancel, pacer)
         unless_cancelled(current.check_host, cancel, grace=0)
         with current.folder.held():
             current.open_folder()
             with contextlib.suppress(Cancelled):
-                unless_cancelled(current.resolve_jobs, cancel, grace=0)
-                unless_cancelled(current.read_history, cancel, grace=0)
-                unless_cancelled(current.run_jobs, cancel)
-                unless_cancelled(current.bisect_new_failures, cancel)
+                unless_cancelled(current.resolve_jobs, pacer.out_of_time, grace=0)
+                unless_cancelled(current.read_history, pacer.out_of_time, grace=0)
+                unless_cancelled(current.run_jobs, pacer.out_of_time)
+                unless_cancelled(current.bisect_new_failures, pacer.out_of_time)
             result, code = current.report_and_publish()
     return result, current.folder.path, code
 
@@ -54,7 +60,12 @@ class Run:
     """Holds the state that the stages of one run share. Each public method is a stage."""
 
     def __init__(
-        self, request: RunRequest, setup: RunSetup, progress: Progress, cancel: threading.Event
+        self,
+        request: RunRequest,
+        setup: RunSetup,
+        progress: Progress,
+        cancel: threading.Event,
+        pacer: RunPacer,
     ) -> None:
         project, plan, host = setup.project, setup.plan, setup.project.host()
         self.folder = RunFolder(setup.folder, Mask(secret_values(host)))
@@ -63,10 +74,11 @@ class Run:
         self._plan = plan
         self._progress = progress
         self._cancel = cancel
+        self._pacer = pacer
         self._store = history_store(project, plan.store)
         self._cache = cache = planning.open_cache(host, self.folder.store, self._store)
         self._runtime = open_runtime(plan.runtime, host, cache)
-        self._executor = Executor(project, cache, self._runtime, progress, cancel, request.device_ids)
+        self._executor = Executor(project, cache, self._runtime, progress, pacer.stop, request.device_ids)
         self._judge = FolderJudge(project, self.folder, plan, cache)
         self._publisher = Publisher(project, self.folder, plan, cache, self._store, upload=bool(plan.store))
         self._results: dict[str, JobResult] = {}
@@ -128,12 +140,14 @@ class Run:
 
     def run_jobs(self) -> None:
         """Runs, judges and uploads each job, as many at once as keep every chip busy."""
-        in_parallel(self._run_job, self._plan.jobs, self._request.parallel or self._jobs_at_once())
+        self._pacer.jobs_at_once = self._request.parallel or self._jobs_at_once()
+        in_parallel(self._run_job, self._plan.jobs, self._pacer.jobs_at_once)
 
     def bisect_new_failures(self) -> None:
         """Looks for the culprits of new failures. It runs after all jobs, so that it delays no test."""
         seconds, device_ids = self._request.bisect_seconds, self._request.device_ids
-        if seconds and not self._cancel.is_set():
+        self._pacer.stop.clear()  # --fail-fast stops the tests, and not the search for a culprit.
+        if seconds and not self._pacer.stop.is_set():
             from nightrig.repro.unattended import bisect_new
 
             jobs = list(self._results.values())
@@ -171,12 +185,13 @@ class Run:
         except Exception as error:
             result = self._judge.judge(job, self._executor.mask.text(self._with_resume_command(error)))
         self._results[job.id] = result
+        self._pacer.job_ended(result)
         self._progress.finish(result, self.folder.job(job.id).log_file)
         self._publisher.job_ended(result, upload=not self._cancel.is_set())
 
     def _test_and_judge(self, job: Planned, lock: Lock) -> JobResult:
         """Runs the job's remaining tests, and then runs some of its new failures on the CPU."""
-        history = self.folder.history(job.id)
+        history, pacer = self.folder.history(job.id), self._job_pacer(job, lock)
         runner = JobRunner(
             self._executor,
             lock,
@@ -184,25 +199,64 @@ class Run:
             self._plan.id,
             machine_shard=self._plan.shard,
             previous_tables=history.previous.tables if history and history.previous else (),
+            pacer=pacer,
         )
         del history  # It can be large, and the tests may run for hours.
         rejoined = runner.recover()
         # A rejoined job is prepared even with no tests left, because its CPU control has not run.
         if rejoined or runner.unfinished_shards():
-            skips = self._skips(job, lock)
-            if runner.prepare():
-                runner.run_suite(skips, self.folder.durations(job.id))
+            self._run_tests(job, runner, pacer)
         if runner.misconfigured:
             self._misconfigured.add(job.id)
         if not self._cancel.is_set():
             self._save_history(job)  # It reads the store only if that failed before the run.
         result = self._judge.judge(job)
         tests, seconds = candidates(result, lock, CONTROLS_PER_GROUP), self._request.control_seconds
-        if runner.prepared and tests and seconds and not self._cancel.is_set():
+        seconds = 0 if self._plan.limits.fail_fast else min(seconds, pacer.seconds_left())
+        if runner.prepared and tests and seconds and not self._pacer.stop.is_set():
             self._executor.step(job.id, f"rerunning {len(tests)} of the new failures on the CPU")
             runner.run_control(tests, seconds)
             result = self._judge.judge(job)
         return result
+
+    def _run_tests(self, job: Planned, runner: JobRunner, pacer: JobPacer) -> None:
+        """Runs the job's remaining tests, until all have a result or the run's limits stop it."""
+        skips, durations = self._skips(job, runner.lock), self.folder.durations(job.id)
+        pacer.stop_if_failed()  # A resumed job may have failed already.
+        try:
+            if not self._pacer.stop.is_set():
+                if not runner.prepare():
+                    return
+                runner.run_suite(skips, durations)
+                while pacer.goes_on(lambda: self._judge_stopped_job(job, runner)):
+                    runner.run_suite(skips, durations)
+        except Cancelled:
+            if not pacer.stop.reason:
+                raise
+        if pacer.stop.reason:
+            runner.record_stop(pacer.stop.reason)
+
+    def _judge_stopped_job(self, job: Planned, runner: JobRunner) -> JobResult:
+        """Returns the result that the job has if it ends at the failure which stopped it."""
+        runner.record_stop("fail-fast")
+        return self._judge.judge(job)
+
+    def _job_pacer(self, job: Planned, lock: Lock) -> JobPacer:
+        forecast = Forecast()
+        if self._plan.limits.budget:
+            with contextlib.suppress(NightrigError):  # A store that fails is reported with the job's history.
+                planning.save_forecast(self.folder, self._plan, job.id, self._store)
+            forecast = self.folder.forecast(job.id)
+            if not forecast.seconds:
+                self._executor.step(job.id, "it has no history yet, so its tests keep the suite's order")
+        baseline = locked_baseline(lock, self._cache) if self._plan.limits != Limits() else None
+        return JobPacer(
+            self._pacer,
+            forecast,
+            listed_tests(baseline, lock.settings, self._plan.day_of(job)) if baseline else (),
+            lambda: self._judge.judge(job).verdict == "fail",
+            reruns_failures=bool(lock.suite.retries),
+        )
 
     def _skips(self, job: Planned, lock: Lock) -> Skips:
         baseline = locked_baseline(lock, self._cache)
@@ -216,7 +270,7 @@ class Run:
 
     def _cancelled(self, job: Planned) -> JobResult:
         self.folder.job(job.id).recover(patience=0)
-        result = self._judge.judge(job, "cancelled")
+        result = self._judge.judge(job, "cancelled" if self._cancel.is_set() else _NOT_READY)
         self._publisher.job_ended(result, upload=False)
         return result
 

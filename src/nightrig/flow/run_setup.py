@@ -18,7 +18,7 @@ from nightrig.runtime import AUTO
 from nightrig.values.attempt import Shard
 from nightrig.values.base import digest
 from nightrig.values.job import Job
-from nightrig.values.plan import Choice, Plan
+from nightrig.values.plan import Choice, Limits, Plan
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class RunRequest:
     bisect_seconds: float = 0
     rerun_disabled: bool = False
     refresh: bool = False
+    limits: Limits = Limits()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,17 @@ def _resumed(request: RunRequest, folder: Path) -> RunSetup:
     project = Project.find(request.matrix or (matrix if matrix.is_file() else None))
     store = _store_to_resume(project, plan, request.store)
     plan = replace(plan, store=store, runtime=request.runtime or plan.runtime or AUTO)
+    plan = replace(plan, limits=_limits_to_resume(plan.limits, request.limits))
     unlocked = tuple(job.id for job in plan.jobs if not run.store.exists(job_key(job.id, "lock.json")))
     jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
     return RunSetup(project, plan, folder, tuple(jobs), in_place=True)
+
+
+def _limits_to_resume(began: Limits, asked: Limits) -> Limits:
+    """Returns the limits with which the run began. A new `--budget` or `--fail-fast` applies from now on."""
+    if asked.keywords not in ("", began.keywords):
+        raise ConfigError("--resume continues with the tests that the run began with: drop -k")
+    return Limits(began.keywords, asked.budget or began.budget, asked.fail_fast or began.fail_fast)
 
 
 def _store_to_resume(project: Project, plan: Plan, option: str) -> str:
@@ -167,6 +176,7 @@ def _with_options(project: Project, plan: Plan, request: RunRequest) -> Plan:
         shard=shard,
         part="-".join(filter(None, [plan.part, f"{shard.index}of{shard.count}" if shard else ""])),
         rerun_disabled=request.rerun_disabled,
+        limits=request.limits,
         runtime=request.runtime or AUTO,
         store=chosen_store(project.host(), request.store),
         try_id=new_run()[0],

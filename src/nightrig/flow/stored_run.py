@@ -12,6 +12,7 @@ import msgspec
 from nightrig.errors import ConfigError
 from nightrig.flow.culprits import Culprits
 from nightrig.store import Store, open_store
+from nightrig.values.attempt import Forecast
 from nightrig.values.base import FORMAT, Value, decode, encode
 from nightrig.values.events import Event, parse_events
 from nightrig.values.explanation import Explanation
@@ -116,6 +117,10 @@ class StoredRun:
             return msgspec.json.decode(self.store.get(key) or b"{}", type=dict[str, float])
         except msgspec.DecodeError as error:
             raise self._damaged(key, str(error)) from None
+
+    def forecast(self, job: str) -> Forecast:
+        """Returns what history expects of each test. It is saved with a plan, and for `--budget`."""
+        return self._read(job_key(job, "forecast.json"), Forecast) or Forecast()
 
     def culprits(self, job: str) -> Culprits:
         """Returns what `run --bisect` found."""

@@ -23,6 +23,7 @@ from nightrig.values.events import (
     Result,
     RunnerStarted,
     Start,
+    Stopped,
     Table,
 )
 from nightrig.values.result import FAILING
@@ -41,6 +42,8 @@ class AttemptLog:
     exit: Exit | None = None
     lacks_begin: bool = False
     """The attempt's `Begin` event is lost, so its purpose and shard are unknown."""
+    running: str = ""
+    """The test that had started and had no result when the attempt ended."""
 
     @property
     def path(self) -> tuple[Shard, ...]:
@@ -48,7 +51,21 @@ class AttemptLog:
 
     @property
     def finished(self) -> bool:
-        return self.end is not None and not self.errors
+        """Whether the attempt reached its end or was stopped on purpose, with no infrastructure error."""
+        return (self.end is not None or self.stopped_from_outside) and not self.errors
+
+    @property
+    def stopped_from_outside(self) -> bool:
+        return self.end is None and bool(self.exit and self.exit.stopped)
+
+    @property
+    def stop_reason(self) -> str:
+        """Says why a finished attempt left tests out, or is empty if it did not."""
+        if not self.finished:
+            return ""
+        if self.exit and self.stopped_from_outside:
+            return self.exit.stopped
+        return next((event.reason for event in self.all(Stopped)), "")
 
     @property
     def errors(self) -> list[str]:
@@ -65,6 +82,11 @@ class AttemptLog:
         if self.exit is None:
             return ["nightrig was stopped before it recorded how the attempt ended"]
         if self.end:
+            return []
+        if self.exit.stopped == "budget" and self.running:
+            # The agent ends a slow test by itself, and earlier. It may have been examining a crash.
+            return [f"the budget ended before {self.running} had a result, and it may have crashed"]
+        if self.exit.stopped:
             return []
         if self.exit.cancelled:
             return ["cancelled"]
@@ -120,6 +142,8 @@ def _split(events: Iterable[Event]) -> list[AttemptLog]:
     ids: dict[str, str] = {}
     for event in events:
         if type(event) is Start:
+            if found:
+                found[-1].running = event.id
             continue
         if type(event) is Begin:
             found.append(AttemptLog(event))
@@ -129,12 +153,16 @@ def _split(events: Iterable[Event]) -> list[AttemptLog]:
         if type(event) is Result:
             # Sharing each id with the list of collected tests saves a fifth of a large job's memory.
             found[-1].results.append(replace(event, id=ids.get(event.id, event.id)))
+            if event.id == found[-1].running:
+                found[-1].running = ""
         elif type(event) is End:
             found[-1].end = event
         elif type(event) is Exit:
             found[-1].exit = event
         else:
             found[-1].others.append(event)
+            if type(event) is Stopped:
+                found[-1].running = ""
             if type(event) is Collected:
                 ids = dict(zip(event.tests, event.tests, strict=True))
     return found
@@ -144,19 +172,23 @@ class ShardProgress(Value, frozen=True):
     done: tuple[str, ...]
     """The tests that have a result other than `not_run`."""
     finished: bool
-    """The shard's last attempt reached its end without an infrastructure error."""
+    """The shard's last attempt reached its end without an infrastructure error, and left no test out."""
+    stop_reason: str = ""
 
 
 def progress_of(events: Iterable[Event]) -> dict[tuple[Shard, ...], ShardProgress]:
     """Returns how far each shard got, so that a resume runs only what is left."""
     done: dict[tuple[Shard, ...], dict[str, None]] = {}
-    finished: dict[tuple[Shard, ...], bool] = {}
+    last: dict[tuple[Shard, ...], AttemptLog] = {}
     for attempt in attempt_logs(events):
         if attempt.begin.purpose == "tests" and not attempt.lacks_begin:
             real = (result.id for result in attempt.results if result.outcome != "not_run")
             done.setdefault(attempt.path, {}).update(dict.fromkeys(real))
-            finished[attempt.path] = attempt.finished
-    return {path: ShardProgress(tuple(tests), finished[path]) for path, tests in done.items()}
+            last[attempt.path] = attempt
+    return {
+        path: ShardProgress(tuple(done[path]), each.finished and not each.stop_reason, each.stop_reason)
+        for path, each in last.items()
+    }
 
 
 def preceding(events: Iterable[Event], test_id: str) -> tuple[str, ...]:

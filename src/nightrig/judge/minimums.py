@@ -10,7 +10,7 @@ from nightrig.judge.history import is_sharp_drop
 from nightrig.judge.outcomes import count_executed, was_executed
 from nightrig.values.events import Crash, Result
 from nightrig.values.lock import Lock
-from nightrig.values.result import PASSING, TestResult
+from nightrig.values.result import PASSING, Coverage, TestResult
 from nightrig.values.suite import Suite
 
 
@@ -35,6 +35,39 @@ def of_whole_suite(
         if suite.uses_device and lock.torch and executed and not _is_unobservable(attempts):
             reasons += _device_unused(attempts, tests, lock.device.type)
         reasons += _too_few_on_device(tests, suite.min_device_tests, lock.device.type)
+    return reasons
+
+
+def of_partial_job(
+    attempts: list[AttemptLog],
+    tests: Sequence[TestResult],
+    suite: Suite,
+    lock: Lock | None,
+    coverage: Coverage,
+    expected: int | None,
+) -> list[str]:
+    """Applies the checks that still hold when tests were left out. `expected` is None for one shard."""
+    executed = count_executed(tests)
+    if not executed and coverage.keywords:
+        return [f"-k `{coverage.keywords}` selects no test that runs, of the {coverage.total} of this suite"]
+    if not executed or coverage.keywords or expected is None or coverage.stopped_by == "fail-fast":
+        return too_few_executed(tests, 1) if coverage.total else []
+    reasons = []
+    most = executed + coverage.total - coverage.covered
+    # A command that was left out may report any number of cases.
+    if not suite.commands and (most < suite.min_tests or is_sharp_drop(most, expected)):
+        reasons.append(
+            f"even with the tests that were left out, at most {most} would be executed: "
+            f"min_tests is {suite.min_tests}, and earlier nights executed {expected or 'none'}"
+        )
+    if (
+        lock
+        and lock.device.type != "cpu"
+        and lock.torch
+        and suite.uses_device
+        and not _is_unobservable(attempts)
+    ):
+        reasons += _device_unused(attempts, tests, lock.device.type)
     return reasons
 
 

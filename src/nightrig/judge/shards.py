@@ -50,7 +50,7 @@ def collection_errors(attempts: Sequence[AttemptLog], whole: bool) -> list[str]:
     finished = [attempt for attempt in attempts if attempt.finished]
     without_list = [attempt for attempt in finished if not attempt.all(Collected)]
     # An attempt whose runner would not start has a `Problem`, which already fails the job.
-    if not all(attempt.all(Problem) for attempt in without_list):
+    if not all(attempt.all(Problem) or attempt.stopped_from_outside for attempt in without_list):
         return ["the job ended without saying which tests it had collected"]
     lists = [event for attempt in finished for event in attempt.all(Collected)]
     if len({(event.digest, event.total) for event in lists}) > 1:

@@ -10,6 +10,13 @@ from nightrig.judge import minimums, shards
 from nightrig.judge.attempts import AttemptLog, attempt_logs, merge_facts, merge_tables, wall_time
 from nightrig.judge.baselines.reading import KnownFailures, has_teardown_error
 from nightrig.judge.control import with_control
+from nightrig.judge.coverage import (
+    apply_coverage,
+    coverage_notes,
+    nothing_ran,
+    unresolved_pause,
+    without_replaced_stops,
+)
 from nightrig.judge.history import compare, summarise
 from nightrig.judge.outcomes import failed_checks, fold_tests, set_statuses
 from nightrig.judge.triage import group_failures
@@ -50,15 +57,14 @@ def judge_job(
         history = summarise(history, lock)
     suite = suite_for(lock.suite, lock.device.type, lock.settings) if lock else Suite()
     known = KnownFailures(baseline or Baseline(), lock.settings if lock else axes, today, rerun_disabled)
-    partial = bool(part) or not whole or rerun_disabled
 
     root = (part,) if part else ()
     everything = [each for each in attempt_logs(events) if shards.overlap(each.path, root)]
-    attempts = [each for each in everything if each.begin.purpose == "tests"]
+    attempts = without_replaced_stops([each for each in everything if each.begin.purpose == "tests"])
     controls = [each for each in everything if each.begin.purpose == "control"]
     unfinished = shards.outstanding(attempts)
     checks, check_notes = _checks(attempts, unfinished)
-    errors = shards.gaps(attempts, unfinished, root)
+    errors = shards.gaps(attempts, unfinished, root) + unresolved_pause(attempts)
     if not errors and not checks:
         errors = shards.collection_errors(attempts, whole=whole and not part)
     collections = [event for attempt in attempts for event in attempt.all(Collected)]
@@ -66,7 +72,9 @@ def judge_job(
 
     latest = {(attempt, crash.name): crash for attempt in attempts for crash in attempt.all(Crash)}
     crashes = tuple(latest.values())
-    results = fold_tests(attempts)
+    results, coverage = apply_coverage(attempts, fold_tests(attempts))
+    chosen = bool(part) or not whole or rerun_disabled
+    partial = chosen or coverage is not None
     interrupted_tests = {test for attempt in unfinished for test in attempt.collected()}
     set_statuses(results, known, history, interrupted_tests, {crash.name: crash for crash in crashes})
     tests = (*failed_checks(checks), *results)
@@ -74,24 +82,30 @@ def judge_job(
 
     notes = [*lock.notes] if lock else []
     notes += [note for attempt in attempts for note in attempt.begin.notes]
-    notes += check_notes + known.notes + _teardown_notes(tests, known)
+    notes += check_notes + known.notes + _teardown_notes(tests, known) + coverage_notes(attempts, coverage)
     failures = _problems(attempts) + _flaky(tests, suite)
-    if ran_to_end and not partial:
+    has_new = any(group.new for group in groups)
+    no_result = [] if has_new else nothing_ran(tests, coverage)
+    if ran_to_end and coverage:
+        if not (no_result or has_new):
+            expected = None if chosen else history.expected
+            failures += minimums.of_partial_job(attempts, tests, suite, lock, coverage, expected)
+    elif ran_to_end and not partial:
         failures += minimums.of_whole_suite(attempts, tests, suite, lock, history.expected)
         notes += minimums.device_notes(attempts, lock)
     elif ran_to_end and not (part and any(event.total for event in collections)):
         # One shard may be empty, but the selection that it is a part of may not.
         failures += minimums.too_few_executed(tests, min(suite.min_tests, 1))
 
-    verdict: Verdict = "error" if errors else "pass"
+    verdict: Verdict = "error" if errors or no_result else "pass"
     facts = merge_facts(attempts)
     return JobResult(
         id=job_id,
         axes=axes,
-        verdict="fail" if failures or any(group.new for group in groups) else verdict,
+        verdict="fail" if failures or has_new else verdict,
         counts=dict(Counter(map(attrgetter("outcome"), tests))),
         passed_on_device=minimums.passed_on_device(tests, lock),
-        reasons=tuple(dict.fromkeys(errors + failures)),
+        reasons=tuple(dict.fromkeys(errors + no_result + failures)),
         notes=tuple(dict.fromkeys(notes)),
         torch=lock.torch if lock else facts.get("torch", ""),
         simulated=bool(lock and lock.device.simulated),
@@ -104,6 +118,7 @@ def judge_job(
         reproducible=lock is not None,
         interrupted=bool(errors),
         partial=partial,
+        coverage=coverage,
         tests=tests,
     )
 

@@ -28,9 +28,9 @@ _IS_VISIBLE = bytes(byte not in _SPACE for byte in range(256))
 _LONGEST_GAP = 4096
 """A piece may be missed if more white space than this lies inside it."""
 
-_UNMASKED_KEYS = ("event", "outcome", "purpose", "attempt", "digest", "matched")
+_UNMASKED_KEYS = ("event", "outcome", "purpose", "attempt", "digest", "matched", "reason", "stopped")
 """The verdict depends on these values of an event. They are nightrig's own words, or come from the lock."""
-_ID_KEYS = ("id", "test", "tests")
+_ID_KEYS = ("id", "test", "tests", "unmatched", "running")
 _FILE_KEYS = ("crash", "core")
 
 

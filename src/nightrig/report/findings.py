@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nightrig.report.text import counted, headline, label, tally
 from nightrig.values.events import Crash
-from nightrig.values.result import FAILING, Change, Group, JobResult, RunResult, TestResult
+from nightrig.values.result import FAILING, Change, Coverage, Group, JobResult, RunResult, TestResult
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,29 @@ def job_name(job: JobResult) -> str:
 
 def job_tally(job: JobResult) -> str:
     """Returns a job's counts in words, with how many of its passes used the device."""
-    return tally(job.counts, job.passed_on_device)
+    counts = tally(job.counts, job.passed_on_device)
+    return f"{counts} ({coverage_text([job.coverage])})" if job.coverage else counts
+
+
+def coverage_text(coverages: Sequence[Coverage]) -> str:
+    """Returns how many tests these partial jobs covered, and which options left the others out."""
+    covered, total = sum(each.covered for each in coverages), sum(each.total for each in coverages)
+    stops = sorted({f"--{each.stopped_by}" for each in coverages if each.stopped_by})
+    options = ", ".join(["-k", *stops] if any(each.keywords for each in coverages) else stops)
+    if not total:
+        return f"covered no test, with {options}"
+    at_least = "" if all(each.total for each in coverages) else "at least "
+    return f"covered {covered:,} of {at_least}{counted(total, 'test')}, with {options}"
+
+
+def partial_text(run: RunResult) -> str:
+    """Returns how many jobs ran only a part of their tests and how much they covered, or else nothing."""
+    partial = [job for job in run.jobs if job.partial]
+    if not partial:
+        return ""
+    text = f"{counted(len(partial), 'job')} ran only part of the tests"
+    coverages = [job.coverage for job in partial if job.coverage]
+    return f"{text} ({coverage_text(coverages)})" if coverages else text
 
 
 def failure_line(test: TestResult) -> str:
@@ -154,8 +176,8 @@ def verdict_sentence(run: RunResult, jobs: Sequence[JobView]) -> str:
     parts = [f"{green:,} of {counted(len(run.jobs), 'job')} passed", tally(run.counts, on_device)]
     if against_baseline := status_tally(statuses(jobs)):
         parts.append(against_baseline)
-    if partial := sum(job.partial for job in run.jobs):
-        parts.append(f"{counted(partial, 'job')} ran only part of the tests")
+    if partial := partial_text(run):
+        parts.append(partial)
     if run.store_failed:
         parts.append("the store failed")
     simulated = sum(job.simulated for job in run.jobs)

@@ -39,6 +39,12 @@ def _document(name: str, jobs: Sequence[JobResult]) -> Iterator[bytes]:
     extras = [_job_error(job, own) for job, own in zip(jobs, counts, strict=True)]
     for own, extra in zip(counts, extras, strict=True):
         own["errors"] += len(extra)
+    for job, own, extra in zip(jobs, counts, extras, strict=True):
+        if job.coverage:  # A reader shows no properties, so a skipped case says that tests were left out.
+            extra.append(
+                TestResult(f"{CHECK_PREFIX}coverage", "skipped", findings.coverage_text([job.coverage]))
+            )
+            own["skipped"] += 1
     totals = _totals(name, sum(counts, Counter[str]()), sum(job.duration for job in jobs))
     yield f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {totals}>\n'.encode()
     for job, own, extra in zip(jobs, counts, extras, strict=True):
@@ -90,6 +96,7 @@ def _properties(job: JobResult) -> str:
         **job.axes,
         "verdict": job.verdict,
         **({"simulated": "true"} if job.simulated else {}),
+        **({"coverage": f"{job.coverage.covered}/{job.coverage.total}"} if job.coverage else {}),
     }
     properties = junitparser.Properties()  # type: ignore[no-untyped-call]
     for name, value in known.items():

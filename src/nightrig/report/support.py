@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
+from nightrig.report.findings import partial_text
 from nightrig.report.markup import escape, table
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
 
@@ -32,7 +33,8 @@ def support_table(run: RunResult, by: Literal["suite", "model"] = "suite") -> st
         [escape(row), *(_cell(cells[row].get(name)) for name in names)]
         for row in sorted(cells, key=str.casefold)
     ]
-    return f"{table([by.capitalize(), *map(escape, names)], rows)}\n\n{_LEGEND}\n"
+    legend = f"{_LEGEND} {partial}." if (partial := partial_text(run)) else _LEGEND
+    return f"{table([by.capitalize(), *map(escape, names)], rows)}\n\n{legend}\n"
 
 
 def columns(jobs: tuple[JobResult, ...]) -> dict[str, str]:

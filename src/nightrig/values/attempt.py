@@ -28,6 +28,29 @@ class Skips(Value, frozen=True):
     """Run these tests and no others, to find the ones that pass again."""
 
 
+class Forecast(Value, frozen=True):
+    """Holds what history expects of each test. It is stored with a run as `forecast.json`."""
+
+    format: int = FORMAT
+    chances: dict[str, float] = {}
+    """The chance of a failure. A test that is missing here is new."""
+    seconds: dict[str, float] = {}
+
+
+class Pace(Value, frozen=True):
+    """Says which tests of an attempt come first, and when it stops before its last test."""
+
+    stop_at: float = 0
+    """The Unix time at which the tests must have ended; 0 for no budget."""
+    share_until: float = 0
+    """The Unix time at which this job's share of the budget ends."""
+    pause_at_failure: bool = False
+    expected_failures: tuple[str, ...] = ()
+    """Ids and globs of tests whose failure causes no pause, and which are not worth running first."""
+    forecast: Forecast = Forecast()
+    collect_only: bool = False
+
+
 class Selection(Value, frozen=True):
     """Says which of a suite's tests one attempt runs."""
 
@@ -43,6 +66,9 @@ class Selection(Value, frozen=True):
     """The tests of `done` that had failed, each with the number of retries that it may still have."""
     parameters: dict[str, str] = {}
     """`Collected.parameters` of an earlier attempt. With them, each id means the same test as there."""
+    keywords: str = ""
+    """The expression of `-k`."""
+    pace: Pace = Pace()
 
 
 class Order(Value, frozen=True, kw_only=True):

@@ -43,6 +43,8 @@ class Exit(_Event, frozen=True, tag="exit"):
     error: str = ""
     out_of_memory: bool = False
     cancelled: bool = False
+    stopped: str = ""
+    """`budget` or `fail-fast`, if nightrig ended the attempt on purpose or never started it."""
 
 
 class Facts(_Event, frozen=True, tag="facts"):
@@ -68,6 +70,21 @@ class Collected(_Event, frozen=True, tag="collected"):
     """A hash of all their ids and `parameters`. The shards of one job must agree on it."""
     parameters: dict[str, str] = {}
     """A hash of the parameters of each test whose id does not show them, such as `test_add[dtype0]`."""
+    keywords: str = ""
+    unmatched: tuple[str, ...] = ()
+    """The tests that `-k` left out. They are not part of `total`."""
+
+
+class Stopped(_Event, frozen=True, tag="stopped"):
+    """Lists the tests that the agent left out on purpose."""
+
+    reason: Literal["budget", "failure", "collect"]
+    """After a `failure`, the orchestrator decides whether the job goes on."""
+    tests: tuple[str, ...]
+    running: str = ""
+    """The test that was ended before it had a result."""
+    seconds: float = 0
+    """How long that test had run."""
 
 
 class Start(_Event, frozen=True, tag="start"):
@@ -170,6 +187,7 @@ Event = (
     | Facts
     | RunnerStarted
     | Collected
+    | Stopped
     | Start
     | Result
     | Check

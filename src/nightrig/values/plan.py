@@ -32,6 +32,16 @@ class Choice(Value, frozen=True):
         return bool(self.sources or self.patches or self.backend or self.repeats or self.against)
 
 
+class Limits(Value, frozen=True):
+    """Holds the options that may leave some of a suite's tests out."""
+
+    keywords: str = ""
+    """The expression of `-k`."""
+    budget: float = 0
+    """Seconds for the whole command; 0 for no limit."""
+    fail_fast: bool = False
+
+
 class Planned(Value, frozen=True):
     """Names one job of a plan."""
 
@@ -66,6 +76,7 @@ class Plan(Value, frozen=True, kw_only=True):
     try_id: str = ""
     """Tells two runs of one saved plan apart, and sorts by time. A resumed run keeps it."""
     rerun_disabled: bool = False
+    limits: Limits = Limits()
     matrix: str = ""
     runtime: str = ""
     store: str = ""

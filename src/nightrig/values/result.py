@@ -103,6 +103,20 @@ class Comparison(Value, frozen=True):
     """How many tests this definition of the suite executed before any sharp drop; 0 if unknown."""
 
 
+class Coverage(Value, frozen=True):
+    """Says how much of its suite a job covered, if `-k`, `--budget` or `--fail-fast` left tests out."""
+
+    covered: int
+    """How many tests have a result. A command counts as one test, whatever cases it reports."""
+    total: int
+    """How many tests the suite selects; 0 if the job was stopped before it had collected them."""
+    keywords: str = ""
+    stopped_by: str = ""
+    """`budget` or `fail-fast`."""
+    left_out: tuple[str, ...] = ()
+    """The ids that were collected and not run. They are not among the job's `tests`."""
+
+
 class JobResult(Value, frozen=True):
     id: str
     axes: Axes
@@ -132,6 +146,7 @@ class JobResult(Value, frozen=True):
     """In a run with `--against`: the tests that the change is blamed for, each with how it got worse."""
     explanations: tuple[Explanation, ...] = ()
     """Why some of the tests fail. They are added after the verdict, and never change it."""
+    coverage: Coverage | None = None
     tests: tuple[TestResult, ...] = ()
 
 

@@ -27,5 +27,6 @@ class RunnerSettings(TypedDict):
     """What the ids of an earlier process meant. See `identity.py`."""
     continues: bool
     """True if an earlier runner of this attempt has run a part of the suite."""
+    wants_marks: bool
     selection: Selection
     """This is given only to a runner that a user starts, with no supervisor."""

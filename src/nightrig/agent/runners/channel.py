@@ -73,11 +73,12 @@ class Channel:
         share = choose(list(found.tests), self._settings["selection"], found.parameters)
         return [test for test in share.tests if test in found.tests and test not in share.skipped]
 
-    def start(self, test: str) -> None:
-        """Waits until the test may start."""
+    def start(self, test: str) -> bool:
+        """Waits until the test may start. Returns False if no further test must run."""
         self._failures = 0
         if "NIGHTRIG_WATCH" in os.environ:  # The watcher of `explain` names the test in its notes.
             os.environ["NIGHTRIG_WATCHED_TEST"] = _encode(test)
+        return True
 
     def failing(self, error: BaseException) -> None:
         """Reports an exception before anything formats it, because printing a broken tensor can crash."""
@@ -147,11 +148,11 @@ class _SupervisedChannel(Channel):
             self.send("checked", **device.check_without_opening()._asdict())
 
     def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
-        return list(self._ask("collected", tests=list(found.tests), parameters=found.parameters, files=files))
+        fields = {"tests": list(found.tests), "parameters": found.parameters, "marks": found.marks}
+        return list(self._ask("collected", files=files, **fields))
 
-    def start(self, test: str) -> None:
-        super().start(test)
-        self._ask("start", id=test)
+    def start(self, test: str) -> bool:
+        return super().start(test) and self._ask("start", id=test) != "stop"
 
 
 def connect(settings: RunnerSettings) -> Channel:

@@ -138,6 +138,8 @@ class CollectedTests(Generic[_Test]):
         self.tests: dict[str, _Test] = {}
         self.parameters: dict[str, str] = {}
         """A hash of the parameters of each test that has objects among them."""
+        self.marks: dict[str, str] = {}
+        """The names of each test's pytest marks, in which `-k` searches too."""
         self._earlier = earlier
         self._earlier_ids = {digest: test for test, digest in earlier.items()}
         self._distinct_id, self._distinct_parameters = Distinct(), Distinct()

@@ -127,6 +127,7 @@ class CollectionPlugin:
     def __init__(self, channel: Channel, settings: RunnerSettings) -> None:
         self._channel, self._names = channel, identity.FileNames(settings["source"])
         self._earlier_parameters = settings["parameters"]
+        self._wants_marks = settings.get("wants_marks", False)
         self._positions: dict[int, int] = {}
         self.files: list[str] = []
 
@@ -147,6 +148,9 @@ class CollectionPlugin:
             found.add(name, item, f"{self.name(item.parent or item)}::{function}", parameters)
         places = {id(item): place for place, item in enumerate(items)}
         found.tests = dict(sorted(found.tests.items(), key=lambda pair: places[id(pair[1])]))
+        if self._wants_marks:
+            for test, item in found.tests.items():
+                found.marks[test] = " ".join(mark.name for mark in item.iter_markers())
         return found
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)

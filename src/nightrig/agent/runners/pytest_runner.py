@@ -63,8 +63,9 @@ class _Loop:
         self._failures_reported = session.testsfailed
         forked = _take_over_forking(session)
         for test, following in zip(tests, [*session.items[1:], None]):
+            if not self._channel.start(test):
+                break
             self._test, self._item = test, items[test]
-            self._channel.start(test)
             if self._item in forked:
                 self._run_forked(self._item)
             else:

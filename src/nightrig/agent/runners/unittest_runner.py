@@ -41,7 +41,9 @@ def run(settings: RunnerSettings, channel: Channel) -> int:
     tests = channel.collected(collector.found, collector.files)
     recorder, status = _Recorder(channel, options.pdb), 0
     for test, following in zip(tests, [*tests[1:], ""]):
-        channel.start(test)
+        if not channel.start(test):
+            status = int(not recorder.tear_down_early())
+            break
         outcome = recorder.run(cases.pop(test), cases.get(following))
         channel.result(outcome)
         if not channel.supervised:
@@ -218,12 +220,21 @@ class _Recorder(unittest.TestResult):
             self._outcomes = [self._previous if shared else _NOT_RUN]
         self._previous = self._outcomes[0]
         if type(following) is not type(case):
-            self._tearing_down = True
             module = type(case).__module__
-            if type(following).__module__ != module:
-                module = __name__
-            unittest.TestSuite([type("Boundary", (_Boundary,), {"__module__": module})()]).run(self)
+            self._tear_down(next_module=module if type(following).__module__ == module else __name__)
         return self._combined()._replace(ran=self._ran, used_device=self._channel.meter.take())
+
+    def tear_down_early(self) -> bool:
+        """Tears down the class and module whose other tests are left out. Returns whether that worked."""
+        self._outcomes = []
+        self._tear_down(next_module=__name__)
+        for outcome in self._outcomes:
+            print(outcome.detail)
+        return not any(outcome.teardown for outcome in self._outcomes)
+
+    def _tear_down(self, next_module: str) -> None:
+        self._tearing_down = True
+        unittest.TestSuite([type("Boundary", (_Boundary,), {"__module__": next_module})()]).run(self)
 
     def _combined(self) -> Outcome:
         worst = min(self._outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.outcome))

@@ -86,6 +86,12 @@ def skips_for(baseline: Baseline, settings: Axes, today: datetime.date) -> Skips
     )
 
 
+def listed_tests(baseline: Baseline, settings: Axes, today: datetime.date) -> list[str]:
+    """Returns the ids and globs of the tests that this job is known to fail."""
+    entries = (entry for entry in baseline.known if applies(entry, settings) and not entry.expired(today))
+    return [test for entry in entries for test in entry.tests]
+
+
 def malformed_keys(baseline: Baseline) -> list[str]:
     return list(Disabled(_reasons_by_key(baseline.known)).malformed)
 
