@@ -1,17 +1,17 @@
-"""The rule that decides whether a device's tensor is right. docs/parity.md gives the reasons."""
+"""The rule that decides whether a device's tensor is right. docs/parity.md gives the reasons.
+
+It uses only torch, because `explain` applies it in jobs that may not have numpy.
+"""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nightrig.parity.findings import TensorComparison
-
-Array = np.ndarray[Any, Any]
 
 CPU_ERRORS = 4.0
 """The allowed error includes this many times the CPU's own distance from the reference."""
@@ -58,7 +58,7 @@ def compare(
     """
     passed = TensorComparison(name, dtype_name(actual.dtype), tuple(actual.shape))
     if problem := layout_problem(actual, cpu):
-        return replace(passed, problem=problem, ratio=np.inf, expected=cpu)
+        return replace(passed, problem=problem, ratio=math.inf, expected=cpu)
     if is_equal(actual, cpu):
         return passed
     precise = reference()
@@ -66,10 +66,9 @@ def compare(
         precise = cpu
     if not is_inexact(cpu):
         return _compare_exactly(passed, actual, cpu, precise)
-    with np.errstate(all="ignore"):
-        errors = _Errors(actual, cpu, precise)
-        allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(sensitivities)
-        return errors.verdict(passed, allowed)
+    errors = _Errors(actual, cpu, precise)
+    allowed = errors.allowed_by(tolerance) if tolerance else errors.allowed(sensitivities)
+    return errors.verdict(passed, allowed)
 
 
 def layout_problem(actual: Tensor, cpu: Tensor) -> str:
@@ -121,11 +120,11 @@ def _compare_exactly(
         f"is {actual[first].item()}, but {cpu[first].item()} on the CPU"
     )
     error = float((actual.double() - cpu.double()).abs().max())
-    return replace(passed, problem=problem, error=error, ratio=np.inf, wrong_elements=count, expected=cpu)
+    return replace(passed, problem=problem, error=error, ratio=math.inf, wrong_elements=count, expected=cpu)
 
 
-def _flat(tensor: Tensor) -> Array:
-    return tensor.to(widest(tensor.dtype)).numpy().ravel()
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.to(widest(tensor.dtype)).flatten()
 
 
 class _Errors:
@@ -136,66 +135,69 @@ class _Errors:
         self.unit = rounding_unit(cpu.dtype)
         self.small_slack = SMALL_SLACK if self.unit > self.info.eps else SMALL_HALF_SLACK
         if precise is cpu:  # Without a reference, we cannot tell which small elements come from cancellation.
-            self.small_slack = np.inf
+            self.small_slack = math.inf
         self.slack = NO_REFERENCE_SLACK if precise.dtype == cpu.dtype else 1.0
         self.actual, self.cpu, self.precise = _flat(actual), _flat(cpu), _flat(precise)
-        self.size = np.abs(self.precise)
-        self.error = np.abs(self.actual - self.precise)
-        self.cpu_error = np.abs(self.cpu - self.precise)
-        if not np.isfinite(self.error + self.cpu_error).all():
+        self.size = torch.abs(self.precise)
+        self.error = torch.abs(self.actual - self.precise)
+        self.cpu_error = torch.abs(self.cpu - self.precise)
+        if not torch.isfinite(self.error + self.cpu_error).all():
             self._handle_non_finite(_flat(precise.to(cpu.dtype)))
 
-    def _handle_non_finite(self, rounded: Array) -> None:
-        agreed = ~np.isfinite(self.actual) & (_same(self.actual, self.cpu) | _same(self.actual, rounded))
-        self.precise = np.where(np.isfinite(rounded), self.precise, self.cpu)
+    def _handle_non_finite(self, rounded: Tensor) -> None:
+        agreed = ~torch.isfinite(self.actual) & (_same(self.actual, self.cpu) | _same(self.actual, rounded))
+        self.precise = torch.where(torch.isfinite(rounded), self.precise, self.cpu)
         # A value within rounding of the largest finite number may overflow to infinity.
-        near_overflow = np.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.unit)
-        agreed |= near_overflow & (self.actual == self.precise * np.inf)
-        self.size = _finite(np.abs(self.precise), 0.0)
-        self.cpu_error = _finite(np.abs(self.cpu - self.precise), 0.0)
-        self.error = np.where(agreed, 0.0, _finite(np.abs(self.actual - self.precise), np.inf))
+        near_overflow = torch.abs(self.precise) > self.info.max * (1 - ROUNDINGS * self.unit)
+        agreed |= near_overflow & (self.actual == self.precise * math.inf)
+        self.size = _finite(torch.abs(self.precise), 0.0)
+        self.cpu_error = _finite(torch.abs(self.cpu - self.precise), 0.0)
+        self.error = torch.where(agreed, 0.0, _finite(torch.abs(self.actual - self.precise), math.inf))
 
-    def allowed_by(self, tolerance: Tolerance) -> Array:
-        allowed: Array = tolerance.atol + tolerance.rtol * self.size
-        return np.where(np.abs(self.actual - self.cpu) <= allowed, np.maximum(allowed, self.error), allowed)
+    def allowed_by(self, tolerance: Tolerance) -> Tensor:
+        allowed = tolerance.atol + tolerance.rtol * self.size
+        return torch.where(
+            torch.abs(self.actual - self.cpu) <= allowed, torch.maximum(allowed, self.error), allowed
+        )
 
-    def allowed(self, sensitivities: Iterable[Tensor]) -> Array:
+    def allowed(self, sensitivities: Iterable[Tensor]) -> Tensor:
         """Returns each element's allowed error.
 
         Each further measurement can only raise it, so this stops as soon as all the elements pass.
         """
         # The last term lets a device flush subnormal numbers to zero.
-        allowed: Array = CPU_ERRORS * self.cpu_error + ROUNDINGS * self.unit * self.size + self.info.tiny
+        allowed = CPU_ERRORS * self.cpu_error + ROUNDINGS * self.unit * self.size + self.info.tiny
         if (self.error <= allowed).all():
             return allowed
-        order = np.argsort(self.size)
+        order = torch.argsort(self.size)
 
-        def max_among_smaller(values: Array) -> Array:
-            most = np.empty_like(values)
-            most[order] = np.maximum.accumulate(values[order])
+        def max_among_smaller(values: Tensor) -> Tensor:
+            most = torch.empty_like(values)
+            most[order] = values[order].cummax(0).values
             return most
 
         base = CPU_ERRORS * max_among_smaller(self.cpu_error) + ROUNDINGS * self.unit * self.size
         # A valid formula such as `1 - sigmoid(x)` loses everything below the last bit of the 1.
-        lost = ROUNDINGS * min(self.info.eps, torch.finfo(torch.float32).eps) * min(1.0, self.size.max())
+        last_bit = min(self.info.eps, torch.finfo(torch.float32).eps)
+        lost = ROUNDINGS * last_bit * min(1.0, float(self.size.max()))
         # Where the CPU loses most digits of a small element, the formula itself cancels, as in gelu's
         # `x * (1 + erf(...))`. A device may then lose as much on an element where the CPU was lucky.
-        cancelled = self.cpu_error[self.cpu_error > self.small_slack * ROUNDINGS * self.unit * self.size]
-        lost += min(CPU_ERRORS * cancelled.max(initial=0), MAX_CANCELLATION)
-        moved = np.zeros_like(base)
+        cancels = self.cpu_error > self.small_slack * ROUNDINGS * self.unit * self.size
+        lost += min(CPU_ERRORS * float(self.cpu_error.where(cancels, 0).max()), MAX_CANCELLATION)
+        moved = torch.zeros_like(base)
         for each in itertools.chain([moved], map(_flat, sensitivities)):
-            moved = np.maximum(moved, self.unit * each)
-            whole = self.slack * (base.max() + np.minimum(moved.max(), SENSITIVITY_FACTOR * moved))
+            moved = torch.maximum(moved, self.unit * each)
+            whole = self.slack * (base.max() + torch.minimum(moved.max(), SENSITIVITY_FACTOR * moved))
             small = self.small_slack * (self.slack * (base + max_among_smaller(moved)) + self.info.tiny)
             # Other algorithms (FFT, Winograd, a pivoted solve) give tiny values where the CPU gives 0.
-            small = np.where(self.size == 0, np.inf, small + lost + self.info.eps * whole)
-            allowed = np.minimum(small, whole + self.info.tiny)
+            small = torch.where(self.size == 0, math.inf, small + lost + self.info.eps * whole)
+            allowed = torch.minimum(small, whole + self.info.tiny)
             if (self.error <= allowed).all():
                 break
         return allowed
 
-    def verdict(self, passed: TensorComparison, allowed: Array) -> TensorComparison:
-        ratios = np.where(self.error == 0, 0.0, self.error / allowed)
+    def verdict(self, passed: TensorComparison, allowed: Tensor) -> TensorComparison:
+        ratios = torch.where(self.error == 0, 0.0, self.error / allowed)
         worst = int(ratios.argmax())
         figures = replace(
             passed,
@@ -206,29 +208,32 @@ class _Errors:
         if figures.ratio <= 1:
             return figures
         count = int((ratios > 1).sum())
-        position = [int(index) for index in np.unravel_index(worst, passed.shape)]
+        position = [
+            worst // math.prod(passed.shape[dim + 1 :]) % size for dim, size in enumerate(passed.shape)
+        ]
+        actual, cpu, precise = (each[worst].item() for each in (self.actual, self.cpu, self.precise))
         problem = (
-            f"{count} of {ratios.size} elements are wrong; the worst, at {position}, is "
-            f"{self.actual[worst]:.9g} (CPU {self.cpu[worst]:.9g}, reference {self.precise[worst]:.12g}): "
-            f"off by {self.error[worst]:.3g} where {allowed[worst]:.3g} is allowed; "
+            f"{count} of {ratios.numel()} elements are wrong; the worst, at {position}, is "
+            f"{actual:.9g} (CPU {cpu:.9g}, reference {precise:.12g}): "
+            f"off by {self.error[worst].item():.3g} where {allowed[worst].item():.3g} is allowed; "
             f"the CPU's largest error is {figures.cpu_error:.3g}"
         )
-        expected = np.where(self.error == 0, self.actual, self.precise)
+        expected = torch.where(self.error == 0, self.actual, self.precise)
         return replace(
             figures,
             problem=problem,
             wrong_elements=count,
-            expected=torch.from_numpy(expected).reshape(passed.shape),
-            allowed=torch.from_numpy(allowed).reshape(passed.shape),
+            expected=expected.reshape(passed.shape),
+            allowed=allowed.reshape(passed.shape),
         )
 
 
-def _finite(values: Array, otherwise: float) -> Array:
-    return np.where(np.isfinite(values), values, otherwise)
+def _finite(values: Tensor, otherwise: float) -> Tensor:
+    return torch.where(torch.isfinite(values), values, otherwise)
 
 
-def _same(left: Array, right: Array) -> Array:
+def _same(left: Tensor, right: Tensor) -> Tensor:
     """Returns where non-finite values agree. Libraries differ on which part of a complex infinity is NaN."""
-    if np.iscomplexobj(left):
-        return ~np.isfinite(right)
-    return (left == right) | (np.isnan(left) & np.isnan(right))  # type: ignore[no-any-return]
+    if left.is_complex():
+        return ~torch.isfinite(right)
+    return (left == right) | (torch.isnan(left) & torch.isnan(right))
