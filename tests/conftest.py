@@ -122,3 +122,9 @@ def torch_wheelhouse():
 def jax_wheelhouse(torch_wheelhouse):
     """The folders with all that the shipped `jax` profile needs."""
     return torch_wheelhouse, downloaded("jax", "jax==0.10.2", "torchax==0.0.14.dev20261204")
+
+
+@pytest.fixture(scope="session")
+def scm_wheelhouse():
+    """What builds a project that takes its version from git."""
+    return downloaded("scm", "setuptools", "setuptools-scm", "wheel")

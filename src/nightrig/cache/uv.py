@@ -27,6 +27,9 @@ _NETWORK_FAILURE = re.compile(r"Failed to (fetch|download)\b(?! and build)|error
 _PERMANENT = re.compile(r"certificate|\(40[0-7] |os error 2\b")
 _REFUSED = re.compile(r"could not be queried|returned a 40[13]")
 
+BLOB = "blob:"
+"""With a hash after it, this is the URL of a file that travels with the run, such as a git requirement."""
+
 
 class FileLink(Value, frozen=True):
     """A file on an index or in a wheelhouse."""
@@ -107,8 +110,13 @@ class Uv:
         constraints: Sequence[str] = (),
         overrides: Sequence[str] = (),
         prefer: Mapping[str, str] | None = None,
+        build_constraints: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> list[dict[str, Any]]:
-        """Solves once, without a retry, and returns the packages of the resulting pylock.toml."""
+        """Solves once, without a retry, and returns the packages of the resulting pylock.toml.
+
+        `variables` are for the build backends that uv runs. Those that would change uv itself are left out.
+        """
         with self._files.scratch() as scratch:
             (scratch / "in.txt").write_text("\n".join(requirements), encoding="utf-8")
             output = scratch / "pylock.toml"
@@ -116,12 +124,20 @@ class Uv:
                 output.write_text(_preferences(prefer), encoding="utf-8")
             args = ["pip", "compile", "in.txt", "-o", output.name, "--no-sources", *options]
             args += ["--python", sys.executable, "--no-python-downloads"]
-            for name, lines in {"constraints": constraints, "overrides": overrides}.items():
+            files = {
+                "constraints": constraints,
+                "overrides": overrides,
+                "build-constraints": build_constraints,
+            }
+            for name, lines in files.items():
                 if lines:
                     (scratch / f"{name}.txt").write_text("\n".join(lines), encoding="utf-8")
                     args += [f"--{name}", f"{name}.txt"]
             argv, env = self.command(args, sources)
             env["UV_HTTP_RETRIES"] = "0"
+            for name, value in (variables or {}).items():
+                if not name.startswith("UV_") and not _INHERITED.fullmatch(name):
+                    env.setdefault(name, value)
             done = subprocess.run(
                 argv, env=env, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
             )

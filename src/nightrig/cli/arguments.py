@@ -40,7 +40,10 @@ def add_selection(parser: argparse.ArgumentParser, devices: str) -> None:
     ):
         group.add_argument(flag, action="append", default=[], metavar=name, help=text)
     group.add_argument(
-        "--backend", default="", metavar="PLACE", help="build the backend from there; or a version"
+        "--backend",
+        default="",
+        metavar="PLACE",
+        help="build the backend from there; or a version, or FILE.whl",
     )
     group.add_argument(
         "--refresh", action="store_true", help="ask the indexes again for unpinned requirements"

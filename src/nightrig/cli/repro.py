@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("changes").add_argument
     add("--device", default="", metavar="cpu", help="run on this host's processor, whatever its architecture")
     add("--source", type=Path, metavar="DIR", help="a checkout in place of the suite's locked source")
-    add("--backend", type=Path, metavar="DIR", help="a checkout to build in place of the locked backend")
+    add("--backend", type=Path, metavar="PATH", help="a checkout or a wheel in place of the locked backend")
     add_recorded(parser)
 
 

@@ -304,6 +304,8 @@ def _check_pattern(pattern: str, document: Document, *path: str | int) -> None:
 
 
 def _check_source(source: Source, document: Document) -> None:
+    if source.ref == "backend" and not (source.pypi or source.path):
+        return  # Without `git`, it is the backend's own repository.
     if sum(map(bool, (source.git, source.pypi, source.path))) != 1:
         raise document.error("`source` needs exactly one of `git`, `pypi` and `path`", "source")
     if source.ref and not source.git:

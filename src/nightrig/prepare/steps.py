@@ -99,7 +99,7 @@ if ((${{#wheels[@]}})); then {INSTALL} "${{wheels[@]}}"; fi
 if ((${{#sdists[@]}})); then {INSTALL} --no-build-isolation "${{sdists[@]}}"; fi
 cd "$nightrig_work/source"
 export GIT_CEILING_DIRECTORIES=$nightrig_work
-[ -e PKG-INFO ] || [ -z "$nightrig_version" ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$nightrig_version
+[ -e PKG-INFO ] || export SETUPTOOLS_SCM_PRETEND_VERSION=$nightrig_version
 """
 
 # The ccache packages of Debian and Red Hat put links with the compilers' names in these folders.
@@ -199,7 +199,7 @@ def build(folders: BuildFolders, command: str, version: str, env: Env, requireme
     """
     writable = folders.work, folders.cache
     script = _BEFORE_BUILD + _exports(env) + _BUILD
-    return Step(script, [*writable, command, version, *requirements], writable, folders.root)
+    return Step(script, [*writable, command, version or "0.0.0", *requirements], writable, folders.root)
 
 
 def toolkit_version(command: str, env: Env) -> Step:

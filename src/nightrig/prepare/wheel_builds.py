@@ -148,7 +148,7 @@ class WheelBuilder:
             project=canonicalize_name(backend.package),
             unpack=functools.partial(self.cache.checkout, tree),
             env=build_variables(self.lock.device.env),
-            version=tree.version or ("" if backend.build else "0.0.0"),
+            version=tree.version,
             command=backend.build,
             package=backend.package,
         )
@@ -175,7 +175,7 @@ class WheelBuilder:
         if (tree := self.lock.source) and self.lock.installs_source:
             project = f"suite-{self.lock.settings.get('suite', '')}"
             checkout = functools.partial(self.cache.checkout, tree)
-            build = _Build("install", "the suite's source", project, checkout, env, tree.version or "0.0.0")
+            build = _Build("install", "the suite's source", project, checkout, env, tree.version)
             yield (self.cache.tree_key(tree), tree.version), build
 
     def _unpack(self, sdist: Wheel, folder: Path) -> None:

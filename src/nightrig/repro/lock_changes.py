@@ -48,8 +48,11 @@ def with_folders(lock: Lock, source: Path | None, backend: Path | None, cache: C
             raise ConfigError(
                 f"--backend cannot be used: on {lock.settings['device']}, the job has no backend"
             )
-        lock = resolve.with_build_requirements(lock, backend, cache)
-        lock = _with_backend(lock, cache.add_tree(backend, (), notes))
+        if backend.suffix == ".whl":
+            lock = resolve.with_backend_wheel(lock, backend, cache)
+        else:
+            lock = resolve.with_build_requirements(lock, backend, cache)
+            lock = _with_backend(lock, cache.add_tree(backend, (), notes))
     for note in notes:
         say(note)
     return lock

@@ -13,23 +13,23 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from msgspec.structs import astuple, replace
-from packaging.utils import canonicalize_name
 
 from nightrig.cache import Cache, archives
 from nightrig.cache.network import OutOfReach
 from nightrig.cache.urls import portable, scrub
-from nightrig.cache.uv import FileLink, Unsolvable
+from nightrig.cache.uv import BLOB, FileLink, Unsolvable
 from nightrig.concurrency import in_background
 from nightrig.errors import ConfigError, NightrigError
+from nightrig.resolve.backend_wheels import backend_wheel
 from nightrig.resolve.memo import HOUR, Answer, Memo, for_each_job, local_files
 from nightrig.resolve.packages import PackageResolver
 from nightrig.resolve.requirements import PyProject, parse
-from nightrig.resolve.solver import GIT_ARCHIVE, NOT_CHOSEN, Solver, SolveRequest
+from nightrig.resolve.solver import NOT_CHOSEN, Solver, SolveRequest
 from nightrig.resolve.sources import SourceResolver
 from nightrig.resolve.target import Target
 from nightrig.resolve.torch_index import SIBLINGS, TorchIndex, TorchWheels, comes_with_torch
 from nightrig.resolve.torch_versions import NightlyCandidates, PinnedTorch, choose_nightlies
-from nightrig.resolve.wheel_metadata import lock_file, torch_commit
+from nightrig.resolve.wheel_metadata import built_from, lock_file
 from nightrig.templates import suite_for
 from nightrig.values.base import Say, digest
 from nightrig.values.device import Access, Device
@@ -109,14 +109,16 @@ class JobResolver:
             self._torch = pinned.find(self._siblings, self._notes)
         self._note_other_variant()
         self._source: Tree | None = None
-        self._backend: Tree | None = None
-        if source:
+        self._backend = self._sources.of_backend(backend) if backend and job.builds_backend else None
+        wheel = backend_wheel(self._solver, job, self._notes)
+        if source and source.ref == "backend":
+            built = self._solver.lock(wheel.link, "torch") if wheel else self._backend
+            self._source = self._sources.at_backend(source, backend, built)
+        elif source:
             torch = self._locked_torch() if source.ref == "torch" else None
             self._source = self._sources.of_suite(source, self._solver, torch)
-        if backend and not job.backend_version and (backend.git or backend.path):
-            self._backend = self._sources.of_backend(backend)
         self._packages = PackageResolver(
-            self._solver, job, self._suite, self._torch, self._source, self._backend
+            self._solver, job, self._suite, self._torch, self._source, self._backend, wheel
         )
         if self._torch.wheels and self._add_siblings(self._packages.named_siblings()):
             return False
@@ -150,7 +152,7 @@ class JobResolver:
     def lock(self) -> Lock:
         job, torch = self.job, self._locked_torch()
         if self._source and self._suite.source and self._packages.installs_source:
-            self._source = self._sources.with_tag_version(self._source, self._suite.source)
+            self._source = self._sources.with_tag_version(self._source, self._suite.source.git, "The source")
         wheels = [self._locked_package(link) for link in self._links]
         wheels += [self._solver.lock(link, "build") for link in self._build_requirements(wheels)]
         tools = self.crash_tools()
@@ -158,7 +160,7 @@ class JobResolver:
         if missing := ", ".join(name for name in CRASH_TOOLS if all(link.name != name for link in tools)):
             self._notes.append(f"No wheel of {missing} is in reach, so a crash will leave less evidence.")
         baseline = self._sources.baseline(self._suite.baseline) if self._suite.baseline else ""
-        commit = torch_commit(self._memo, torch) if torch else ""
+        commit = built_from(self._memo, torch) if torch else ""
         if not commit and self._source and self._source.ref == "torch":
             commit = self._source.commit
         return Lock(
@@ -217,13 +219,11 @@ class JobResolver:
         return self._locked_package(self._torch.wheels[0].link) if self._torch.wheels else None
 
     def _locked_package(self, link: FileLink) -> Wheel:
-        if link.url.startswith(GIT_ARCHIVE):
-            commit = self._packages.commits[link.sha256]
+        if link.url.startswith(BLOB) and (commit := self._packages.commits.get(link.sha256)):
             return Wheel(link.name, link.version, link.filename, link.sha256, "suite", commit=commit)
         if self._torch.index and any(link == wheel.link for wheel in self._torch.wheels):
             return lock_file(self._memo, link, "torch", self._torch.index)
-        backend = self.job.device.backend
-        is_backend = backend and link.name == canonicalize_name(backend.package)
+        is_backend = link.name == self._packages.backend_package
         return self._solver.lock(
             link, "torch" if comes_with_torch(link.name) or is_backend else "dependencies"
         )
@@ -247,7 +247,11 @@ class JobResolver:
             return []
         prefer = {wheel.name: wheel.version for wheel in wheels if wheel.layer == "dependencies"}
         request = SolveRequest(
-            tuple(sorted(set(lines))), overrides=self._packages.overrides, chosen=(), prefer=prefer
+            tuple(sorted(set(lines))),
+            overrides=self._packages.overrides,
+            chosen=(),
+            provided=(self._packages.backend_package,) if backend else (),  # Builds get the job's own.
+            prefer=prefer,
         )
         try:
             links = self._solver.solve(request, f"the build requirements of {self.job.id}", self._notes)
@@ -262,7 +266,7 @@ class JobResolver:
                 archives.unpack(self._memo.cache.wheel(sdist), scratch)
                 return Answer(PyProject(scratch, sdist.filename).build_requires())
 
-        return self._memo.stored(["build_requires", sdist.sha256], tuple[str, ...], look_up, [])
+        return self._memo.stored(["build requirements", sdist.sha256], tuple[str, ...], look_up, [])
 
     # A lock is shared with others. The methods below remove this host's paths and credentials from it.
 

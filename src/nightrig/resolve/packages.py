@@ -11,14 +11,15 @@ from packaging.utils import canonicalize_name
 from nightrig.cache.urls import local_path, scrub
 from nightrig.cache.uv import FileLink, Unsolvable
 from nightrig.errors import ConfigError, SetupError
+from nightrig.resolve.project_copies import explain_build_failure, is_build_failure
 from nightrig.resolve.requirements import GitLine, PyProject, RequirementLine, Requirements, parse
 from nightrig.resolve.solver import Solver, SolveRequest
 from nightrig.resolve.sources import SourceResolver
 from nightrig.resolve.torch_index import SIBLINGS, TORCH_AND_SIBLINGS, TorchWheels, accepts
-from nightrig.resolve.wheel_metadata import WheelMetadata, read_metadata
+from nightrig.resolve.wheel_metadata import WheelMetadata
 from nightrig.values.job import Job
 from nightrig.values.lock import Tree
-from nightrig.values.suite import Suite
+from nightrig.values.suite import Suite, build_variables
 
 # Matches each place in uv's explanation where a dependency limits the version of a package.
 _VERSION_LIMIT = re.compile(r"(?:depends? on|requires?) ([\w.-]+)(?:\[[^\]]*\])?(?:\{[^}]*\})?[<>=!~]")
@@ -35,6 +36,7 @@ class PackageResolver:
         torch: TorchWheels,
         source: Tree | None,
         backend: Tree | None,
+        backend_wheel: WheelMetadata | None,
     ) -> None:
         self.notes: list[str] = []
         self.commits: dict[str, str] = {}
@@ -43,15 +45,17 @@ class PackageResolver:
         self._cache = solver.memo.cache
         self._target = solver.target
         self._job = job
+        self._suite = suite
         self._torch = torch
+        self.backend_package = canonicalize_name(job.device.backend.package) if job.device.backend else ""
         override_lines = [RequirementLine(parse(text, "override"), "override") for text in suite.override]
         overridden = {line.name for line in override_lines}
         self._unconstrained = tuple(name for name in TORCH_AND_SIBLINGS if overridden & {name, "torch"})
         self._chosen = torch.wheels
-        """The wheels that the matrix decides: torch, what comes with it, and a release of the backend."""
+        """The wheels that the matrix decides: torch, what comes with it, and the backend's wheel."""
         self._fixed = set(TORCH_AND_SIBLINGS)
-        if job.device.backend and job.backend_version:
-            self._chosen += (self._backend_release(f"{job.device.backend.package}=={job.backend_version}"),)
+        if backend_wheel:
+            self._chosen += (self._without_torch_requirement(backend_wheel),)
             name = self._chosen[-1].link.name
             self._fixed.add(name)
             if name in overridden:
@@ -81,9 +85,10 @@ class PackageResolver:
         try:
             return self._solver.solve(self._request(), f"the packages of {self._job.id}", self.notes)
         except Unsolvable as error:
-            if re.match(r"Failed to (download and )?build|The build backend", str(error)):
-                message = f"a package cannot be built to read its requirements: {error}"
-                raise SetupError("install", message, str(error)) from None
+            if is_build_failure(error):
+                log = explain_build_failure(error)
+                message = f"a package cannot be built to read its requirements: {log}"
+                raise SetupError("install", message, log) from None
             for name in _VERSION_LIMIT.findall(str(error)):
                 if name in self._fixed and name not in self._unconstrained:
                     raise self._conflict(name, f"a dependency rules that out:\n{error}") from None
@@ -109,8 +114,8 @@ class PackageResolver:
         for text in self._job.device.install:
             wanted.add(text, "the device's install")
         wanted.add("pytest", "nightrig")
-        if backend and self._job.device.backend:
-            self._provided.append(canonicalize_name(self._job.device.backend.package))
+        if backend:
+            self._provided.append(self.backend_package)
             project = PyProject(self._cache.unpacked(backend), "the backend")
             for text in project.dependencies():
                 if not re.match(r"torch(?![\w.-])", text):
@@ -169,7 +174,11 @@ class PackageResolver:
             if self._target.applies(line.requirement):
                 tree = sources.of_requirement(line)
                 self.commits[tree.sha256] = tree.commit
-                archives.append((tree.sha256, _extras(line.requirement.extras)))
+                archives.append((tree.sha256, tree.version, _extras(line.requirement.extras)))
+        source = self._dynamic_source
+        if source and self._suite.source:
+            source = sources.with_tag_version(source, self._suite.source.git, "The source")
+        variables = build_variables(self._job.device.env | self._suite.env)
         return SolveRequest(
             requirements,
             options=tuple(wanted.options),
@@ -178,20 +187,17 @@ class PackageResolver:
             chosen=self._chosen,
             unconstrained=self._unconstrained,
             provided=tuple(self._provided),
-            source=self._dynamic_source,
+            source=source,
             extras=_extras(wanted.source_extras or set()),
             archives=tuple(archives),
+            backend=self.backend_package,
+            variables={name: value for name, value in variables.items() if value is not None},
             fallback_index=self._torch.fallback_index(),
         )
 
-    def _backend_release(self, pin: str) -> WheelMetadata:
+    def _without_torch_requirement(self, wheel: WheelMetadata) -> WheelMetadata:
         """Returns the backend's wheel without its requirement on torch, which no nightly would satisfy."""
-        request = SolveRequest((str(parse(pin, "the backend")),), ("--no-deps", "--only-binary=:all:"))
-        try:
-            (link,) = self._solver.solve(request, pin, self.notes)
-        except Unsolvable as error:
-            raise ConfigError(f"there is no wheel of the backend {pin} for {self._target}: {error}") from None
-        wheel = read_metadata(self._solver.memo, link)
+        pin = f"{wheel.link.name}=={wheel.link.version}"
         needed = wheel.requirements(self._target).get("torch")
         torch = self._torch.wheels[0].version if self._torch.wheels else None
         if needed and torch and not accepts(needed, torch):

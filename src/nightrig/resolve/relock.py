@@ -12,6 +12,7 @@ from nightrig.cache import Cache
 from nightrig.cache.uv import FileLink, Unsolvable
 from nightrig.concurrency import in_parallel
 from nightrig.errors import ConfigError, InfrastructureError
+from nightrig.resolve.backend_wheels import given_wheel
 from nightrig.resolve.memo import THREADS, Memo
 from nightrig.resolve.requirements import PyProject
 from nightrig.resolve.solver import NOT_CHOSEN, Solver, SolveRequest
@@ -26,7 +27,7 @@ from nightrig.resolve.torch_index import (
     comes_with_torch,
 )
 from nightrig.resolve.torch_versions import NightlyCandidates, PinnedTorch
-from nightrig.resolve.wheel_metadata import lock_file, read_metadata, torch_commit
+from nightrig.resolve.wheel_metadata import built_from, lock_file, read_metadata
 from nightrig.values.base import Say
 from nightrig.values.lock import Layer, Lock, Wheel
 
@@ -70,7 +71,7 @@ def with_torch(lock: Lock, version: str, cache: Cache) -> Lock:
     return replace(
         lock,
         torch=torch.version,
-        torch_commit=torch_commit(solver.memo, torch),
+        torch_commit=built_from(solver.memo, torch),
         wheels=(*wheels, *new.values()),
         source=source,
         image="",
@@ -121,6 +122,19 @@ def with_build_requirements(lock: Lock, backend: Path, cache: Cache) -> Lock:
         return lock
     lines = lock.device.backend.build_requires or PyProject(backend, "the backend").build_requires()
     return with_requirements(lock, lines, cache, lambda text: None, "build")
+
+
+def with_backend_wheel(lock: Lock, path: Path, cache: Cache) -> Lock:
+    """Returns the lock with a wheel file as its backend, and with the packages that it requires and lacks."""
+    assert lock.device.backend
+    solver = _solver(lock, Memo(cache))
+    given = given_wheel(solver, lock.device.backend.package, path)
+    kept = (wheel for wheel in lock.wheels if wheel.name != given.link.name and not wheel.built)
+    lock = replace(lock, wheels=(*kept, solver.lock(given.link, "torch")), backend_source=None, image="")
+    missing = [
+        str(line) for name, line in given.requirements(solver.target).items() if name not in lock.packages
+    ]
+    return with_requirements(lock, missing, cache, lambda text: None) if missing else lock
 
 
 def _solver(lock: Lock, memo: Memo) -> Solver:

@@ -1,9 +1,11 @@
 """Reads requirements from `install`, from requirement files as pip does, and from pyproject.toml."""
 
+import ast
+import contextlib
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +30,8 @@ _GIT = re.compile(
 )
 _NAME_AND_EXTRAS = re.compile(r"\s*([\w.-]+)\s*(?:\[([^\]]*)\])?")
 _VERSION_FROM_GIT = re.compile(r"setuptools[-_]scm|hatch[-_]vcs|flit[-_]scm", re.IGNORECASE)
+# Its group is a TOML array of strings, with comments, that a key `requires` may have as its value.
+_REQUIRES_ARRAY = re.compile(r"""requires(?=["']?\s*=\s*(\[(?:"(?:\\.|[^"\\])*"|'[^']*'|#.*|[^]"'#])*+\]))""")
 _INDEX_OPTION = re.compile(r"-[if]|--((extra-)?index-url|find-links|no-index|trusted-host)")
 _IGNORED_OPTIONS = ("--prefer-binary", "--require-hashes", "--use-feature")
 
@@ -226,7 +230,23 @@ class PyProject:
 
     def build_requires(self) -> tuple[str, ...]:
         lines = self._get(tuple[str, ...], ("setuptools", "wheel"), "build-system", "requires")
-        return tuple(str(parse(line, self.origin)) for line in lines)
+        return tuple(str(parse(line, self.origin)) for line in (*lines, *self._setup_requires()))
+
+    def _setup_requires(self) -> list[str]:
+        """Returns the build requirements that setup.py writes out. The file is read, and is not run."""
+        path, lines = self._path.with_name("setup.py"), []
+        try:
+            tree = ast.parse(path.read_bytes() if path.is_file() and not path.is_symlink() else "")
+        except (SyntaxError, ValueError, RecursionError):
+            return []
+        for node in ast.walk(tree):
+            if isinstance(node, ast.keyword) and node.arg == "use_scm_version":
+                lines.append("setuptools-scm")
+            elif isinstance(node, ast.keyword) and node.arg == "setup_requires":
+                with contextlib.suppress(ValueError, TypeError):  # It is computed, or is not a list.
+                    listed = msgspec.convert(ast.literal_eval(node.value), list[str])
+                    lines += [str(Requirement(line)) for line in listed]
+        return lines
 
     def dependencies(self, extras: Iterable[str] = ()) -> list[str]:
         """Returns its requirements with those of the extras, which may name further extras of it."""
@@ -275,17 +295,19 @@ class PyProject:
     def takes_version_from_git(self) -> bool:
         return any(map(_VERSION_FROM_GIT.match, self.build_requires()))
 
-    def replace_build_requires(self, replacement: Callable[[str], str]) -> None:
-        """Rewrites the file. `replacement` returns the new requirement for a package name, or ""."""
-        lines = self._get(list[str], [], "build-system", "requires")
-        new = [replacement(canonicalize_name(parse(line, self.origin).name)) or line for line in lines]
-        if new == lines:
-            return
-        before, header, after = self._path.read_text("utf-8-sig").partition("[build-system]")
-        for old_line, new_line in zip(lines, new, strict=True):
-            if found := re.search(f"[\"']{re.escape(old_line)}[\"']", after):
-                after = after[: found.start()] + json.dumps(new_line) + after[found.end() :]
-        self._path.write_text(before + header + after, "utf-8")
+    def set_build_requires(self, lines: list[str]) -> None:
+        """Rewrites the file with these build requirements. The rest of its text stays as it is."""
+        text, array = self._path.read_text("utf-8-sig") if self._data else "", json.dumps(lines)
+        edits = [text[: old.start(1)] + array + text[old.end(1) :] for old in _REQUIRES_ARRAY.finditer(text)]
+        edits.append(f"{text}\n[build-system]\nrequires = {array}\n")
+        wanted = self._data | {"build-system": self._data.get("build-system", {}) | {"requires": lines}}
+        for edited in edits:
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                if tomllib.loads(edited) == wanted:
+                    self._path.unlink(missing_ok=True)  # It may be a link.
+                    self._path.write_text(edited, "utf-8")
+                    return
+        raise ConfigError(f"{self.origin} has a build-system table without `requires`: add that list")
 
     def _get(self, kind: type[T], default: T, table: str, key: str) -> T:
         try:

@@ -6,23 +6,20 @@ replace a chosen wheel nor take it from another index, and it downloads none of 
 
 import contextlib
 import re
-import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from nightrig.cache.network import OutOfReach, with_retries
 from nightrig.cache.urls import is_web, local_path
-from nightrig.cache.uv import FileLink, SearchPlaces, Unsolvable
+from nightrig.cache.uv import BLOB, FileLink, SearchPlaces, Unsolvable
 from nightrig.errors import ConfigError
 from nightrig.resolve.memo import HOUR, Answer, Memo, local_files
-from nightrig.resolve.requirements import PyProject
+from nightrig.resolve.project_copies import ProjectCopies
 from nightrig.resolve.target import Target
 from nightrig.resolve.torch_index import TORCH_AND_SIBLINGS, comes_with_torch
 from nightrig.resolve.wheel_metadata import WheelMetadata, lock_file
@@ -31,8 +28,6 @@ from nightrig.values.lock import Layer, Tree, Wheel
 
 NOT_CHOSEN = "wanted:"
 """In a solution, this URL marks torch or a sibling that something requires but that was not chosen."""
-GIT_ARCHIVE = "blob:"
-"""In a solution, the URL of a git requirement's archive starts with this."""
 
 
 class SolveRequest(Value, frozen=True):
@@ -52,8 +47,12 @@ class SolveRequest(Value, frozen=True):
     """A project whose requirements only its build backend can tell."""
     extras: str = ""
     """The extras of `source`, written as `[a,b]`."""
-    archives: tuple[tuple[str, str], ...] = ()
-    """The blob hash and the extras of each git requirement."""
+    archives: tuple[tuple[str, str, str], ...] = ()
+    """For each git requirement: its blob's hash, the version of its git tag, and its extras."""
+    backend: str = ""
+    """The package of the device's backend."""
+    variables: dict[str, str] = {}
+    """The job's variables, for the build backends that must be asked for requirements."""
     prefer: dict[str, str] = {}
     """Versions to keep wherever they fit."""
     fallback_index: str = ""
@@ -76,6 +75,8 @@ class Solver:
         return self.target, self.memo.host_digest(self._default_index)
 
     def lock(self, link: FileLink, layer: Layer) -> Wheel:
+        if link.url.startswith(BLOB):
+            return Wheel(link.name, link.version, link.filename, link.sha256, layer, given=True)
         return lock_file(self.memo, link, layer, self._default_index)
 
     def solve(self, request: SolveRequest, what: str, notes: list[str]) -> tuple[FileLink, ...]:
@@ -169,7 +170,28 @@ class Solver:
         return all(f in chosen or f"{f.name}=={f.version}" in pins or self._in_wheelhouse(f) for f in files)
 
     def _compile(self, request: SolveRequest, places: SearchPlaces) -> tuple[FileLink, ...]:
-        """Runs uv once."""
+        """Runs uv, and runs it again for as long as a failed build shows what it lacks."""
+
+        def find_sdist(name: str, version: str) -> FileLink:
+            alone = SolveRequest((f"{name}=={version}",), ("--no-deps", f"--no-binary={name}"))
+            return self._compile(alone, places)[0]
+
+        copies = ProjectCopies(
+            self._cache, request, lambda link: self._cache.wheel(self.lock(link, "build")), find_sdist
+        )
+        while True:
+            try:
+                links = self._compile_once(request, places, copies)
+            except Unsolvable as error:
+                if not copies.learn_from(error):
+                    raise
+            else:
+                if not copies.add_sdists_for_variables(links):
+                    return links
+
+    def _compile_once(
+        self, request: SolveRequest, places: SearchPlaces, copies: ProjectCopies
+    ) -> tuple[FileLink, ...]:
         chosen = {wheel.link.name: wheel for wheel in request.chosen or ()}
         # These get empty stubs, which appear in the solution only if something requires them.
         absent = list(request.provided)
@@ -185,50 +207,30 @@ class Solver:
             stubs = {
                 name: f"{name} @ {_write_stub(wheel, scratch).as_uri()}" for name, wheel in chosen.items()
             }
-            lines = [*request.requirements, *self._local_requirements(request, scratch)]
+            lines, of_copies = copies.write(scratch)
             lines += [stub for name, stub in stubs.items() if name not in absent]
             overrides = [*request.overrides, *(stubs[name] for name in forced)]
             try:
                 packages = self._cache.solver.compile(
-                    lines, options, places, constraints, overrides, request.prefer
+                    lines,
+                    options,
+                    places,
+                    [*constraints, *of_copies],
+                    overrides,
+                    request.prefer,
+                    copies.build_constraints(),
+                    copies.variables(),
                 )
             except Unsolvable as error:
                 raise Unsolvable(re.sub(rf"(file://)?{re.escape(str(scratch))}/", "", str(error))) from None
             return tuple(
-                chosen[package["name"]].link if package["name"] in chosen else self._file(package, scratch)
+                chosen[package["name"]].link if package["name"] in chosen else self._file(package, copies)
                 for package in packages
                 if package["name"] not in request.provided
                 and Path(package.get("directory", {}).get("path", "")).name != "source"
             )
 
-    def _local_requirements(self, request: SolveRequest, scratch: Path) -> list[str]:
-        """Copies the source and the git requirements to `scratch`, and returns the lines that name them."""
-        lines = []
-        if request.source:
-            self._cache.checkout(request.source, scratch / "source")
-            project = PyProject(scratch / "source", "the source")
-            project.replace_build_requires(lambda name: self._build_requirement(request, name))
-            lines.append((scratch / "source").as_uri() + request.extras)
-        for sha256, extras in request.archives:
-            shutil.copyfile(self._cache.blob(sha256), scratch / f"{sha256}.tar.gz")
-            lines.append((scratch / f"{sha256}.tar.gz").as_uri() + extras)
-        return lines
-
-    def _build_requirement(self, request: SolveRequest, name: str) -> str:
-        """Returns what uv should install for `name` when it runs the source's build backend, or "".
-
-        uv applies no override to build requirements, so the source's own pin on torch would decide.
-        """
-        for wheel in request.chosen or ():
-            if wheel.link.name == name and name in TORCH_AND_SIBLINGS:
-                if Target.of_host().rank(wheel.link) is None:
-                    return name  # The job's own wheel cannot be imported here, so any release must do.
-                return f"{name} @ {self._cache.wheel(self.lock(wheel.link, 'torch')).as_uri()}"
-        return next(
-            (line for line in request.overrides if canonicalize_name(Requirement(line).name) == name), ""
-        )
-
-    def _file(self, package: Mapping[str, Any], scratch: Path) -> FileLink:
+    def _file(self, package: Mapping[str, Any], copies: ProjectCopies) -> FileLink:
         """Returns the best file of a package in uv's solution. A wheelhouse's file comes first."""
         links = self._cache.solver.links(package)
         link = self.target.best(filter(self._in_wheelhouse, links)) or self.target.best(links)
@@ -237,15 +239,17 @@ class Solver:
                 f"a dependency takes {package['name']} from a repository or a folder, which cannot be "
                 "locked: name a release of it under `override`"
             )
-        if link.url.startswith(scratch.as_uri()):
-            sha256 = link.filename.removesuffix(".tar.gz")
+        original = copies.original_of(link.url)
+        if original is None:
+            return link
+        filename = original.filename
+        if original.url.startswith(BLOB):
             filename = f"{link.name.replace('-', '_')}-{link.version}.tar.gz"
-            return FileLink(link.name, link.version, filename, GIT_ARCHIVE + sha256, sha256)
-        return link
+        return replace(original, name=link.name, version=link.version, filename=filename)
 
 
 def _real_files(links: tuple[FileLink, ...]) -> list[FileLink]:
-    return [link for link in links if not link.url.startswith((NOT_CHOSEN, GIT_ARCHIVE))]
+    return [link for link in links if not link.url.startswith((NOT_CHOSEN, BLOB))]
 
 
 def _write_stub(wheel: WheelMetadata, folder: Path) -> Path:

@@ -16,7 +16,7 @@ from nightrig.paths import builtin_folder
 from nightrig.resolve.memo import Memo
 from nightrig.resolve.requirements import GitLine, PyProject, parse
 from nightrig.resolve.solver import Solver, SolveRequest
-from nightrig.resolve.wheel_metadata import torch_commit
+from nightrig.resolve.wheel_metadata import built_from
 from nightrig.values.device import Backend
 from nightrig.values.lock import Tree, Wheel
 from nightrig.values.suite import Source
@@ -43,6 +43,35 @@ class SourceResolver:
             tree = replace(self._sdist(source.pypi, solver), only=only)
         else:
             tree = self._folder(self._path(source.path), only)
+        return self._patched(tree, source)
+
+    def at_backend(self, source: Source, backend: Backend | None, built: Tree | Wheel | None) -> Tree:
+        """Returns the source of a suite with `ref: backend`: the files from which the backend is built.
+
+        `built` is the backend's own tree, or else its wheel.
+        """
+        only = tuple(map(archives.inside, source.only))
+        if not backend:
+            raise ConfigError(
+                "the source has `ref: backend`, but this job has no backend: exclude it from the matrix. "
+                "A branch of that name is written `refs/heads/backend`"
+            )
+        if isinstance(built, Tree) and not backend.git:
+            return self._patched(self._folder(self._own_or_builtin(backend.path), only), source)
+        location = backend.git if isinstance(built, Tree) else source.git or backend.git
+        if not location or not built:
+            raise ConfigError(
+                "the source has `ref: backend`, which needs the backend's repository and version: "
+                "set `source.git` and the `backend` axis, or build the backend from source"
+            )
+        tree = Tree("git", self._url(location), source.ref, only=only, submodules=source.submodules)
+        if isinstance(built, Tree):
+            tree = replace(tree, commit=built.commit)
+        else:
+            tree = self._at_wheel(tree, built, backend.module)
+        return self._patched(tree if git.is_remote(location) else self._archived(tree), source)
+
+    def _patched(self, tree: Tree, source: Source) -> Tree:
         tree = replace(tree, patches=tuple(self._patch(name) for name in source.patches))
         try:
             self._fetch(tree)
@@ -54,15 +83,18 @@ class SourceResolver:
         return tree
 
     def of_backend(self, backend: Backend) -> Tree:
-        if not backend.git:
-            return self._folder(self._own_or_builtin(backend.path), ())
-        tree = self._at_ref(Tree("git", self._url(backend.git), backend.ref, submodules=True))
-        self._fetch(tree)
-        return tree if git.is_remote(backend.git) else self._archived(tree)
+        if backend.git:
+            tree = self._at_ref(Tree("git", self._url(backend.git), backend.ref, submodules=True))
+            self._fetch(tree)
+            tree = tree if git.is_remote(backend.git) else self._archived(tree)
+        else:
+            tree = self._folder(self._own_or_builtin(backend.path), ())
+        return self.with_tag_version(tree, backend.git, "The backend")
 
     def of_requirement(self, line: GitLine) -> Tree:
         tree = self._at_ref(Tree("git", self._url(line.url), line.ref, submodules=True))
-        return self._archived(tree, archives.inside(line.subdirectory))
+        tree = self._archived(tree, archives.inside(line.subdirectory))
+        return self.with_tag_version(tree, line.url, scrub(line.url))
 
     def at_torch(self, tree: Tree, torch: Wheel | None) -> Tree:
         """Returns the tree at the commit that a torch wheel was built from, or else at that version's tag."""
@@ -70,14 +102,17 @@ class SourceResolver:
             raise ConfigError(
                 "the source has `ref: torch`, but the job has `torch: none`: change one of them"
             )
-        commit, version = torch_commit(self._memo, torch), Version(torch.version)
-        reason = f"torch {version} does not name its commit"
+        return self._at_wheel(tree, torch, "torch")
+
+    def _at_wheel(self, tree: Tree, wheel: Wheel, module: str) -> Tree:
+        commit, version = built_from(self._memo, wheel, module), Version(wheel.version)
+        reason = f"{wheel.name} {version} does not name its commit"
         if commit:
             try:
                 self._fetch(replace(tree, commit=commit))
                 return replace(tree, commit=commit)
             except git.MissingCommit:
-                reason = f"the source lacks {commit[:12]}, the commit of torch {version}"
+                reason = f"the source lacks {commit[:12]}, the commit of {wheel.name} {version}"
         tag = f"v{version.public}"
         try:
             tree = self._at_ref(tree, tag)
@@ -86,11 +121,14 @@ class SourceResolver:
         self._notes.append(f"The source is at the tag {tag}, because {reason}.")
         return tree
 
-    def with_tag_version(self, tree: Tree, source: Source) -> Tree:
-        """Gives a version to a source whose build would read it from git, since no tree has a .git."""
-        if tree.version or not PyProject(self._cache.unpacked(tree), "the source").takes_version_from_git():
+    def with_tag_version(self, tree: Tree, repository: str, owner: str) -> Tree:
+        """Gives a version to a tree whose build would read it from git, since no tree has a .git.
+
+        `owner` names the tree at the start of a note.
+        """
+        if tree.version or not PyProject(self._cache.unpacked(tree), owner.lower()).takes_version_from_git():
             return tree
-        url, versions = self._url(source.git) if source.git else "", []
+        url, versions = self._url(repository) if repository else "", []
         tags = self._memo.once(("tags", url), lambda: self._cache.git.tags(url)) if url else {}
         for tag in (tag for tag, commit in tags.items() if commit == tree.commit):
             with contextlib.suppress(InvalidVersion):
@@ -98,7 +136,7 @@ class SourceResolver:
         if versions:
             return replace(tree, version=str(max(versions)))
         self._notes.append(
-            "The source takes its version from git tags, and is not at one, so it is built as version 0.0.0."
+            f"{owner} takes its version from git tags, and is not at one, so it is built as version 0.0.0."
         )
         return tree
 

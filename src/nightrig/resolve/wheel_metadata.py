@@ -83,16 +83,17 @@ def lock_file(memo: Memo, link: FileLink, layer: Layer, index: str = "") -> Whee
     )
 
 
-def torch_commit(memo: Memo, torch: Wheel) -> str:
-    """Returns the commit that a torch wheel was built from, or "" if it does not say."""
+def built_from(memo: Memo, wheel: Wheel, module: str = "torch") -> str:
+    """Returns the commit that a wheel names in its module's version.py, as torch does, or ""."""
 
     def look_up(_: bool) -> Answer[str]:
-        memo.say(f"Reading the commit of {torch.filename}")
-        text = _read_member(memo.cache.wheel(torch), r"torch/version\.py").decode(errors="replace")
+        memo.say(f"Reading the commit of {wheel.filename}")
+        member = re.escape(f"{module.partition('.')[0]}/version.py")
+        text = _read_member(memo.cache.wheel(wheel), member).decode(errors="replace")
         commit = re.search(r"""^git_version\b[^=\n]*=\s*['"]([0-9a-f]{40})['"]""", text, re.MULTILINE)
         return Answer(commit[1] if commit else "")
 
-    return memo.stored(["git_version", torch.sha256], str, look_up, [])
+    return memo.stored(["git_version", wheel.sha256, module], str, look_up, [])
 
 
 def _parse(link: FileLink, data: bytes) -> WheelMetadata:

@@ -31,6 +31,8 @@ class Wheel(Value, frozen=True):
     """Where to look for a wheel that has no `url`. Empty is the host's default index."""
     commit: str = ""
     """Of a git requirement. The file is then an archive of that commit, and travels with the run."""
+    given: bool = False
+    """Whether the user gave this file as the backend. It is on no index, and travels with the run."""
 
 
 class Tree(Value, frozen=True):
@@ -91,7 +93,7 @@ class Lock(Value, frozen=True, kw_only=True):
         trees = [tree for tree in (self.source, self.backend_source) if tree]
         own = [tree.sha256 for tree in trees if not tree.url]
         patches = [patch for tree in trees for patch in tree.patches]
-        archives = [wheel.sha256 for wheel in self.wheels if wheel.commit]
+        archives = [wheel.sha256 for wheel in self.wheels if wheel.commit or wheel.given]
         return tuple(blob for blob in (*own, *patches, *archives, self.baseline) if blob)
 
     def fingerprint(self) -> str:

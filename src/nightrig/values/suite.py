@@ -28,7 +28,9 @@ def build_variables(env: Env) -> Env:
 
 class Source(Value, frozen=True):
     git: Annotated[str, doc("A repository's URL.")] = ""
-    ref: Annotated[str, doc("A branch, tag or commit; `torch` is the installed wheel's own commit.")] = ""
+    ref: Annotated[
+        str, doc("A branch, tag or commit; `torch` and `backend` are the commits of those two.")
+    ] = ""
     pypi: Annotated[str, doc("A requirement whose source archive holds the tests.")] = ""
     path: Annotated[str, doc("A folder, relative to matrix.yaml.")] = ""
     only: Annotated[tuple[str, ...], doc("Take just these files and folders of the source.")] = ()
