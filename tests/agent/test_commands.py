@@ -70,3 +70,9 @@ def test_a_failed_command_counts_the_files_of_its_glob_and_ids_lose_their_addres
     done = run(files, commands={"c": command})
     assert done.result("c").message == "exit 1, with failed cases in its 2 JUnit file(s)"
     assert list(done.outcomes) == ["c::k::a[<function f>]", "c::k::a[<function f>]#2", "c"]
+
+
+def test_a_command_whose_cases_never_started_has_not_run(run):
+    files = {"error.xml": FAILED.replace("<failure/>", '<error message="collection failure"/>')}
+    done = run(files, commands={"c": Command("cp error.xml r.xml; exit 2", junit="r.xml")})
+    assert [done.result(test).ran for test in done.outcomes] == [False, False]

@@ -277,4 +277,5 @@ def test_a_chip_that_vanishes_without_a_crash_is_noticed_at_the_end(toy):
     }
     done = toy(commands=commands)
     assert done.outcomes == {"uses": "passed", "falls back": "passed"}
+    assert done.one(Infrastructure).tests == ("falls back",)
     assert "toy does not work in a fresh process" in done.one(Infrastructure).message

@@ -397,3 +397,11 @@ def test_a_shard_may_be_empty_but_not_the_selection():
         return judged(attempt({}, shards=[(1, 2)], total=total), part=Shard(1, 2)).verdict
 
     assert (verdict(1), verdict(0)) == ("pass", "fail")
+
+
+def test_a_pass_that_may_have_come_after_the_loss_of_the_chip_does_not_count():
+    events = attempt(
+        {"a": "passed", "b": "passed", "c": ["failed", "passed"]}, Infrastructure("lost", ("b", "c"))
+    )
+    assert outcomes(judged(events)) == {"a": "passed", "b": "not_run", "c": "failed"}
+    assert progress_of(events)[()].done == ("a", "c")

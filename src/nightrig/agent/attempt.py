@@ -66,13 +66,13 @@ def _attempt(context: AttemptContext) -> None:
             _run_tests(context)
             preflight.require_torch(context, "after the tests")
             _write_crash_scripts(context)
-            if context.device.unused_since_then:
+            if context.device.after_last_use:
                 # A chip can vanish without a crash. Suites then skip, or fall back to the CPU and pass.
                 preflight.require_device(context)
     except CheckFailed as failure:
         context.record_check(failure)
     except DeviceLost as failure:
-        context.events.write("infrastructure", message=str(failure))
+        context.events.write("infrastructure", message=str(failure), tests=context.device.after_last_use)
         context.tell(failure)
     process_tree.kill()
     context.output.cut()

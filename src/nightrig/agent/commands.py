@@ -154,6 +154,9 @@ class _CommandRunner:
             return result._replace(outcome="error", message=self._problem)
         if result.outcome == "passed" and all(case.outcome == "skipped" or not case.ran for case in cases):
             return result._replace(outcome="skipped", message=f"no case in {self._command['junit']} ran")
+        result = result._replace(
+            ran=not cases or any(case.ran and case.outcome != "skipped" for case in cases)
+        )
         if result.outcome != "failed" or self._problem:
             return result
         if ending.code and not any(case.outcome in FAILED_OR_NOT_RUN for case in cases):

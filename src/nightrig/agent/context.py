@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nightrig.agent import process_tree, runners
 from nightrig.agent.crashes.investigator import CrashInvestigator
-from nightrig.agent.events import Events, Result
+from nightrig.agent.events import FAILING, Events, Result
 from nightrig.agent.order import Order
 from nightrig.agent.output import Output, Search
 from nightrig.agent.process import Process, child_alarm
@@ -46,8 +46,8 @@ class DeviceState:
         self.observable: bool | None = None
         """Whether the backend shows its use. None until the first check."""
         self.used = False
-        self.unused_since_then = False
-        """Tests have used the device, but the latest one did not. It may have found no device."""
+        self.after_last_use: list[str] = []
+        """The tests that did not fail since the device was last used or checked. They may have found none."""
         self.used_since = DeviceLog(log).used_since
 
     def doubt(self) -> None:
@@ -59,9 +59,9 @@ class DeviceState:
         if not self.observable:
             return result._replace(used_device=None)
         if result.used_device and result.ran and result.outcome != "skipped":
-            self.used, self.unused_since_then = True, False
-        elif self.used and result.outcome in ("passed", "skipped", "xfailed", "xpassed"):
-            self.unused_since_then = True
+            self.used, self.after_last_use = True, []
+        elif self.used and result.outcome not in (*FAILING, "not_run"):
+            self.after_last_use.append(result.id)
         return result
 
 
@@ -106,7 +106,7 @@ class AttemptContext:
 
     def device_works(self, name: str, observable: bool, detector_problem: str) -> None:
         """Records that the device has passed a check."""
-        self.device.proved, self.device.unused_since_then = True, False
+        self.device.proved, self.device.after_last_use = True, []
         if self.device.observable is not None:
             return
         self.device.observable = observable

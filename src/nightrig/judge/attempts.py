@@ -163,6 +163,11 @@ def _split(events: Iterable[Event]) -> list[AttemptLog]:
             found[-1].others.append(event)
             if type(event) is Stopped:
                 found[-1].running = ""
+            if type(event) is Infrastructure and (doubted := set(event.tests)):
+                kept = (
+                    each for each in found[-1].results if each.id not in doubted or each.outcome in FAILING
+                )
+                found[-1].results = list(kept)
             if type(event) is Collected:
                 ids = dict(zip(event.tests, event.tests, strict=True))
     return found

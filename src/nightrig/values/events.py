@@ -134,6 +134,8 @@ class Infrastructure(_Event, frozen=True, tag="infrastructure"):
     """Reports that the attempt stopped for a cause outside the suite, such as a dead chip or a full disk."""
 
     message: str
+    tests: tuple[str, ...] = ()
+    """Tests that may have run after the chip was lost. Only their failures count, so a resume runs them."""
 
 
 class Crash(_Event, frozen=True, tag="crash"):
