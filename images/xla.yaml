@@ -3,6 +3,7 @@ description: PyTorch/XLA, on its CPU client
 variant: cpu
 default_index: "*"
 base_image: python:{{ python }}-slim
+system: [libpython3-dev]  # torch_xla links to libpython, which a distribution's own Python comes without
 install: [setuptools]
 env:
   PJRT_DEVICE: CPU
