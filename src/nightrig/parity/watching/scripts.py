@@ -188,14 +188,21 @@ class ScriptWriter:
         if self._fault == "wrong":
             lines.append(f"return {verdict.value or 'result'}")
             check = _COMPARISON.format(verdict.allowed if math.isfinite(verdict.allowed) else 0)
-        else:  # Printing makes a lazy device compute.
-            lines.append(
-                "return result" if self._operator.function._schema.returns else f"return {arguments[0]}"
-            )
-            check = "print(call(device))"
+        else:
+            lines.append("return result")
+            check = _copy_results([str(each.type) for each in self._operator.function._schema.returns])
         load = contract.current().load_code
         body = textwrap.indent("\n".join(lines), "    ")
         yield _SCRIPT.format(load=load and f"{load}\n", body=body, device=self._device, check=check)
+
+
+def _copy_results(types: list[str]) -> str:
+    """Returns the line that prints results of these types. A lazy device computes only when they are read."""
+    if types == ["Tensor"]:
+        return "print(call(device).cpu())"
+    if len(types) > 1 or types == ["List[Tensor]"]:
+        return "print([each.cpu() for each in call(device) if torch.is_tensor(each)])"
+    return "print(call(device))"
 
 
 def _is_accepted(call: Call) -> bool:
