@@ -6,11 +6,14 @@ import os
 import sys
 from pathlib import Path
 
+from nightrig.agent.matching import Patterns
 from nightrig.cli.arguments import RUN_HELP, say
+from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
 from nightrig.flow.named_runs import open_run
 from nightrig.judge.baselines import reading, rewrite
+from nightrig.judge.baselines.dead_keys import follow_renames, prune
 from nightrig.judge.baselines.disabled_tests import export_disabled
 from nightrig.judge.baselines.review import ReviewedJob, findings
 from nightrig.judge.baselines.update import merge, update
@@ -18,10 +21,14 @@ from nightrig.paths import builtin_folder
 from nightrig.report.text import label, plain
 from nightrig.templates import suite_for
 from nightrig.values.base import write_atomically
-from nightrig.values.result import CHECK_PREFIX, JobResult
+from nightrig.values.job import Axes
+from nightrig.values.plan import Choice
+from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult
 
 EXAMPLES = """
 nightrig baseline update runs/20260615-020000-ab12
+nightrig baseline update latest --group 'test_fft.py::test_c2c[8]' --link https://example.org/issues/12
+nightrig baseline update latest --prune
 nightrig baseline check runs/20260615-020000-ab12
 nightrig baseline import .pytorch-disabled-tests.json --file baselines/pytorch.yaml
 nightrig baseline export baselines/pytorch.yaml --axis device=npu > .pytorch-disabled-tests.json
@@ -45,8 +52,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (updating, check):
         each.add_argument("--matrix", type=Path, metavar="F", help="the project's matrix.yaml")
         each.add_argument("--file", type=Path, metavar="F", help="the baseline (default: each suite's own)")
-    updating.add_argument("--reason", default="", metavar="TEXT", help="for new entries")
-    updating.add_argument("--link", default="", metavar="URL", help="for new entries")
+    add = updating.add_argument
+    add("--reason", default="", metavar="TEXT", help="for new entries, and for the chosen tests")
+    add("--link", default="", metavar="URL", help="for new entries, and for the chosen tests")
+    scope = updating.add_mutually_exclusive_group()
+    scope.add_argument(
+        "--test",
+        action="append",
+        metavar="ID",
+        help="choose this test, file or glob, and change no other; repeatable",
+    )
+    scope.add_argument("--group", metavar="ID", help="choose the group of failures that this test is in")
+    scope.add_argument("--prune", action="store_true", help="also drop entries that match no failing test")
+    add("--flaky", action="store_true", help="list the chosen tests as flaky, with the failure that they had")
 
     importing = action("import", _import, "turn a .pytorch-disabled-tests.json into a baseline")
     importing.add_argument("source", type=Path, metavar="JSON")
@@ -68,16 +86,79 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _update(args: argparse.Namespace) -> int:
+    files = _jobs_by_file(args)
+    every_job = [each.job for jobs in files.values() for each in jobs]
+    chosen = _chosen_tests(args, every_job)
+    if args.prune:
+        _require_whole(every_job, "prune with")
     updated = []
-    for path, jobs in _jobs_by_file(args).items():
+    for path, jobs in files.items():
         file = _open_baseline(_own_or_shipped(path, args))
-        updated.append((path, file, update(file, jobs, _today(), args.reason, args.link)))
+        absent = _absent_jobs(args, path, jobs)
+        lines = [
+            f"renamed {label(old)} to {label(new)}" for old, new in follow_renames(file, jobs, absent, chosen)
+        ]
+        counts = update(file, jobs, _today(), args.reason, args.link, chosen=chosen, flaky=args.flaky)
+        summary = f"{counts.added} added, {counts.removed} removed, {counts.tightened} tightened"
+        if counts.relabelled:
+            summary += f", {counts.relabelled} relabelled"
+        if args.prune:
+            pruned = prune(file, jobs, absent)
+            lines += [f"pruned {label(key)}" for key in pruned]
+            summary += f", {len(pruned)} pruned"
+            if absent:
+                lines.append(f"kept the entries of {len(absent)} job(s) of the matrix that this run lacks")
+        updated.append((path, file, [*lines, summary]))
         for each in jobs:
             _say_what_stays_red(each.job)
-    for path, file, counts in updated:
+    for path, file, lines in updated:
         _save(file, path)
-        say(f"{path}: {counts.added} added, {counts.removed} removed, {counts.tightened} tightened")
+        for line in lines:
+            say(f"{path}: {line}")
     return ExitCode.PASS
+
+
+def _chosen_tests(args: argparse.Namespace, jobs: list[JobResult]) -> set[str] | None:
+    """Returns the ids that `--test` or `--group` chooses, or None without these options."""
+    if args.group is not None:
+        groups = [group for job in jobs for group in job.groups if args.group in group.tests]
+        if not groups:
+            raise ConfigError(f"--group {args.group}: give the whole id of a test that failed in this run")
+        causes = {(group.category, group.signature) for group in groups}
+        alike = (group for job in jobs for group in job.groups if (group.category, group.signature) in causes)
+        return {test for group in alike for test in group.tests}
+    if not args.test:
+        if args.flaky:
+            raise ConfigError("--flaky needs --test or --group, to say which tests are flaky")
+        return None
+    chosen: set[str] = set()
+    for key in args.test:
+        match = Patterns([key]).match
+        tests = [test for job in jobs for test in job.tests if match(test.id)]
+        if not tests:
+            raise ConfigError(f"--test {key}: no test of this run has that id, or is in that file or class")
+        if args.flaky and not (tests := [t for t in tests if t.outcome in FAILING or t.outcome == "flaky"]):
+            raise ConfigError(f"--test {key}: it did not fail in this run, so there is no failure to record")
+        chosen.update(test.id for test in tests)
+    return chosen
+
+
+def _absent_jobs(args: argparse.Namespace, path: Path, jobs: list[ReviewedJob]) -> list[Axes]:
+    """Returns the settings of the matrix's jobs that use this baseline, and are not among these jobs."""
+    project, present = Project.find(args.matrix), {each.job.id for each in jobs}
+    try:
+        absent = [job for job in find_jobs(project, Choice()) if job.id not in present]
+    except ConfigError:
+        if args.prune and project.matrix_file.exists():
+            raise
+        return []  # A run can be recorded without its matrix.
+    names = ((job, suite_for(job.suite, job.device.type, job.settings).baseline) for job in absent)
+    return [job.settings for job, name in names if name and (project.root / name).resolve() == path.resolve()]
+
+
+def _require_whole(jobs: list[JobResult], action: str) -> None:
+    if partial := [job.id for job in jobs if job.partial]:
+        raise ConfigError(f"{partial[0]} ran only a part of its suite: {action} a whole run")
 
 
 def _say_what_stays_red(job: JobResult) -> None:
@@ -94,8 +175,7 @@ def _check(args: argparse.Namespace) -> int:
         raise ConfigError("give a RUN to compare the baselines with, or --file to check one by itself")
     count = 0
     for path, jobs in (_jobs_by_file(args) if args.run else {args.file: []}).items():
-        if partial := [each.job.id for each in jobs if each.job.partial]:
-            raise ConfigError(f"{partial[0]} ran only a part of its suite: check against a whole run")
+        _require_whole([each.job for each in jobs], "check against")
         path = _own_or_shipped(path, args)
         for key, finding in findings(reading.parse_baseline(_read(path), str(path)), jobs, _today()):
             print(plain(f"{path}: {label(key)} {finding}"))

@@ -113,6 +113,8 @@ def set_statuses(
     for index, test in enumerate(tests):
         if test.outcome in PASSING and may_be_fixed:
             key, reason = known.listing(test.id)
+            if key and known.is_flaky(test.id):
+                continue
             if test.id in history.since or key == test.id or (key and every_listed_failed):
                 tests[index] = replace(test, status="fixed", reason=reason)
         elif test.outcome == "flaky":

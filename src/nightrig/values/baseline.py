@@ -24,6 +24,9 @@ class Entry(Value, frozen=True):
     ] = ()
     expires: Annotated[str, doc("The last day on which this applies, as YYYY-MM-DD.")] = ""
     skip: Annotated[bool, doc("Do not run these tests.")] = False
+    flaky: Annotated[
+        bool, doc("These tests fail as `fails_with` says only sometimes, so a pass fixes nothing.")
+    ] = False
     exact: Annotated[bool, doc("Each of `tests` is one id: no glob, and a file is not its tests.")] = False
     platforms: Annotated[tuple[str, ...], doc("PyTorch's platform and chip tags, for `disabled`.")] = ()
     tests: Annotated[tuple[str, ...], doc("Ids of tests, classes, files or folders, and globs.")] = ()

@@ -12,7 +12,7 @@ from nightrig.config.yamlfile import Document
 from nightrig.judge.baselines.disabled_tests import on_platform, parse_disabled
 from nightrig.judge.baselines.failures import FailureText, covers, failures_of, summary
 from nightrig.values.attempt import Skips
-from nightrig.values.baseline import Baseline, Conditions, Entry
+from nightrig.values.baseline import ANY_FAILURE, Baseline, Conditions, Entry
 from nightrig.values.events import Crash
 from nightrig.values.job import Axes
 from nightrig.values.result import TestResult
@@ -52,6 +52,8 @@ def _mistakes(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "fails_with", "`fails_with` is for tests that run: remove it from this entry"
     if not all(words.strip() for words in entry.fails_with):
         yield "fails_with", "`fails_with` has an empty value: write the error, or `any`"
+    if entry.flaky and (not entry.fails_with or ANY_FAILURE in entry.fails_with):
+        yield "flaky", "`flaky` needs the error under `fails_with`, so that it excuses no other failure"
     if not all(entry.when.values()):
         yield "when", "an axis under `when` has no value"
     try:
@@ -162,6 +164,11 @@ class KnownFailures:
             return key, entry.why or NO_REASON
         key = self._skip_key(test_id)
         return key, self._skip_reasons.get(key, "")
+
+    def is_flaky(self, test_id: str) -> bool:
+        """Says whether every entry that lists the test calls it flaky."""
+        entries = [entry for _, entry in self._index.find(test_id)]
+        return bool(entries) and all(entry.flaky for entry in entries)
 
     def excuse(self, test: TestResult, crashes: Mapping[str, Crash]) -> str:
         """Returns the baseline's reason if it knows every way in which the test failed, or else nothing."""

@@ -70,7 +70,7 @@ def findings(
         elif own:
             for key in keys:
                 outcomes = {test.outcome for found in own for test in found.get((key, entry.exact), ())}
-                if outcomes <= PASSING:
+                if outcomes <= PASSING and not (outcomes and entry.flaky):
                     yield key, "matches only tests that pass" if outcomes else "matches nothing"
 
 

@@ -6,7 +6,7 @@ that do not say how their tests fail. Then it adds the failures that no entry co
 
 import datetime
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class UpdateCounts(NamedTuple):
     added: int
     removed: int
     tightened: int
+    relabelled: int = 0
 
 
 def update(
@@ -41,14 +42,21 @@ def update(
     today: datetime.date,
     reason: str = "",
     link: str = "",
+    *,
+    chosen: Container[str] | None = None,
+    flaky: bool = False,
 ) -> UpdateCounts:
-    """Changes the baseline in place. `reason` and `link` are for the new entries."""
-    run = _Run(jobs)
-    removed = _remove_outdated(file, run)
+    """Changes the baseline in place. `reason`, `link` and `flaky` are for the new entries.
+
+    With `chosen`, only those tests change. The three then also apply to the ones that are already listed.
+    """
+    run, model = _Run(jobs, chosen), Entry(reason=reason, link=link, flaky=flaky)
+    removed = 0 if flaky else _remove_outdated(file, run)
     tightened = _tighten(file, run, today)
+    relabelled = _relabel(file, run, model) if chosen is not None else 0
     baseline = Baseline(known=tuple(commented.entry for commented in file.entries))
-    added = merge(file, map(CommentedEntry, _new_entries(baseline, run, Entry(reason=reason, link=link))))
-    return UpdateCounts(added, removed, tightened)
+    added = merge(file, map(CommentedEntry, _new_entries(baseline, run, model)))
+    return UpdateCounts(added, removed, tightened, relabelled)
 
 
 def merge(file: CommentedBaseline, entries: Iterable[CommentedEntry]) -> int:
@@ -81,11 +89,19 @@ def _terms(entry: Entry) -> bytes:
 class _Run:
     """The jobs that share one baseline. A job is referred to by its number in the list."""
 
-    def __init__(self, jobs: Sequence[ReviewedJob]) -> None:
+    def __init__(self, jobs: Sequence[ReviewedJob], chosen: Container[str] | None) -> None:
         self.jobs = jobs
+        self._chosen = chosen
         self.outcomes = [{test.id: test.outcome for test in each.job.tests} for each in jobs]
         self.crashes = [{crash.name: crash for crash in each.job.crashes} for each in jobs]
         self.conditions = functools.cache(self._conditions)
+
+    def is_chosen(self, key: str) -> bool:
+        return self._chosen is None or key in self._chosen
+
+    def shows_all_of(self, key: str, numbers: Sequence[int]) -> bool:
+        """Says whether these jobs ran all that the key covers. One that left tests out must have that id."""
+        return all(key in self.outcomes[number] for number in numbers if self.jobs[number].job.coverage)
 
     def jobs_of(self, entry: Entry) -> list[int]:
         """Returns the jobs to which the entry applies. Returns none if it names a value that no job has."""
@@ -117,7 +133,8 @@ class _Run:
             if outcomes.get(test) in PASSING | _FAILED and applies(model, self.jobs[number].settings)
         ]
         for group in groups:
-            others = tuple(number for number in decided if number not in group)
+            # A pass in another job does not show that a flaky test is sound there.
+            others = () if model.flaky else tuple(number for number in decided if number not in group)
             entry = replace(_recording(model, failures[group[0]]), exact=True, tests=(test,))
             if "not_run" in model.outcome and test in model.tests:
                 entry = replace(entry, outcome=(*entry.outcome, "not_run"))
@@ -179,7 +196,12 @@ def _remove_outdated(file: CommentedBaseline, run: _Run) -> int:
                 for number, tests in seen.items()
                 if all(_is_outdated(entry, test, run, number) for test in tests)
             )
-            if not outdated or _is_glob(entry, key):
+            if (
+                not outdated
+                or _is_glob(entry, key)
+                or not run.is_chosen(key)
+                or not run.shows_all_of(key, numbers)
+            ):
                 continue
             needed = tuple(number for number in seen if number not in outdated)
             if needed:
@@ -196,6 +218,8 @@ def _remove_outdated(file: CommentedBaseline, run: _Run) -> int:
 
 def _is_outdated(entry: Entry, test: TestResult, run: _Run, number: int) -> bool:
     """Says whether the test passes, or fails only in ways that the entry does not cover."""
+    if entry.flaky:
+        return False
     if test.outcome in PASSING:
         return True
     if entry.skip or entry.disabled or ANY_FAILURE in entry.fails_with or has_teardown_error(test):
@@ -214,7 +238,7 @@ def _tighten(file: CommentedBaseline, run: _Run, today: datetime.date) -> int:
         if any(run.jobs[number].job.partial for number in numbers):
             continue
         replacements: dict[str, list[Entry]] = {}
-        for key in entry.tests:
+        for key in filter(run.is_chosen, entry.tests):
             failures: dict[str, _FailuresByJob] = {}
             for number in numbers:
                 for test in hits[number].get((key, entry.exact), ()):
@@ -226,6 +250,24 @@ def _tighten(file: CommentedBaseline, run: _Run, today: datetime.date) -> int:
         tightened += _replace_keys(commented, replacements)
     _merge_and_prune(file, tightened)
     return count
+
+
+def _relabel(file: CommentedBaseline, run: _Run, model: Entry) -> int:
+    """Gives the model's reason, link and `flaky` to the chosen tests that are listed by their own ids."""
+    moved = []
+    for commented in file.entries:
+        entry = commented.entry
+        flaky = entry.flaky or (
+            model.flaky and bool(entry.fails_with) and ANY_FAILURE not in entry.fails_with
+        )
+        changed = replace(
+            entry, reason=model.reason or entry.reason, link=model.link or entry.link, flaky=flaky
+        )
+        if changed != entry and any(applies(entry, each.settings) for each in run.jobs):
+            keys = filter(run.is_chosen, entry.tests)
+            moved += _replace_keys(commented, {key: [_only(changed, key)] for key in keys})
+    _merge_and_prune(file, moved)
+    return len(moved)
 
 
 def _is_loose(entry: Entry) -> bool:
@@ -280,7 +322,8 @@ def _new_entries(baseline: Baseline, run: _Run, model: Entry) -> Iterator[Entry]
     for number, each in enumerate(run.jobs):
         known = KnownFailures(baseline, each.settings, datetime.date.min, rerun_disabled=True)
         for test in each.job.tests:
-            recordable = test.outcome in _FAILED and not has_teardown_error(test)
+            has_failed = test.outcome in _FAILED or (model.flaky and test.outcome == "flaky")
+            recordable = has_failed and run.is_chosen(test.id) and not has_teardown_error(test)
             if recordable and (unknown := known.unknown_failures(test, run.crashes[number])):
                 failures.setdefault(test.id, {})[number] = unknown
     for test_id, by_job in failures.items():
