@@ -47,6 +47,7 @@ class Pace(TypedDict):
 
 class Selection(TypedDict):
     only: list[str] | None
+    collect_all: bool
     done: list[str]
     retries_left: dict[str, int]
     shards: list[Shard]

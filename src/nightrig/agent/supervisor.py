@@ -78,7 +78,8 @@ class _Runner:
         """Runs the process. Returns the reason if another runner would get no further."""
         context, tests = self._context, self._tests
         context.events.write("process")
-        wanted = tests.waiting if tests.opened else context.order.selection["only"]
+        selection = context.order.selection
+        wanted = tests.waiting if tests.opened else None if selection["collect_all"] else selection["only"]
         with context.runner(
             task,
             *arguments,

@@ -46,6 +46,12 @@ def add_selection(parser: argparse.ArgumentParser, devices: str) -> None:
         help="build the backend from there; or a version, or FILE.whl",
     )
     group.add_argument(
+        "--against",
+        default="",
+        metavar="RUN",
+        help="put that code into the locks of RUN, such as `latest`, and fail only for what gets worse",
+    )
+    group.add_argument(
         "--refresh", action="store_true", help="ask the indexes again for unpinned requirements"
     )
 
@@ -82,6 +88,7 @@ def choice_of(args: argparse.Namespace) -> "Choice":
         sources=tuple(_absolute_place(place, "--source") for place in args.source),
         patches=tuple(_absolute_place(file, "--patch") for file in args.patch),
         backend=backend,
+        against=args.against,
     )
 
 

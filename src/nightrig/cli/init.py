@@ -15,6 +15,7 @@ nightrig init --backend my_backend && nightrig doctor --contract
 """
 
 _WORKFLOW = ".github/workflows/nightly.yml"
+_GATE_WORKFLOW = ".github/workflows/pull-request.yml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +33,17 @@ def main(args: argparse.Namespace) -> int:
         return 0
     matrix = "" if args.folder == Path() else f" --matrix {shlex.quote(str(args.folder / 'matrix.yaml'))}"
     if args.backend is None:
-        _write_new(args.folder, _starter_files())
+        files = _starter_files()
+        # The starter has no backend of its own, so its pull requests change the example suite.
+        change = b"'--source example=change/suites/example'"
+        files[_GATE_WORKFLOW] = files[_GATE_WORKFLOW].replace(b"'--backend change'", change)
+        _write_new(args.folder, files)
         say(f"next: nightrig run{matrix}")
         return 0
     from nightrig.config.new_profile import backend_files
 
     device, files = backend_files(args.backend, args.folder, say)
+    files[_GATE_WORKFLOW] = _starter_files()[_GATE_WORKFLOW]
     if "matrix.yaml" in _write_new(args.folder, files):
         say(f"its jobs for this backend would be:\n{files['matrix.yaml'].decode().rstrip()}")
     say(f"next: nightrig doctor --device {device} --contract{matrix}")
@@ -45,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _write_new(folder: Path, files: dict[str, bytes]) -> list[str]:
-    """Writes the files and the workflow, but replaces none. Returns the names of those that it kept."""
+    """Writes the files and the nightly workflow, but replaces none. Returns the names that it kept."""
     kept = []
     for name, text in (files | {_WORKFLOW: (paths.builtin_folder() / _WORKFLOW).read_bytes()}).items():
         target = folder / name

@@ -39,7 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     project, choice = Project.find(args.matrix), arguments.choice_of(args)
-    jobs = find_jobs(project, choice)
+    reference = None
+    if choice.against:
+        from nightrig.flow.gating import ReferenceRun
+
+        reference = ReferenceRun.open(project, choice, args.store, arguments.say)
+    jobs, choice = (reference.jobs, reference.choice) if reference else (find_jobs(project, choice), choice)
     if warning := project.hidden_settings():
         arguments.say(warning)
     plan: Plan | None = None
@@ -47,7 +52,9 @@ def main(args: argparse.Namespace) -> int:
     if args.resolve or args.out:
         from nightrig.flow.planning import resolve_plan
 
-        plan, locks = resolve_plan(project, jobs, choice, args.out, args.store, args.refresh, arguments.say)
+        plan, locks = resolve_plan(
+            project, jobs, choice, args.out, args.store, args.refresh, arguments.say, reference
+        )
     failed = [job for job in plan.jobs if job.error] if plan else []
     for job in failed:
         arguments.say(f"{job.id}: {job.error}")

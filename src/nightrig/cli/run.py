@@ -12,6 +12,7 @@ nightrig run
 nightrig run --device npu --store s3://ci/nightly
 nightrig run --device sim --suite parity-smoke --torch 2.13.0
 nightrig run --budget 15m --fail-fast -k 'not float64'
+nightrig run --against latest --backend ~/src/torch_npu
 nightrig run --resume runs/20261225-020000-1a2b3c
 """
 

@@ -43,6 +43,8 @@ class AttemptChanges:
     """Commands to run in place of the suite's tests."""
     inputs: tuple[Path, ...] = ()
     """Files that are moved into the first attempt's input folder."""
+    collect_all: bool = False
+    """Imports all files of the suite, and not only those of the chosen tests."""
 
     def applied_to(self, order: Order) -> Order:
         return replace(
@@ -50,6 +52,7 @@ class AttemptChanges:
             env=order.env | self.env,
             timeout=replace(order.timeout, test=self.test_seconds or order.timeout.test),
             commands=self.commands or order.commands,
+            selection=replace(order.selection, collect_all=self.collect_all),
         )
 
 

@@ -15,6 +15,8 @@ from nightrig.flow.executor import effective_suite
 from nightrig.flow.run_folder import RunFolder
 from nightrig.judge import judge_job
 from nightrig.judge.baselines.reading import parse_baseline
+from nightrig.judge.diff import JobSide
+from nightrig.judge.gate import RerunSeries, Suspects, judge_gate
 from nightrig.judge.triage import load_rules
 from nightrig.values.baseline import Baseline
 from nightrig.values.events import Begin, Check, Event, Exit, Infrastructure
@@ -65,14 +67,29 @@ class FolderJudge:
         """
         try:
             result = self._judge(job, error, self._folder.job(job.id).events() if events is None else events)
+            if self._plan.choice.against and result.reproducible:
+                result = judge_gate(self._suspects(result), self._rules)
         except Exception as problem:
             reasons = tuple(dict.fromkeys(filter(None, [error, explain(problem)])))
             result = JobResult(job.id, job.axes, "error", reasons=reasons, interrupted=True)
         return replace(result, notes=(*result.notes, *job.notes))
 
+    def suspects(self, job: Planned) -> Suspects:
+        """Returns the tests of a gate's job that look worse so far, with the reruns that they have had."""
+        return self._suspects(self._judge(job, "", self._folder.job(job.id).events()))
+
+    def _suspects(self, result: JobResult) -> Suspects:
+        suspects = Suspects(self._folder.reference(result.id), JobSide(result, self._folder.lock(result.id)))
+        for series in RerunSeries:
+            suspects.read_reruns(series, self._folder.reruns(result.id, series).events())
+        return suspects
+
     def _judge(self, job: Planned, error: str, events: Iterable[Event]) -> JobResult:
         lock, history = self._folder.lock(job.id), self._folder.history(job.id)
         errors = [error]
+        is_gate = bool(self._plan.choice.against)
+        if is_gate:
+            history = HistorySummary()  # A gate is compared with one run, and not with earlier nights.
         if job.history and history is None:
             errors.append(_HISTORY_MISSING)
         try:
@@ -90,6 +107,7 @@ class FolderJudge:
             history=history or HistorySummary(),
             part=self._plan.shard,
             rerun_disabled=self._plan.rerun_disabled,
+            is_gate=is_gate,
         )
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nightrig.errors import ConfigError
-from nightrig.flow import planning
 from nightrig.flow.job_folder import free_path
 from nightrig.flow.report_inputs import InputRun, ReportInputs
 from nightrig.flow.run_folder import RunFolder, new_run
-from nightrig.flow.stored_run import job_key
+from nightrig.flow.stored_run import REFERENCE_RESULT, job_key
 from nightrig.report.foreign import read_junit
 from nightrig.values.base import replacing
 from nightrig.values.events import Event, event_line
 from nightrig.values.plan import Choice, Limits, Plan, Planned
 
 _CONCATENATED = ("events.jsonl", "output.log")
+_OF_RERUNS = re.compile(r"reruns/[a-z-]+/(events\.jsonl|output\.log)")
 
 
 def merged_plan(inputs: ReportInputs) -> Plan:
@@ -29,6 +29,8 @@ def merged_plan(inputs: ReportInputs) -> Plan:
     rerun_disabled = {run.plan.rerun_disabled for run in inputs.runs}
     if len(rerun_disabled) > 1:
         raise ConfigError("only some of these runs used --rerun-disabled: report them separately")
+    if len({bool(plan.choice.against) for plan in plans}) > 1:
+        raise ConfigError("only some of these runs used --against: report them separately")
     if inputs.saved_plan or len({plan.id for plan in plans}) == 1:
         run_id, started = plans[0].id, plans[0].started
     else:
@@ -139,7 +141,8 @@ def _copy_results(job: str, run: InputRun, folder: RunFolder) -> None:
     for key in run.files.store.keys(job_key(job)):
         name = key.removeprefix(job_key(job))
         kind, _, below = name.partition("/")
-        if name in _CONCATENATED:
+        if name in _CONCATENATED or _OF_RERUNS.fullmatch(name):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=target) as copy, (target / name).open("ab") as joined:
                 run.files.store.read_into(key, copy)
                 copy.seek(0)
@@ -157,10 +160,13 @@ def _copy_lock(job: Planned, runs: Sequence[InputRun], folder: RunFolder) -> Pla
         return job
     folder.job(job.id).write_lock(next(iter(locks.values())))
     for run, lock in locks.items():
-        planning.copy_blobs(lock, run.files, folder)
+        folder.copy_blobs(lock, run.files)
+    folder.copy_reference(job.id, next(iter(locks)).files)
     if len({lock.fingerprint() for lock in locks.values()}) > 1:
         places = ", ".join(run.files.url for run in locks)
         return replace(job, error=f"its locks differ between {places}: run every part from one `plan --out`")
+    if len({run.files.store.get(job_key(job.id, REFERENCE_RESULT)) for run in locks}) > 1:
+        return replace(job, error="its parts were compared with different runs: give each the same --against")
     digests = sorted({lock.base_digest.rpartition("@")[2] for lock in locks.values()} - {""})
     if len(digests) > 1:
         note = f"its shards ran on different builds of the base image: {', '.join(digests)}"

@@ -11,6 +11,7 @@ from nightrig import paths
 from nightrig.cache import Cache
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, NightrigError, SetupError
+from nightrig.flow.gating import ReferenceRun
 from nightrig.flow.judging import locked_baseline
 from nightrig.flow.publishing import HISTORY_NIGHTS
 from nightrig.flow.run_folder import RunFolder, new_run
@@ -52,18 +53,23 @@ def resolve_plan(
     store: str,
     refresh: bool,
     say: Say,
+    reference: ReferenceRun | None = None,
 ) -> tuple[Plan, dict[str, Lock]]:
     """Resolves the jobs for the `plan` command. With `out`, it saves the plan there for `run --plan`."""
     host = project.host()
-    cache = open_cache(host)
+    if reference and out:
+        reference.refuse_as_output(out)
+    cache = open_cache(host, reference.files.store if reference else None)
     pin = open_runtime(AUTO, host, cache).pin if out else lambda lock: lock
-    plan, locks = lock_jobs(new_plan(project, jobs, choice), jobs, cache, pin, say, refresh)
+    plan, locks = lock_jobs(new_plan(project, jobs, choice), jobs, cache, pin, say, refresh, reference)
     if out:
         plan = replace(plan, store=chosen_store(host, store))
         folder, history = RunFolder(out), history_store(project, store)
         with folder.held():
             folder.make_room()
             folder.write_plan(plan)
+            if reference:
+                reference.save(folder)
             for lock in locks:
                 save_lock(folder, lock, cache)
             saved = (save_history(folder, plan, job, history, with_durations=True) for job in plan.jobs)
@@ -83,11 +89,15 @@ def lock_jobs(
     pin: Callable[[Lock], Lock],
     say: Say,
     refresh: bool = False,
+    reference: ReferenceRun | None = None,
 ) -> tuple[Plan, list[Lock]]:
-    """Resolves the jobs. One that fails stays in the plan with its error, and does not stop the others."""
+    """Resolves the jobs. One that fails stays in the plan with its error, and does not stop the others.
+
+    A gate's jobs are not resolved: they take the locks of its `reference`, with the change in them.
+    """
     from nightrig.resolve import resolve
 
-    resolved = resolve(jobs, cache, say, refresh=refresh)
+    resolved = (reference.swap_code if reference else resolve)(jobs, cache, say, refresh)
     locks, planned = [], {entry.id: entry for entry in plan.jobs}
     for job in jobs:
         lock, entry = resolved[job.id], Planned(job.id, job.axes)
@@ -160,12 +170,7 @@ def copy_plan(source: StoredRun, folder: RunFolder, plan: Plan) -> None:
         for name in ("durations.json", "forecast.json", "history.json", "lock.json"):
             source.download(job.id, name, folder.job(job.id).path / name)
         if lock := folder.readable_lock(job.id):
-            copy_blobs(lock, source, folder)
+            folder.copy_blobs(lock, source)
+            folder.copy_reference(job.id, source)
         if not job.error and not folder.store.exists(job_key(job.id, "lock.json")):
             raise ConfigError(f"{source.url} has no lock for {job.id}: save the plan again with `plan --out`")
-
-
-def copy_blobs(lock: Lock, source: StoredRun, folder: RunFolder) -> None:
-    for key in (f"blobs/{blob}" for blob in lock.blobs):
-        if not folder.store.exists(key):
-            source.store.download(key, folder.path / key)

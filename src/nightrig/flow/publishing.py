@@ -6,6 +6,7 @@ try, and goes to `<run id>-try2/`, `<run id>-try3/` and so on. Parts and history
 
 import contextlib
 import itertools
+import re
 import shlex
 import tempfile
 import threading
@@ -151,9 +152,9 @@ class Publisher:
                 self._upload(place, (f"blobs/{blob}" for blob in lock.blobs))
                 if self._keep_wheels:
                     self._upload_wheels(self._upload_to, lock)
-        unmasked = job_key(job, "attempts/")
+        unmasked = re.compile(rf"{re.escape(job_key(job))}(reruns/[^/]+/)?attempts/")
         keys = self._folder.store.keys(job_key(job))
-        self._upload(place, (key for key in keys if not key.startswith(unmasked)))
+        self._upload(place, (key for key in keys if not unmasked.match(key)))
 
     def _upload(self, place: Store, keys: Iterable[str]) -> None:
         """Uploads each file once. It goes on after a file that is refused, but not if the store is down."""

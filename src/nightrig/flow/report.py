@@ -67,6 +67,8 @@ def _store_to_publish(project: Project, plan: Plan, option: str, say: Say) -> st
     """Returns the store of `--store`, or else the run's own store if this host uses it, or else nothing."""
     if option:
         return chosen_store(project.host(), option)
+    if plan.choice.against:
+        return ""  # A gate is published only on request.
     if plan.store and not is_known_store(project.host(), plan.store):
         say(f"not publishing: this host has not used the run's store, {plan.store}. To publish, give --store")
         return ""

@@ -13,6 +13,7 @@ from nightrig.concurrency import in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
+from nightrig.flow.gate_reruns import GateReruns
 from nightrig.flow.job_runner import JobRunner
 from nightrig.flow.judging import FolderJudge, explain, locked_baseline
 from nightrig.flow.pacing import JobPacer, RunPacer
@@ -29,7 +30,7 @@ from nightrig.runtime import open_runtime
 from nightrig.values.attempt import Forecast, Skips
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Limits, Planned
-from nightrig.values.result import JobResult, RunResult
+from nightrig.values.result import FAILING, JobResult, RunResult
 
 CONTROLS_PER_GROUP = 3
 """How many new failures of each group are run again on the CPU."""
@@ -97,8 +98,21 @@ class Run:
         if errors and len(errors) == len(self._plan.jobs):
             raise errors[0]
         if self._plan.store:
+            self._check_store()
+
+    def _check_store(self) -> None:
+        try:
             self._store.check()
-            remember_store(self._plan.store)
+        except InfrastructureError as error:
+            if not self._plan.choice.against:
+                raise
+            # A gate only needs to read the store, and is often given no right to do more.
+            self._progress.say(f"this gate is not uploaded: {error}")
+            self._plan = plan = replace(self._plan, store="")
+            self._publisher = Publisher(
+                self._setup.project, self.folder, plan, self._cache, None, upload=False
+            )
+        remember_store(self._plan.store)
 
     def open_folder(self) -> None:
         """Writes the plan before any job starts, so that a job that never reports is an error."""
@@ -118,6 +132,8 @@ class Run:
         """Gives a lock to each job that has none."""
         if not self._setup.unresolved:
             return
+        if self._setup.reference:
+            self._setup.reference.save(self.folder)
         self._plan, locks = planning.lock_jobs(
             self._plan,
             self._setup.unresolved,
@@ -125,6 +141,7 @@ class Run:
             self._runtime.pin,
             self._progress.say,
             self._request.refresh,
+            self._setup.reference,
         )
         self.folder.write_plan(self._plan)
         for lock in locks:
@@ -192,20 +209,23 @@ class Run:
     def _test_and_judge(self, job: Planned, lock: Lock) -> JobResult:
         """Runs the job's remaining tests, and then runs some of its new failures on the CPU."""
         history, pacer = self.folder.history(job.id), self._job_pacer(job, lock)
+        tables = history.previous.tables if history and history.previous else ()
         runner = JobRunner(
             self._executor,
             lock,
             self.folder.job(job.id),
             self._plan.id,
             machine_shard=self._plan.shard,
-            previous_tables=history.previous.tables if history and history.previous else (),
+            previous_tables=tables,
             pacer=pacer,
         )
         del history  # It can be large, and the tests may run for hours.
+        reruns = GateReruns(self._executor, self.folder, runner, self._plan.id, tables)
         rejoined = runner.recover()
         # A rejoined job is prepared even with no tests left, because its CPU control has not run.
         if rejoined or runner.unfinished_shards():
-            self._run_tests(job, runner, pacer)
+            self._run_tests(job, runner, pacer, reruns)
+        self._rerun_suspects(job, reruns)
         if runner.misconfigured:
             self._misconfigured.add(job.id)
         if not self._cancel.is_set():
@@ -219,7 +239,7 @@ class Run:
             result = self._judge.judge(job)
         return result
 
-    def _run_tests(self, job: Planned, runner: JobRunner, pacer: JobPacer) -> None:
+    def _run_tests(self, job: Planned, runner: JobRunner, pacer: JobPacer, reruns: GateReruns) -> None:
         """Runs the job's remaining tests, until all have a result or the run's limits stop it."""
         skips, durations = self._skips(job, runner.lock), self.folder.durations(job.id)
         pacer.stop_if_failed()  # A resumed job may have failed already.
@@ -228,7 +248,7 @@ class Run:
                 if not runner.prepare():
                     return
                 runner.run_suite(skips, durations)
-                while pacer.goes_on(lambda: self._judge_stopped_job(job, runner)):
+                while pacer.goes_on(lambda: self._judge_stopped_job(job, runner, reruns)):
                     runner.run_suite(skips, durations)
         except Cancelled:
             if not pacer.stop.reason:
@@ -236,10 +256,17 @@ class Run:
         if pacer.stop.reason:
             runner.record_stop(pacer.stop.reason)
 
-    def _judge_stopped_job(self, job: Planned, runner: JobRunner) -> JobResult:
+    def _judge_stopped_job(self, job: Planned, runner: JobRunner, reruns: GateReruns) -> JobResult:
         """Returns the result that the job has if it ends at the failure which stopped it."""
         runner.record_stop("fail-fast")
+        self._rerun_suspects(job, reruns)
         return self._judge.judge(job)
+
+    def _rerun_suspects(self, job: Planned, reruns: GateReruns) -> None:
+        """In a gate, reruns the tests that look worse. If it is stopped, the change stays blamed for them."""
+        if self._plan.choice.against:
+            with contextlib.suppress(Cancelled):
+                reruns.run(self._judge.suspects(job))
 
     def _job_pacer(self, job: Planned, lock: Lock) -> JobPacer:
         forecast = Forecast()
@@ -250,12 +277,17 @@ class Run:
             if not forecast.seconds:
                 self._executor.step(job.id, "it has no history yet, so its tests keep the suite's order")
         baseline = locked_baseline(lock, self._cache) if self._plan.limits != Limits() else None
+        expected = [*listed_tests(baseline, lock.settings, self._plan.day_of(job))] if baseline else []
+        is_gate = bool(self._plan.choice.against)
+        if is_gate:
+            before = self.folder.reference(job.id).job.result
+            expected += [test.id for test in before.tests if test.outcome in FAILING]
         return JobPacer(
             self._pacer,
             forecast,
-            listed_tests(baseline, lock.settings, self._plan.day_of(job)) if baseline else (),
+            expected,
             lambda: self._judge.judge(job).verdict == "fail",
-            reruns_failures=bool(lock.suite.retries),
+            reruns_failures=bool(lock.suite.retries) or is_gate,
         )
 
     def _skips(self, job: Planned, lock: Lock) -> Skips:

@@ -10,7 +10,8 @@ from pathlib import Path
 from nightrig.concurrency import try_lock
 from nightrig.errors import ConfigError
 from nightrig.flow.job_folder import JobFolder
-from nightrig.flow.stored_run import StoredRun
+from nightrig.flow.stored_run import REFERENCE_LOCK, REFERENCE_RESULT, StoredRun, job_key
+from nightrig.judge.gate import RerunSeries
 from nightrig.masking import Mask
 from nightrig.report import REPORT_FILES
 from nightrig.store.folder import FolderStore
@@ -42,6 +43,23 @@ class RunFolder(StoredRun):
 
     def job(self, job: str) -> JobFolder:
         return self._jobs.setdefault(job, JobFolder(self.path / "jobs" / job, self._mask))
+
+    def reruns(self, job: str, series: RerunSeries) -> JobFolder:
+        """Returns the folder of one series of a gate's reruns."""
+        return self.job(f"{job}/reruns/{series.value}")
+
+    def copy_blobs(self, lock: Lock, source: StoredRun) -> None:
+        """Copies the lock's blobs that this folder lacks."""
+        for key in (f"blobs/{blob}" for blob in lock.blobs):
+            if not self.store.exists(key):
+                source.store.download(key, self.path / key)
+
+    def copy_reference(self, job: str, source: StoredRun) -> None:
+        """Copies what a gate's job is compared with, if the source has it."""
+        for name in (REFERENCE_LOCK, REFERENCE_RESULT):
+            source.download(job, name, self.job(job).path / name)
+        if source.store.exists(job_key(job, REFERENCE_LOCK)) and (lock := self.reference(job).job.lock):
+            self.copy_blobs(lock, source)
 
     def readable_lock(self, job: str) -> Lock | None:
         """Returns None for a damaged lock too. Judging reports the damage, as an error of that job alone."""

@@ -10,6 +10,7 @@ from nightrig.config.jobs import find_jobs, matrix_devices, select
 from nightrig.config.project import Project
 from nightrig.devices.discovery import host_device
 from nightrig.errors import ConfigError
+from nightrig.flow.gating import ReferenceRun
 from nightrig.flow.planning import new_plan
 from nightrig.flow.run_folder import RUNS, RunFolder, new_run
 from nightrig.flow.stored_run import StoredRun, job_key
@@ -55,6 +56,8 @@ class RunSetup:
     """The saved plan whose locks are copied."""
     in_place: bool = False
     notes: tuple[str, ...] = ()
+    reference: ReferenceRun | None = None
+    """The run of `--against`, from which the unresolved jobs take their locks."""
 
 
 def open_request(request: RunRequest) -> RunSetup:
@@ -66,12 +69,17 @@ def open_request(request: RunRequest) -> RunSetup:
 def _from_matrix(request: RunRequest) -> RunSetup:
     project, choice = Project.find(request.matrix), request.choice
     notes: tuple[str, ...] = ()
-    if not (choice.devices or choice.only):
+    if not (choice.devices or choice.only or (choice.against and not project.matrix_file.exists())):
         device, notes = _host_device(project)
         choice = replace(choice, devices=(device,))
-    jobs = find_jobs(project, choice)
+    said = list(notes)
+    reference = ReferenceRun.open(project, choice, request.store, said.append) if choice.against else None
+    jobs, choice = (reference.jobs, reference.choice) if reference else (find_jobs(project, choice), choice)
     plan = _with_options(project, new_plan(project, jobs, choice), request)
-    return RunSetup(project, plan, request.out or _default_folder(plan), tuple(jobs), notes=notes)
+    folder = request.out or _default_folder(plan)
+    if reference:
+        reference.refuse_as_output(folder)
+    return RunSetup(project, plan, folder, tuple(jobs), notes=tuple(said), reference=reference)
 
 
 def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
@@ -95,7 +103,9 @@ def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
 
 def _from_plan(request: RunRequest) -> RunSetup:
     if request.choice.is_experiment:
-        raise ConfigError("a saved plan's sources are locked: give --source, --patch and --backend to `plan`")
+        raise ConfigError(
+            "a saved plan's sources are locked: give --source, --patch, --backend and --against to `plan`"
+        )
     project = Project.find(request.matrix)
     source = StoredRun.open(request.plan, project.host())
     saved = source.plan()
@@ -129,6 +139,10 @@ def _resumed(request: RunRequest, folder: Path) -> RunSetup:
     plan = replace(plan, store=store, runtime=request.runtime or plan.runtime or AUTO)
     plan = replace(plan, limits=_limits_to_resume(plan.limits, request.limits))
     unlocked = tuple(job.id for job in plan.jobs if not run.store.exists(job_key(job.id, "lock.json")))
+    if unlocked and plan.choice.against:
+        reference = ReferenceRun.open(project, plan.choice, store, lambda _: None)
+        waiting = tuple(job for job in reference.jobs if job.id in unlocked)
+        return RunSetup(project, plan, folder, waiting, in_place=True, reference=reference)
     jobs = find_jobs(project, replace(plan.choice, only=unlocked)) if unlocked else []
     return RunSetup(project, plan, folder, tuple(jobs), in_place=True)
 
@@ -142,13 +156,18 @@ def _limits_to_resume(began: Limits, asked: Limits) -> Limits:
 
 def _store_to_resume(project: Project, plan: Plan, option: str) -> str:
     if option or not plan.store:
-        return chosen_store(project.host(), option)
+        return _store_of(project, plan, option)
     if not is_known_store(project.host(), plan.store):
         raise ConfigError(
             f"this run was started with the store {plan.store}, which this host has not used: "
             "give that store, or another one, with --store"
         )
     return plan.store
+
+
+def _store_of(project: Project, plan: Plan, option: str) -> str:
+    """Returns the store to which the run is uploaded. A gate is uploaded only if `--store` asks for it."""
+    return chosen_store(project.host(), option) if option or not plan.choice.against else ""
 
 
 def refuse_repro(plan: Plan, place: str) -> None:
@@ -164,12 +183,15 @@ def _chooses_same_jobs(request: RunRequest, plan: Plan) -> bool:
     swaps = (asked.sources, began.sources), (asked.patches, began.patches), (asked.backend, began.backend)
     return (
         all(not now or now == then for now, then in swaps)
+        and bool(began.against or not asked.against)
         and (plan.rerun_disabled or not request.rerun_disabled)
         and len(select(plan.jobs, asked)) == len(plan.jobs)
     )
 
 
 def _with_options(project: Project, plan: Plan, request: RunRequest) -> Plan:
+    if plan.choice.against and (request.rerun_disabled or request.bisect_seconds):
+        raise ConfigError("a gate tests one change against one run: drop --rerun-disabled and --bisect")
     shard = request.shard if request.shard and request.shard.count > 1 else None
     return replace(
         plan,
@@ -178,7 +200,7 @@ def _with_options(project: Project, plan: Plan, request: RunRequest) -> Plan:
         rerun_disabled=request.rerun_disabled,
         limits=request.limits,
         runtime=request.runtime or AUTO,
-        store=chosen_store(project.host(), request.store),
+        store=_store_of(project, plan, request.store),
         try_id=new_run()[0],
     )
 

@@ -11,6 +11,8 @@ import msgspec
 
 from nightrig.errors import ConfigError
 from nightrig.flow.culprits import Culprits
+from nightrig.judge.diff import JobSide
+from nightrig.judge.gate import Reference
 from nightrig.store import Store, open_store
 from nightrig.values.attempt import Forecast
 from nightrig.values.base import FORMAT, Value, decode, encode
@@ -26,6 +28,10 @@ T = TypeVar("T")
 
 RUN_MARKERS = ("run.json", "plan.json")
 """A folder that has one of these files is a run."""
+
+REFERENCE_LOCK = "against/lock.json"
+REFERENCE_RESULT = "against/result.json"
+"""In a gate, each job's folder has these two files of the run that it is compared with."""
 
 _FOLDER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
 
@@ -109,6 +115,14 @@ class StoredRun:
     def history(self, job: str) -> HistorySummary | None:
         """Returns the history by which the job is judged. Runs of the first release have none."""
         return self._read(job_key(job, "history.json"), HistorySummary)
+
+    def reference(self, job: str) -> Reference:
+        """Returns the lock and the result with which this job of a gate is compared."""
+        key = job_key(job, REFERENCE_RESULT)
+        run, lock = self._read(key, RunResult), self._read(job_key(job, REFERENCE_LOCK), Lock)
+        if not (run and lock and [each.id for each in run.jobs] == [lock.job] == [job]):
+            raise self._damaged(key, "a gate cannot be judged without the other run's lock and result")
+        return Reference(run.id, JobSide(run.jobs[0], lock))
 
     def durations(self, job: str) -> dict[str, float]:
         """Returns the seconds of each test, as saved with the plan so that every host splits alike."""

@@ -1,10 +1,11 @@
 """Compares two results of a job, and decides what got worse. `diff` and `run --against` both use it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nightrig.judge.changes import differences, in_detail
 from nightrig.judge.control import cpu_id
+from nightrig.judge.coverage import left_out_of
 from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.signatures import own_error, without_variation
 from nightrig.judge.triage import signature
@@ -70,6 +71,11 @@ def was_cut_short(job: JobResult) -> bool:
     return job.interrupted or failed_set_up(job)
 
 
+def _may_lack(job: JobResult) -> Callable[[str], bool]:
+    """Returns a function that says whether a test may exist although the job has no result of it."""
+    return (lambda _: True) if was_cut_short(job) else left_out_of(job)
+
+
 def diff_job(before: JobSide | None, after: JobSide) -> JobDiff:
     """Returns what differs between two results. `before` is None for a job that only one side has."""
     first = before or JobSide(JobResult("", after.result.axes, "pass"), None)
@@ -79,7 +85,8 @@ def diff_job(before: JobSide | None, after: JobSide) -> JobDiff:
     pairs = [(old[key], test) for key, test in new.items() if key in old]
     added = [test for key, test in new.items() if key not in old]
     absent = [test for key, test in old.items() if key not in new]
-    gone = [test for test in absent if not (was_cut_short(new_job) or new_job.partial)]
+    was_left_out, is_left_out = _may_lack(old_job), _may_lack(new_job)
+    gone = [test for test in absent if not is_left_out(test.id)]
 
     worse: dict[str, Worsening] = {}
     for then, now in [*pairs, *((None, test) for test in _not_inherited(added, gone, old_job, new_job))]:
@@ -105,7 +112,7 @@ def diff_job(before: JobSide | None, after: JobSide) -> JobDiff:
         fixed=tuple(fixed),
         skipped=tuple(now.id for then, now in pairs if _is_skipped(now) and (passes(then) or _fails(then))),
         vanished=tuple(test.id for test in gone if not is_placeholder(test.id)),
-        added=tuple(test.id for test in added if _is_added(test, old_job)),
+        added=tuple(test.id for test in added if not (is_placeholder(test.id) or was_left_out(test.id))),
         left_device=worse_by("left_device"),
         crashed=worse_by("crashed"),
         changed=tuple(_changed_failures(pairs, old_job, new_job)),
@@ -166,10 +173,6 @@ def _not_inherited(
             renamed.remove(cause)
             continue
         yield test
-
-
-def _is_added(test: TestResult, before: JobResult) -> bool:
-    return not (is_placeholder(test.id) or before.interrupted or before.partial)
 
 
 def _is_repaired(placeholder: TestResult, job: JobResult) -> bool:

@@ -47,11 +47,13 @@ def judge_job(
     part: Shard | None = None,
     whole: bool = True,
     rerun_disabled: bool = False,
+    is_gate: bool = False,
 ) -> JobResult:
     """Returns the result of one job. It depends on nothing but the arguments.
 
     The rules that need the whole suite are left out for one machine's `part`, for chosen tests
-    (`whole=False`), and when only disabled tests ran.
+    (`whole=False`), and when only disabled tests ran. A gate may excuse a new failure later, so there
+    a failure does not make any other rule needless.
     """
     if not isinstance(history, HistorySummary):
         history = summarise(history, lock)
@@ -85,9 +87,10 @@ def judge_job(
     notes += check_notes + known.notes + _teardown_notes(tests, known) + coverage_notes(attempts, coverage)
     failures = _problems(attempts) + _flaky(tests, suite)
     has_new = any(group.new for group in groups)
-    no_result = [] if has_new else nothing_ran(tests, coverage)
+    is_decided = has_new and not is_gate
+    no_result = [] if is_decided else nothing_ran(tests, coverage)
     if ran_to_end and coverage:
-        if not (no_result or has_new):
+        if not (no_result or is_decided):
             expected = None if chosen else history.expected
             failures += minimums.of_partial_job(attempts, tests, suite, lock, coverage, expected)
     elif ran_to_end and not partial:

@@ -70,6 +70,10 @@ class PackageResolver:
         self.notes += self._wanted.ignored_indexes
         self.installs_source = self._wanted.source_extras is not None
 
+    def requirement_texts(self) -> set[str]:
+        """Returns what the job requires directly, without git requirements."""
+        return set(_texts(self._wanted.lines))
+
     def named_siblings(self) -> set[str]:
         """Returns the siblings that the job requires directly."""
         return {line.name for line in self._applicable(self._wanted.lines) if line.name in SIBLINGS}

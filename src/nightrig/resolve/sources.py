@@ -43,7 +43,7 @@ class SourceResolver:
             tree = replace(self._sdist(source.pypi, solver), only=only)
         else:
             tree = self._folder(self._path(source.path), only)
-        return self._patched(tree, source)
+        return self.patched(tree, source)
 
     def at_backend(self, source: Source, backend: Backend | None, built: Tree | Wheel | None) -> Tree:
         """Returns the source of a suite with `ref: backend`: the files from which the backend is built.
@@ -57,7 +57,7 @@ class SourceResolver:
                 "A branch of that name is written `refs/heads/backend`"
             )
         if isinstance(built, Tree) and not backend.git:
-            return self._patched(self._folder(self._own_or_builtin(backend.path), only), source)
+            return self.patched(self._folder(self._own_or_builtin(backend.path), only), source)
         location = backend.git if isinstance(built, Tree) else source.git or backend.git
         if not location or not built:
             raise ConfigError(
@@ -69,14 +69,16 @@ class SourceResolver:
             tree = replace(tree, commit=built.commit)
         else:
             tree = self._at_wheel(tree, built, backend.module)
-        return self._patched(tree if git.is_remote(location) else self._archived(tree), source)
+        return self.patched(tree if git.is_remote(location) else self._archived(tree), source)
 
-    def _patched(self, tree: Tree, source: Source) -> Tree:
-        tree = replace(tree, patches=tuple(self._patch(name) for name in source.patches))
+    def patched(self, tree: Tree, source: Source) -> Tree:
+        """Returns the tree with the source's patches after those that it has. All are known to apply."""
+        names = (*("of the other run" for _ in tree.patches), *source.patches)
+        tree = replace(tree, patches=(*tree.patches, *map(self._patch, source.patches)))
         try:
             self._fetch(tree)
         except PatchError as error:
-            name, at = source.patches[error.position], tree.commit[:12] or tree.version or source.path
+            name, at = names[error.position], tree.commit[:12] or tree.version or source.path
             raise ConfigError(
                 f"the patch {name} does not apply to the source ({at}):\n{error.reason}"
             ) from None

@@ -56,6 +56,8 @@ class Selection(Value, frozen=True):
 
     only: tuple[str, ...] | None = None
     """Runs only these ids, in this order. An id that is not collected is `not_run`."""
+    collect_all: bool = False
+    """With `only`: also imports the suite's other files, as a whole run does."""
     done: tuple[str, ...] = ()
     """Tests that an earlier attempt finished. They count for the split into shards, but do not run."""
     shards: tuple[Shard, ...] = ()
