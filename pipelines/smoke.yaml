@@ -26,4 +26,4 @@ commands:
     PYTHON
 timeout: {test: 5m, job: 15m}
 min_tests: 2
-baseline: baselines/smoke.yaml
+baseline: baselines/builtin/smoke.yaml

@@ -98,6 +98,10 @@ rules:
     category: environment
     match: [Failed to load the backend extension, "module 'torch' has no attribute '(?:npu|sim)'", '\bnpu is not registered', 'Torch not compiled with \w+ enabled', 'Expected one of cpu, cuda,']
     hint: torch does not have this device. Look for the backend's import error, and for TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+  - name: backend does not load
+    category: environment
+    match: '(?m)^[\w.]+ does not load: '
+    hint: The backend fails as it is imported. Its release may not fit this torch, and `nightrig doctor --contract` tries each line of its profile.
   - name: incompatible package
     category: environment
     match: "cannot import name '(?P<name>[^']+)' from '(?P<module>[^']+)'"

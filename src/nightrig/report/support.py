@@ -62,7 +62,7 @@ def _by_suite(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
 
 def _by_model(job: JobResult) -> Iterator[tuple[str, Mapping[str, int]]]:
     for test in job.tests:
-        if model := model_of(test.id):
+        if model := model_of(test.id, job.axes.get("device", "")):
             yield model, {"off_device" if _passed_without_device(test) else test.outcome: 1}
 
 
@@ -70,7 +70,7 @@ def _passed_without_device(test: TestResult) -> bool:
     return test.used_device is False and test.outcome in ("passed", "xpassed", "flaky")
 
 
-def model_of(test: str) -> str:
+def model_of(test: str, device: str = "") -> str:
     """Returns the model that a TorchBench, transformers or timm test id names, or else nothing."""
     if test.startswith(CHECK_PREFIX):
         return ""
@@ -80,7 +80,7 @@ def model_of(test: str) -> str:
     if "model" not in name.rpartition("/")[2].lower():
         return ""
     words = parameters.removesuffix("]").split("-")
-    return "-".join(word for word in words if not _NOT_A_MODEL.fullmatch(word))
+    return "-".join(word for word in words if word != device and not _NOT_A_MODEL.fullmatch(word))
 
 
 def _cell(counts: Counter[str] | None) -> str:
