@@ -11,13 +11,17 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def project(files: dict[str, object]) -> Iterator[Path]:
-    """Values that are not text are written as JSON, which is YAML too."""
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
-        for path, content in files.items():
-            file = Path(name, path)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(content if isinstance(content, str) else json.dumps(content))
+        write_files(Path(name), files)
         yield Path(name)
+
+
+def write_files(folder: Path, files: dict[str, object]) -> None:
+    """Writes each file below the folder. Values that are not text are written as JSON, which is YAML too."""
+    for path, content in files.items():
+        file = folder / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content if isinstance(content, str) else json.dumps(content))
 
 
 def quietly(*command: object, cwd: Path) -> str:
