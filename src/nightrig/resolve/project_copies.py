@@ -96,7 +96,7 @@ class ProjectCopies:
         new = {
             link.name: link
             for link in solution
-            if not link.filename.endswith(".whl") and not link.url.startswith(BLOB)
+            if link.filename and not link.filename.endswith(".whl") and not link.url.startswith(BLOB)
             if link.name not in self.sdists and self.request.variables
         }
         self.sdists |= new
