@@ -10,7 +10,8 @@ default_index: cpu
 base_image: quay.io/ascend/cann:{{ cann | lower }}-{{ chip | lower }}-{{ os | lower }}-py{{ python }}
 package_manager: "{{ 'yum' if os.lower().startswith('openeuler') else 'apt' }}"
 # CANN's operator compiler imports these. Without them the first operator fails with code 500001.
-install: [absl-py, attrs, cffi, cython, decorator, numpy, pathlib2, protobuf, psutil, pyyaml, requests, scipy, sympy]
+# Ascend tests with protobuf 6.
+install: [absl-py, attrs, cffi, cython, decorator, numpy, pathlib2, protobuf<7, psutil, pyyaml, requests, scipy, sympy]
 activate:  # as the image's entry point does; the second script came with CANN 8.5.0
   - /usr/local/Ascend/ascend-toolkit/set_env.sh
   - >-
@@ -28,8 +29,20 @@ backend:
   git: https://gitcode.com/Ascend/pytorch.git
   ref: master
   # The tree has no .git to take a hash from. Ascend's own CI leaves out the same two parts.
-  build: BUILD_WITHOUT_SHA=1 bash ci/build.sh --python={{ python }} --disable_torchair --disable_rpc
-  build_requires: [auditwheel, cmake, ninja, numpy, packaging, patchelf, pyyaml, setuptools, wheel]
+  # For a torch that op-plugin does not list, the build would succeed and select no operator.
+  build: |
+    torch=$(python -c "from importlib.metadata import version; print(*version('torch').split('.')[:2], sep='.')")
+    known=$(grep -s -m1 ^all_version: third_party/op-plugin/op_plugin/config/op_plugin_functions.yaml || true)
+    if [ -n "$known" ] && ! grep -qwF "v$torch" <<<"$known"; then
+      echo "op-plugin at this commit has no operators for torch $torch ($known)."
+      echo "Until Ascend adds them, test an earlier nightly: --torch nightly-YYYYMMDD"
+      exit 1
+    fi
+    BUILD_WITHOUT_SHA=1 bash ci/build.sh --python={{ python }} --disable_torchair --disable_rpc
+  # These two parts have submodules of their own on other hosts.
+  skip_submodules: [third_party/Tensorpipe, third_party/torchair/torchair]
+  # The limits are the versions of Ascend's own builds. setup.py imports a module that wheel will remove.
+  build_requires: [auditwheel, cmake, ninja, numpy, packaging, patchelf, pyyaml, setuptools<=81.0.0, wheel<=0.45.1]
   source_torch: ">=2.13.0.dev0,<2.16.0.dev0"
 contract:
   fallback_warning: The operator '(.+?)' is not currently supported on the NPU backend and will fall back
@@ -37,6 +50,8 @@ contract:
 releases:
   - when: {cann: 9.1.0}
     torch: {2.12.0: 2.12.0, 2.11.0: 2.11.0, 2.10.0: 2.10.0.post4, 2.9.0: 2.9.0.post6, 2.7.1: 2.7.1.post8}
+  - when: {cann: 9.1.0}
+    torch: {2.14.0: 2.14.0, 2.13.0: 2.13.0}
   - when: {cann: 9.0.0}
     torch: {2.10.0: 2.10.0.post2, 2.9.0: 2.9.0.post2, 2.8.0: 2.8.0.post4, 2.7.1: 2.7.1.post4}
   - when: {cann: 9.0.0}

@@ -3,7 +3,7 @@ source:
   git: https://github.com/pytorch/pytorch
   ref: torch
   only: [pytest.ini, test, tools]  # the unbuilt torch/ would hide the installed one
-# pytest 9 rejects test/conftest.py.
+# pytest 9 rejects test/conftest.py of older commits. For recent ones, `override: [pytest]` lifts the limit.
 install: [pytest<9, expecttest, hypothesis, numpy, psutil, pyyaml, scipy, setuptools]
 setup:
   # torch names the first class that a process makes for a private-use backend TestXPRIVATEUSE1, and later ones

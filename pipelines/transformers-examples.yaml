@@ -1,8 +1,8 @@
 description: The example scripts of transformers, which train and evaluate small text, image and audio models.
 source: {git: https://github.com/huggingface/transformers, ref: main}
-system: [ffmpeg, libgl, libsndfile]  # datasets decodes audio with FFmpeg
+system: [ffmpeg, libgl, libsndfile]  # datasets decodes audio with torchcodec and FFmpeg
 # The test file imports every script, so any selection needs every package.
-install: [., -r examples/pytorch/_tests_requirements.txt]
+install: [., -r examples/pytorch/_tests_requirements.txt, torchcodec]
 override: [torch]  # that file has capped it at times
 env:
   TRANSFORMERS_TEST_DEVICE: "{{ device }}"

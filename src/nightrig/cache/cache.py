@@ -111,7 +111,9 @@ class Cache:
 
     def tree_key(self, tree: Tree) -> str:
         """Returns a hash that is equal for trees with the same files."""
-        return digest([tree.sha256 or tree.commit, tree.only, tree.patches, tree.submodules])
+        return digest(
+            [tree.sha256 or tree.commit, tree.only, tree.patches, tree.submodules, *tree.skip_submodules]
+        )
 
     def unpacked(self, tree: Tree) -> Path:
         """Returns the cache's own copy of a tree, with its patches applied. It must not be changed."""
@@ -152,7 +154,9 @@ class Cache:
         folder, omissions = entry / "files", Omissions(tree.only)
         folder.mkdir(parents=True)
         if tree.kind == "git" and not tree.sha256:
-            names, empty = self.git.export(tree.url, tree.commit, folder, omissions.only, tree.submodules)
+            names, empty = self.git.export(
+                tree.url, tree.commit, folder, omissions.only, tree.submodules, tree.skip_submodules
+            )
             omissions.add_settings(names)
             omissions.add(SUBMODULES, empty)
         else:

@@ -93,10 +93,12 @@ class Git:
         to: Path,
         only: Sequence[str] = (),
         submodules: bool = False,
+        skip: Sequence[str] = (),
         depth: int = 0,
     ) -> tuple[list[str], list[str]]:
         """Writes the files of a commit that `only` selects, and fetches no others.
 
+        `skip` has the paths of submodules, at any depth, that stay empty.
         Returns the names of all files of the commit, and of the selected submodules that stay empty.
         `git archive` is not used, because it leaves out the files marked `export-ignore`.
         """
@@ -115,6 +117,7 @@ class Git:
             addresses = {}
             if submodules and nested and ".gitmodules" in entries:
                 addresses = self._submodules(url, repository, commit)
+                addresses = {name: address for name, address in addresses.items() if name not in skip}
         if addresses and depth == MAX_SUBMODULE_DEPTH:
             raise ConfigError(f"the submodules of {url} nest more than {MAX_SUBMODULE_DEPTH} deep")
         names, empty = list(entries), [name for name in nested if name not in addresses]
@@ -123,7 +126,8 @@ class Git:
             if any(archives.covers(x, name) for x in only):
                 inner = []
             pinned, folder = entries[name].split()[2], to / archives.inside(name)
-            its_names, its_empty = self.export(addresses[name], pinned, folder, inner, True, depth + 1)
+            below = [x.removeprefix(f"{name}/") for x in skip if x.startswith(f"{name}/")]
+            its_names, its_empty = self.export(addresses[name], pinned, folder, inner, True, below, depth + 1)
             names += [f"{name}/{each}" for each in its_names]
             empty += [f"{name}/{each}" for each in its_empty]
         return names, empty

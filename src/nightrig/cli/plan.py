@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         arguments.say(f"{job.id}: {job.error}")
     if args.github and len(failed) < len(jobs):
         # The others still run; `report --plan` makes an error of each job that did not resolve.
-        _print_github_matrix([job for job in jobs if not plan or job.id in locks], plan)
+        _print_github_matrix([job for job in jobs if not plan or job.id in locks], plan, locks)
         return ExitCode.PASS
     if args.json:
         print(json.dumps(_as_json(jobs, plan, locks), indent=1))
@@ -84,14 +84,15 @@ def _as_json(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> dict
     return {"format": FORMAT, **({"id": plan.id} if plan else {}), "jobs": entries}
 
 
-def _print_github_matrix(jobs: list[Job], plan: Plan | None) -> None:
+def _print_github_matrix(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> None:
     annotation = "::warning::" if os.environ.get("GITHUB_ACTIONS") else "warning: "
     for warning in dict.fromkeys(missing_labels(job.axes["device"], job.device) for job in jobs):
         if warning:
             arguments.say(annotation + warning)
     matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
     print(matrix)
-    legs = github_builds(jobs) if plan and plan.store else []
+    from_source = [job for job in jobs if job.id in locks and locks[job.id].backend_source]
+    legs = github_builds(from_source) if plan and plan.store else []
     builds = json.dumps({"include": legs}, separators=(",", ":")) if legs else ""
     if outputs := os.environ.get("GITHUB_OUTPUT"):
         with open(outputs, "a") as file:

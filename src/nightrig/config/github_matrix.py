@@ -61,13 +61,13 @@ def github_matrix(jobs: Sequence[Job]) -> dict[str, list[dict[str, object]]]:
 def github_builds(jobs: Sequence[Job]) -> list[dict[str, object]]:
     """Returns one leg for each backend that several jobs would otherwise each build from source.
 
-    A leg names one of those jobs. They differ only in their suite and driver, so its wheel serves them all.
+    All of `jobs` have such a backend. A leg names one job of those that differ only in their suite and
+    driver, since its wheel serves them all.
     """
     groups: dict[str, list[Job]] = {}
     for job in jobs:
-        if job.builds_backend:
-            shared = {axis: value for axis, value in job.settings.items() if axis not in ("suite", "driver")}
-            groups.setdefault(digest(shared), []).append(job)
+        shared = {axis: value for axis, value in job.settings.items() if axis not in ("suite", "driver")}
+        groups.setdefault(digest(shared), []).append(job)
     first_jobs = [group[0] for group in groups.values() if len(group) > 1]
     legs = [_leg([job], runner_labels(job)) | {"minutes": _PREPARING_MINUTES} for job in first_jobs]
     return legs[:MAX_LEGS]  # The other jobs build for themselves.

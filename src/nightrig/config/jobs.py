@@ -13,8 +13,8 @@ from nightrig.config.overrides import split_target, swapped_backend, swapped_sui
 from nightrig.config.project import Folder, Project
 from nightrig.errors import ConfigError, suggest
 from nightrig.templates import TemplateError, device_for, filled, suite_for
-from nightrig.values.device import Backend, Device
-from nightrig.values.job import ARCH_OF_ALIAS, Axes, Grid, Indexes, Job
+from nightrig.values.device import Backend, Device, Release
+from nightrig.values.job import ARCH_OF_ALIAS, BY_METADATA, Axes, Grid, Indexes, Job
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice
 
@@ -41,20 +41,24 @@ def choose_backend(device: Device, settings: Axes) -> tuple[Backend | None, str,
     for row in rows:
         if release in row.torch:
             return backend, row.torch[release], (row.note,) if row.note else ()
-    if _source_accepts(backend, release):
+    if ".dev" not in release and _is_past_table(device, rows, release):
+        return backend, BY_METADATA, ()
+    if backend.source_accepts(release):
         return backend, "", ()
     raise ConfigError(_refusal(device, backend, settings, release, [t for row in rows for t in row.torch]))
 
 
-def _source_accepts(backend: Backend, torch: str) -> bool:
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+def _is_past_table(device: Device, rows: list[Release], torch: str) -> bool:
+    """Returns whether this torch is newer than all in the table, and the job's toolkit is not an old one.
 
-    try:
-        return bool(backend.source_torch) and SpecifierSet(backend.source_torch).contains(torch, True)
-    except InvalidSpecifier:
-        raise ConfigError(
-            f"source_torch: {backend.source_torch!r} is not a specifier such as >=2.13"
-        ) from None
+    `rows` are those of the job's toolkit. There are none for a toolkit that is itself newer than the table.
+    """
+    newest = max((each for row in device.releases for each in row.torch), key=_numbers, default=torch)
+    return _numbers(torch) > _numbers(newest) and (not rows or any(newest in row.torch for row in rows))
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _refusal(device: Device, backend: Backend, settings: Axes, torch: str, fitting: list[str]) -> str:

@@ -171,6 +171,8 @@ def _merge_devices(parent: Data, child: Data) -> Data:
     if parent.get("backend") and any((child.get("backend") or {}).get(key) for key in ("git", "path")):
         ref = {"ref": ""} if child["backend"].get("path") else {}
         parent = _merge(parent, {"backend": {"git": "", "path": "", **ref}})
+    if parent.get("backend") and "build" in (child.get("backend") or {}):
+        parent = _merge(parent, {"backend": {"skip_submodules": []}})  # Another command may read them.
     return _merge(parent, child)
 
 

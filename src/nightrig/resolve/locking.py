@@ -13,6 +13,8 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from msgspec.structs import astuple, replace
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from nightrig.cache import Cache, archives
 from nightrig.cache.network import OutOfReach
@@ -27,7 +29,14 @@ from nightrig.resolve.requirements import PyProject, parse
 from nightrig.resolve.solver import NOT_CHOSEN, Solver, SolveRequest
 from nightrig.resolve.sources import SourceResolver
 from nightrig.resolve.target import Target
-from nightrig.resolve.torch_index import SIBLINGS, TorchIndex, TorchWheels, comes_with_torch
+from nightrig.resolve.torch_index import (
+    SIBLINGS,
+    IncompleteTorch,
+    TorchIndex,
+    TorchWheels,
+    accepts,
+    comes_with_torch,
+)
 from nightrig.resolve.torch_versions import NightlyCandidates, PinnedTorch, choose_nightlies
 from nightrig.resolve.wheel_metadata import built_from, lock_file
 from nightrig.templates import suite_for
@@ -109,8 +118,9 @@ class JobResolver:
             self._torch = pinned.find(self._siblings, self._notes)
         self._note_other_variant()
         self._source: Tree | None = None
-        self._backend = self._sources.of_backend(backend) if backend and job.builds_backend else None
         wheel = backend_wheel(self._solver, job, self._notes)
+        from_source = backend and (backend.git or backend.path) and not wheel
+        self._backend = self._sources.of_backend(backend) if backend and from_source else None
         if source and source.ref == "backend":
             built = self._solver.lock(wheel.link, "torch") if wheel else self._backend
             self._source = self._sources.at_backend(source, backend, built)
@@ -154,6 +164,7 @@ class JobResolver:
         if self._source and self._suite.source and self._packages.installs_source:
             self._source = self._sources.with_tag_version(self._source, self._suite.source.git, "The source")
         wheels = [self._locked_package(link) for link in self._links]
+        wheels = [self._torchcodec(wheel) if wheel.name == "torchcodec" else wheel for wheel in wheels]
         wheels += [self._solver.lock(link, "build") for link in self._build_requirements(wheels)]
         tools = self.crash_tools()
         wheels += [self._solver.lock(link, "tools") for link in tools]
@@ -227,6 +238,32 @@ class JobResolver:
         return self._solver.lock(
             link, "torch" if comes_with_torch(link.name) or is_backend else "dependencies"
         )
+
+    def _torchcodec(self, solved: Wheel) -> Wheel:
+        """Returns the torchcodec from torch's own index, since PyPI's loads only beside a CUDA torch.
+
+        It is not one of the siblings, because some indexes lack it. A wheelhouse's wheel is kept.
+        """
+        if not solved.url or not self._torch.index:
+            return solved
+        index = TorchIndex(self._memo, self._solver.target, self._torch.index, fail_fast=True)
+        torch = self._torch.wheels[0].version
+        wanted = Requirement(solved.name if torch.is_devrelease else f"{solved.name}=={solved.version}")
+
+        def look_up(_: bool) -> Answer[FileLink]:
+            link = index.sibling(wanted, torch).link
+            return Answer(link, HOUR, local_files([link]))
+
+        with contextlib.suppress(IncompleteTorch, OutOfReach):
+            inputs = [str(wanted), str(torch), index.url, self._solver.inputs()]
+            link = self._memo.stored(inputs, FileLink, look_up, self._notes)
+            if accepts(wanted, Version(link.version)):
+                return lock_file(self._memo, link, "torch", index.url)
+        self._notes.append(
+            f"{index} gave no torchcodec for torch {torch}, so it comes from the default index. "
+            "That may be a CUDA build, which does not load beside another torch."
+        )
+        return solved
 
     def _build_requirements(self, wheels: list[Wheel]) -> list[FileLink]:
         """Solves what is needed to build the source, the backend and all sdists.

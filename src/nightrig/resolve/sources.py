@@ -86,7 +86,9 @@ class SourceResolver:
 
     def of_backend(self, backend: Backend) -> Tree:
         if backend.git:
-            tree = self._at_ref(Tree("git", self._url(backend.git), backend.ref, submodules=True))
+            skip = tuple(map(archives.inside, backend.skip_submodules))
+            tree = Tree("git", self._url(backend.git), backend.ref, submodules=True, skip_submodules=skip)
+            tree = self._at_ref(tree)
             self._fetch(tree)
             tree = tree if git.is_remote(backend.git) else self._archived(tree)
         else:

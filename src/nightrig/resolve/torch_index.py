@@ -66,6 +66,13 @@ def day_of(version: Version) -> datetime.date | None:
         return None
 
 
+def pinned_versions(requirement: Requirement) -> list[Version]:
+    """Returns the versions that the requirement names with `==`, without a trailing `.*`."""
+    return [
+        Version(each.version.removesuffix(".*")) for each in requirement.specifier if each.operator == "=="
+    ]
+
+
 def accepts(requirement: Requirement, version: Version) -> bool:
     return requirement.specifier.contains(version, prereleases=True)
 
@@ -105,7 +112,7 @@ class TorchIndex:
     def complete(self, link: FileLink, siblings: Siblings) -> tuple[WheelMetadata, ...]:
         """Returns this torch, its siblings and its triton, all from here. Raises IncompleteTorch."""
         version = Version(link.version)
-        found = [self._sibling(Requirement(name + siblings[name]), version) for name in sorted(siblings)]
+        found = [self.sibling(Requirement(name + siblings[name]), version) for name in sorted(siblings)]
         torch = read_metadata(self.memo, link)
         for name, needed in torch.requirements(self.target).items():
             if not comes_with_torch(name) or name in TORCH_AND_SIBLINGS:
@@ -116,7 +123,7 @@ class TorchIndex:
                 raise IncompleteTorch(f"{self} lacks {name}{needed.specifier}, which torch {version} needs")
         return (torch, *found)
 
-    def _sibling(self, wanted: Requirement, torch: Version) -> WheelMetadata:
+    def sibling(self, wanted: Requirement, torch: Version) -> WheelMetadata:
         """Returns a sibling for this torch, if need be one that the job rules out, to name that conflict."""
         links = self._sibling_candidates(wanted.name, torch)
         accepted = [link for link in links if accepts(wanted, Version(link.version))]
@@ -131,7 +138,7 @@ class TorchIndex:
         for link in links:
             wheel = read_metadata(self.memo, link)
             needed = wheel.requirements(self.target).get("torch", Requirement("torch"))
-            pins = [Version(s.version.removesuffix(".*")) for s in needed.specifier if s.operator == "=="]
+            pins = pinned_versions(needed)
             if accepts(needed, torch):
                 if pins:
                     return wheel

@@ -216,7 +216,10 @@ class PinnedTorch:
         if "+" in self._wanted or any(fnmatchcase(variant, pattern) for pattern in allowed):
             return True
         choices = " or ".join(dict.fromkeys(allowed))
-        self._reasons.append(f"{place} has a {variant} build, and this device takes {choices}")
+        advice = (
+            "" if self._is_nightly else f" (to accept it, add {variant} to the profile's `default_index`)"
+        )
+        self._reasons.append(f"{place} has a {variant} build, and this device takes {choices}{advice}")
         return False
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from nightrig.errors import ConfigError
 from nightrig.values.base import Seconds, Value, doc
 from nightrig.values.suite import Env
 
@@ -19,6 +20,18 @@ class Backend(Value, frozen=True):
     build: Annotated[str, doc("A bash command, run in the source, that leaves a wheel in dist/.")] = ""
     build_requires: Annotated[tuple[str, ...], doc("Requirements of that command.")] = ()
     source_torch: Annotated[str, doc("The torch versions that the source accepts, as a specifier.")] = ""
+    skip_submodules: Annotated[tuple[str, ...], doc("Paths of submodules that `build` does not read.")] = ()
+
+    def source_accepts(self, torch: str) -> bool:
+        """Returns whether the source can be built against this release of torch."""
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        try:
+            return bool(self.source_torch) and SpecifierSet(self.source_torch).contains(torch, True)
+        except InvalidSpecifier:
+            raise ConfigError(
+                f"source_torch: {self.source_torch!r} is not a specifier such as >=2.13"
+            ) from None
 
 
 class Contract(Value, frozen=True):

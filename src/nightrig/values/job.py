@@ -12,6 +12,9 @@ Axes = dict[str, str]
 ARCH_OF_ALIAS = {"amd64": "x86_64", "arm64": "aarch64"}
 """The value of the `arch` axis for each name that images and Kubernetes use."""
 
+BY_METADATA = "for this torch"
+"""As a job's `backend_version`, it stands for the newest release whose own metadata pins the job's torch."""
+
 
 class Indexes(Value, frozen=True):
     nightly: Annotated[str, doc("PyTorch's nightlies.")] = (

@@ -49,6 +49,7 @@ class Tree(Value, frozen=True):
     patches: tuple[str, ...] = ()
     """Blob hashes, in order."""
     submodules: bool = False
+    skip_submodules: tuple[str, ...] = ()
 
 
 class Lock(Value, frozen=True, kw_only=True):

@@ -59,11 +59,12 @@ def _layers(job: Job) -> list[str]:
     backend = job.device.backend
     torch = [] if job.axes["torch"] == "none" else [f"torch {job.axes['torch']}"]
     built = ""
-    if backend and torch and not job.backend_version and (backend.git or backend.path):
+    if backend and torch and job.builds_backend:
         origin = f"{backend.git} {backend.ref}".strip() or backend.path
-        built = f"{backend.package}, built from {origin} by: {backend.build or 'uv build --wheel'}"
+        command = backend.build.strip().rpartition("\n")[2] or "uv build --wheel"
+        built = f"{backend.package}, built from {origin} by: {command}"
     elif backend and torch:
-        torch.append(f"{backend.package} {job.backend_version}".strip())
+        torch.append(f"{backend.package} {job.backend_version or job.backend_wheel}".strip())
     source = suite.source and (suite.source.git or suite.source.pypi or suite.source.path)
     contents = {
         "tools": f"uv, stack readers, and {ROOT}/env for Python {job.settings['python']}",
