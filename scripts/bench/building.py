@@ -95,7 +95,7 @@ def main() -> None:
             second,
             first,
             0,
-            "",
+            "builds",
         )
 
 

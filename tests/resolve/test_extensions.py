@@ -210,3 +210,10 @@ def test_ref_backend_is_the_commit_or_folder_that_the_backend_comes_from(stocked
         tests("1.0")
     with pytest.raises(ConfigError, match="this job has no backend"):
         stocked.lock(source=Source(git=repository.url, ref="backend"))
+
+
+def test_a_job_with_variables_finds_the_sibling_that_a_dependency_needs(stocked, index):
+    stocked.stock(wheel("torchvision", "0.28.0+cpu", ["torch==2.13.0"]))
+    index.add(wheel("timm", "1", ["torchvision"]), sdist("old", "1", requires=["einops"]))
+    packages = stocked.lock("2.13.0", env={"A": "1"}, install=("timm", "old")).packages
+    assert packages.keys() == {"torch", "torchvision", "timm", "old", "einops", "pytest"}
