@@ -2,6 +2,7 @@
 
 import pytest
 
+from nightrig.values.attempt import Selection
 from nightrig.values.events import Problem
 from support.agent import Attempt
 from support.faults import FILE, between, hook
@@ -173,3 +174,11 @@ def test_unittest_finds_the_tests_of_packages(run):
     }
     (wrong,) = (test for test in done.outcomes if "wrong" in test)
     assert "no list" in done.text(wrong)
+
+
+def test_keywords_do_not_hide_a_class_that_cannot_be_collected(run):
+    text = (
+        "import pytest\nclass TestX:\n    @pytest.mark.parametrize('x', [1])\n    def test_conv(self): pass"
+    )
+    done = run({FILE: text}, selection=Selection(keywords="conv"))
+    assert done.outcomes == {f"{FILE}::TestX": "error"}

@@ -8,6 +8,7 @@ from nightrig.errors import ConfigError
 from nightrig.flow.cleaning import remove_runs
 from nightrig.flow.named_runs import give_name, locate, names, open_run
 from nightrig.store import open_store
+from nightrig.values import result
 from nightrig.values.base import encode
 from nightrig.values.host import S3, Host
 from nightrig.values.plan import Choice, Plan, Planned
@@ -27,8 +28,8 @@ def add_run(store, number, device="cpu", days=0, ended=True, cancelled=False, jo
     store.put(f"{id}/plan.json", encode(Plan(id=id, started=started, jobs=(Planned(device, axes),), **plan)))
     if ended:
         jobs = (JobResult(device, axes, "fail", **(job or {})),)
-        result = RunResult(id=id, verdict="fail", counts={}, cancelled=cancelled, jobs=jobs)
-        store.put(f"{id}/run.json", encode(result))
+        run = RunResult(id=id, verdict="fail", counts={}, cancelled=cancelled, jobs=jobs)
+        store.put(f"{id}/run.json", encode(run))
     return store.at(id).url
 
 
@@ -51,6 +52,12 @@ def test_latest_is_the_newest_complete_night_even_if_it_is_red(store):
     assert "20260612-020000-ab12 is not complete: it was cancelled" in said[0]
     assert said[1] == "the run 20260602-020000-ab12 is old: it began 5 days ago"
     assert locate(f"{store.url}/latest", Host(), "", said.append) == night
+
+
+def test_a_night_that_gave_up_before_some_tests_is_not_the_latest(store):
+    night = add_run(store, 1)
+    add_run(store, 2, job={"tests": (result.TestResult("t", "not_run", "max_crashes", status="new"),)})
+    assert locate("latest", Host(), store.url, print) == night
 
 
 def test_latest_has_the_selected_jobs(store):

@@ -161,9 +161,10 @@ class _Runner:
             return
         tests = self._tests
         if not tests.opened:
-            names = dict.fromkeys([*self._excluded(), *self._unloadable, *message["tests"]])
+            unloadable = dict.fromkeys([*self._excluded(), *self._unloadable])
+            names = dict.fromkeys([*unloadable, *message["tests"]])
             selection = self._context.order.selection
-            tests.open(list(names), selection, message["parameters"], message["marks"], self._excluded())
+            tests.open(list(names), selection, message["parameters"], message["marks"], unloadable)
         collected, files = set(message["tests"]), set(message["files"])
         for test in [test for test in tests.waiting if test not in collected]:
             if test in self._unloadable:

@@ -18,6 +18,7 @@ from nightrig.store import Store, open_store
 from nightrig.values.base import FORMAT, Say, Value, decode, encode
 from nightrig.values.host import Host
 from nightrig.values.plan import Choice, Plan
+from nightrig.values.result import JobResult
 
 LATEST = "latest"
 OLD_NIGHT = timedelta(hours=36)
@@ -143,9 +144,15 @@ def incompleteness(run: StoredRun, plan: Plan, wanted: Choice) -> str:
         return "it was cancelled"
     ids = {job.id for job in select(plan.jobs, wanted)}
     jobs = [job for job in result.jobs if job.id in ids]
-    if unfinished := next((job for job in jobs if job.partial or was_cut_short(job)), None):
+    if unfinished := next((job for job in jobs if _lacks_results(job)), None):
         return f"{unfinished.id} did not run all of its tests"
     return "" if any(job.reproducible for job in jobs) else "it has only the results of other tools"
+
+
+def _lacks_results(job: JobResult) -> bool:
+    """Returns True also for a job that gave up, as after `max_crashes`: a gate could not judge the rest."""
+    gave_up = any(test.outcome == "not_run" and test.status != "known" for test in job.tests)
+    return gave_up or job.partial or was_cut_short(job)
 
 
 def names(store: Store) -> dict[str, str]:

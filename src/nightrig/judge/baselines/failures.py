@@ -41,7 +41,7 @@ _INDENTATION = re.compile(r"^[ |]+", re.MULTILINE)
 _MEMBER_OF_GROUP = re.compile(r"^ +\| (\S.*)", re.MULTILINE)
 _CUT_LINES = re.compile(r".*\n\[\.\.\. .* left out \.\.\.\]\n.*")
 _IN_ALL = re.compile(r"^(\d+) failures in all\Z", re.MULTILINE)
-_FAILED_CHECKS = re.compile(r"^Failed Checks: (\d+)$", re.MULTILINE)
+_FAILED_CHECKS = re.compile(r"^Failed Checks: (\d{1,9})$", re.MULTILINE)
 _FURTHER_FAILURES = re.compile(r"\(and (\d+) more\)$")
 _RUNNERS_COUNT = re.compile(
     r"(?:[:=,] (?=\d+ (?:failed|errors?|FAILED)\b)|(?<!expected )\b(?:failures|errors)=)(\d+)"
@@ -163,10 +163,9 @@ def _describe(result: TestResult | Result, crash: Crash | None) -> Iterator[str]
         else:
             yield _words(message, _details(_first_line(message), result))
         # pytest-check and doctest go on after a failure, and their message shows only the first.
-        if checks := _FAILED_CHECKS.search(plain_text(result.detail)):
-            yield f"{checks[1]} failures in all"
-        elif examples := message.count("\nFailed example:\n"):
-            yield f"{examples} failures in all"
+        checks = _FAILED_CHECKS.search(plain_text(result.detail))
+        if (count := int(checks[1]) if checks else message.count("\nFailed example:\n")) > 1:
+            yield f"{count} failures in all"
         if crash and crash.cause != POISONED_DEVICE:
             yield f"a child process crashed: {crash.cause}"
 
