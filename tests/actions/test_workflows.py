@@ -1,127 +1,43 @@
-"""The shipped workflows: linted, and really run by act. Artifacts are folders, through stand-in actions."""
+"""The shipped workflows are linted, and the nightly one is run by act."""
 
 import json
-import os
-import re
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from support.act import Act
 from support.project import Folder
 from support.services import need
 
 ROOT = Path(__file__).parents[2]
 WORKFLOW = ROOT / ".github" / "workflows" / "nightly.yml"
 
-CHECKOUT = """
-import os, shutil
-shutil.copytree(os.environ["REPOSITORY"], ".", dirs_exist_ok=True)
-"""
-UPLOAD = """
-import fnmatch, os, pathlib, shutil
-source, *excluded = os.environ["WHAT"].split()
-target = pathlib.Path(os.environ["ARTIFACTS"], os.environ["NAME"])
-def ignored(folder, names):
-    return [n for n in names if any(fnmatch.fnmatch(f"{folder}/{n}", p[1:]) for p in excluded)]
-if os.path.isdir(source) and not target.name.endswith(os.environ["LOSE"]):
-    shutil.copytree(source, target, ignore=ignored)
-"""
-DOWNLOAD = """
-import os, pathlib, shutil
-artifacts, target = pathlib.Path(os.environ["ARTIFACTS"]), pathlib.Path(os.environ["WHAT"])
-if os.environ["NAME"]:
-    shutil.copytree(artifacts / os.environ["NAME"], target)
-else:
-    for artifact in artifacts.glob(os.environ["PATTERN"]):
-        shutil.copytree(artifact, target / artifact.name)
-"""
-
 
 def test_actionlint_and_zizmor_find_nothing():
-    workflows = sorted(WORKFLOW.parent.glob("*.yml"))
+    workflows = [*WORKFLOW.parent.glob("*.yml"), *ROOT.glob("src/nightrig/starter/.github/workflows/*.yml")]
     for command in ([need("actionlint"), "-oneline"], [need("zizmor"), "--offline"]):
         done = subprocess.run([*command, *workflows], cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     assert not any("continue-on-error" in file.read_text() for file in workflows)
 
 
-def stand_in(folder, script):
-    folder.mkdir()
-    (folder / "main.py").write_text(script)
-    env = {"NAME": "${{ inputs.name }}", "PATTERN": "${{ inputs.pattern }}", "WHAT": "${{ inputs.path }}"}
-    action = {
-        "name": folder.name,
-        "description": "A stand-in",
-        "inputs": {name: {"description": name, "default": ""} for name in ("name", "pattern", "path")},
-        "runs": {
-            "using": "composite",
-            "steps": [{"shell": "bash", "env": env, "run": f"{sys.executable} {folder / 'main.py'}"}],
-        },
-    }
-    (folder / "action.yml").write_text(json.dumps(action))
-    return folder
-
-
 @pytest.fixture
 def act(tmp_path, wheelhouse):
     """Runs the workflow on two jobs; gives act's exit code, its log and the merged run.json."""
     project = Folder(tmp_path / "repository", wheelhouse)
-    nox = [sys.executable, str(ROOT / "scripts" / "nox")]
-    subprocess.run([*nox, "-s", "cli", "--", "--version"], check=True)
-    project.write("scripts/nox", f'#!/bin/sh\nexec {" ".join(nox)} "$@"\n').chmod(0o755)
-    shutil.copy(WORKFLOW, project.write(".github/workflows/nightly.yml", ""))
-    artifacts = tmp_path / "artifacts"
-    artifacts.mkdir()
-    scripts = {"upload-artifact": UPLOAD, "download-artifact": DOWNLOAD, "checkout": CHECKOUT}
-    # act would fetch any action that is not mapped, even for a step that it skips.
-    uses = set(re.findall(r"uses: (\S+/(\S+)@\S+)", WORKFLOW.read_text()))
-    assert len(uses) == len(set(re.findall(r"uses: (\S+)", WORKFLOW.read_text())))
-    actions = {use: stand_in(tmp_path / name, scripts.get(name, "exit(1)")) for use, name in uses}
-    git = ["git", "-C", project.path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    subprocess.run([*git, "init", "-q"], check=True)
-    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
+    runner = Act(project, WORKFLOW, tmp_path)
 
-    def run(second, lose="nothing", variables=(), secrets=()):
+    def run(second, lose="nothing", **options):
         project.suite("first", "def test_a(): pass")
         project.suite("second", second)
         project.matrix("first", "second")
-        kept = {
-            name: os.environ[name]
-            for name in ("PATH", "NIGHTRIG_CACHE", "NIGHTRIG_CONFIG", "AWS_EC2_METADATA_DISABLED")
-        }
-        env = (
-            kept
-            | project.env
-            | {
-                "HOME": str(tmp_path),
-                "ACT_DISABLE_VERSION_CHECK": "1",
-                "DOCKER_HOST": f"unix://{tmp_path}/none.sock",
-                "ARTIFACTS": str(artifacts),
-                "LOSE": lose,
-                "REPOSITORY": str(project.path),
-            }
-        )
-        command = [
-            need("act"),
-            "workflow_dispatch",
-            "-P",
-            "ubuntu-latest=-self-hosted",
-            "--action-offline-mode",
-        ]
-        command += ["--container-daemon-socket", "-", "--no-cache-server"]
-        command += ["--cache-server-addr", "127.0.0.1", "--artifact-server-addr", "127.0.0.1"]
-        command += [f"--local-repository={use}={folder}" for use, folder in actions.items()]
-        command += [f"--var={pair}" for pair in variables] + [f"--secret={pair}" for pair in secrets]
-        done = subprocess.run(command, cwd=project.path, env=env, capture_output=True, text=True, timeout=900)
-        log = done.stdout + done.stderr
-        merged = list(artifacts.glob("run-*/run.json"))
+        code, log = runner.run("workflow_dispatch", LOSE=lose, **options)
+        merged = list(runner.artifacts.glob("run-*/run.json"))
         assert merged, log[-6000:]
-        return done.returncode, log, json.loads(merged[0].read_text())
+        return code, log, json.loads(merged[0].read_text())
 
-    run.artifacts = artifacts
+    run.artifacts = runner.artifacts
     return run
 
 

@@ -231,6 +231,8 @@ def _jobs_by_file(args: argparse.Namespace) -> dict[Path, list[ReviewedJob]]:
         plan = stored.plan()
         if plan.choice.repeats:
             raise ConfigError(f"{args.run} is a repro: use the run that it repeats, {plan.choice.repeats}")
+        if plan.choice.against:
+            raise ConfigError(f"{args.run} is a gate, whose failures are judged by another run: use a night")
         if plan.shard:
             raise ConfigError(f"{args.run} is one shard: merge them all with `nightrig report` first")
     files: dict[Path, list[ReviewedJob]] = {}

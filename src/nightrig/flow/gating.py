@@ -4,14 +4,14 @@ Each job's folder gets a copy of the reference's lock and result, so that the ga
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from nightrig.cache import Cache
-from nightrig.config.jobs import check_swaps, job_of_lock, select, takes_backend
+from nightrig.config.jobs import check_swaps, find_jobs, job_of_lock, select, takes_backend
 from nightrig.config.overrides import split_target
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, NightrigError
@@ -49,11 +49,13 @@ class ReferenceRun:
             raise ConfigError(f"a gate needs a complete run, and {plan.id} is not one: {problem}")
         # A job with no lock is another tool's JUnit file.
         locks = {job.id: lock for job in select(plan.jobs, choice) if (lock := files.lock(job.id))}
-        note = age_note(plan)
-        jobs = [
-            replace(job_of_lock(project, x, choice), notes=(note,) if note else ()) for x in locks.values()
-        ]
+        notes = tuple(filter(None, [age_note(plan), _untested_note(project, choice, plan.id, locks)]))
+        jobs = [replace(job_of_lock(project, lock, choice), notes=notes) for lock in locks.values()]
         check_swaps(project, choice, jobs)
+        if choice.backend and not any(takes_backend(job.device, choice.backend) for job in jobs):
+            raise ConfigError(
+                f"no selected job of the run {plan.id} has a backend that --backend can replace"
+            )
         return ReferenceRun(files, result, locks, jobs, replace(choice, against=files.url))
 
     def swap_code(
@@ -86,3 +88,14 @@ class ReferenceRun:
                 folder.copy_blobs(lock, self.files)
                 folder.store.put(job_key(job.id, REFERENCE_LOCK), encode(lock))
                 folder.store.put(job_key(job.id, REFERENCE_RESULT), encode(replace(self.result, jobs=(job,))))
+
+
+def _untested_note(project: Project, choice: Choice, run: str, tested: Container[str]) -> str:
+    """Names the selected jobs of today's matrix that the run does not have, if there are any."""
+    try:
+        jobs = find_jobs(project, replace(choice, sources=(), patches=(), backend=""))
+    except ConfigError:  # A gate needs no matrix.
+        return ""
+    missing = [job.id for job in jobs if job.id not in tested]
+    more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+    return f"not tested, as the run {run} has no such job: {', '.join(missing[:5])}{more}" if missing else ""

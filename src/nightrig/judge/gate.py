@@ -132,6 +132,12 @@ def judge_gate(suspects: Suspects, rules: Rules) -> JobResult:
     controls = {group.signature: group.control for group in job.groups}
     groups = group_failures(tests, job.crashes, rules)
     notes = [f"this is a gate: it is red only for what is worse than in the run {reference.run}"]
+    on_reference = RerunSeries.REFERENCE_ALONE, RerunSeries.REFERENCE_IN_ORDER
+    compared = (test for test in worse if test in suspects.before and test in suspects.now)
+    if unconfirmed := [test for test in compared if not any(suspects.count(x, test) for x in on_reference)]:
+        notes.append(
+            f"no rerun without the change gave a result, so these may be flaky: {_listed(unconfirmed)}"
+        )
     notes += [f"the run {reference.run} had this too: {each}" for each in job.reasons if each not in problems]
     notes += [f"not blamed on the change: {test}, as {why}" for test, why in list(excuses.items())[:_NAMED]]
     is_error = job.interrupted or job.verdict == "error"
