@@ -45,6 +45,8 @@ def one(outcome):
         ("failed", "error", None, {"changed"}),
         ("failed", Result(T, "failed", message="KeyError: x"), None, {"changed"}),
         ("failed", "crashed", "crashed", {"crashed", "changed"}),
+        ("failed", Result(T, "failed", message="ValueError: failed", crash="1-1"), "crashed", {"crashed"}),
+        ("failed", Result(T, "failed", message="ValueError: failed", teardown="leak"), "broken", {"broken"}),
         ("error", "timeout", "crashed", {"crashed", "changed"}),
         ("xfailed", "crashed", "crashed", {"crashed"}),
         ("crashed", "failed", None, {"changed"}),

@@ -52,23 +52,28 @@ def worsening(before: TestResult | None, after: TestResult, *, same_device: bool
         has_left = after.used_device is False or (same_device and after.used_device is None)
         return "left_device" if before.used_device and has_left else None
     if before and _fails(before):
-        if after.outcome in ("crashed", "timeout") and before.outcome not in ("crashed", after.outcome):
+        if _became_a_crash(before, after):
             return "crashed"
         if before.outcome in FAILING:
-            return None
+            # A teardown may be shared with other tests, so this test's failure does not explain its error.
+            return "broken" if after.teardown and not before.teardown else None
     if before and before.outcome == "not_run":
         return None
     is_unexpected = after.outcome in FAILING and after.outcome != "not_run" and after.status != "known"
     return "broken" if is_unexpected else None
 
 
-def failed_set_up(job: JobResult) -> bool:
-    return any(test.id.startswith(CHECK_PREFIX) for test in job.tests)
+def _became_a_crash(before: TestResult, after: TestResult) -> bool:
+    """Returns whether the test newly crashes or hangs. A dead child process or a poisoned device counts."""
+    if after.outcome in ("crashed", "timeout"):
+        return before.outcome not in ("crashed", after.outcome)
+    had_crash = before.crash or before.outcome in ("crashed", "timeout")
+    return after.outcome in FAILING and bool(after.crash) and not had_crash
 
 
 def was_cut_short(job: JobResult) -> bool:
     """Returns whether an error or a failed set-up check kept some of the job's tests from running."""
-    return job.interrupted or failed_set_up(job)
+    return job.interrupted or any(test.id.startswith(CHECK_PREFIX) for test in job.tests)
 
 
 def _may_lack(job: JobResult) -> Callable[[str], bool]:
