@@ -41,6 +41,7 @@ class Folder:
     def __init__(self, path, *wheelhouses):
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
+        self.explains = False  # Explaining reruns each failure several times.
         self.host = {"wheelhouses": [str(folder) for folder in wheelhouses]}
         self.host["max_nightly_days"] = 100_000  # The tests' nightlies have fixed dates.
         self.env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
@@ -81,6 +82,8 @@ class Folder:
 
     def start(self, *words, env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.path} | options
+        if words[:1] == ("run",) and not (self.explains or "--explain" in words):
+            words = (*words, "--explain", "0")
         command = [sys.executable, "-m", "nightrig", *map(str, words)]
         everything = self.environment() | (env or {})
         return subprocess.Popen(command, env=everything, stdin=subprocess.DEVNULL, text=True, **options)

@@ -48,7 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.seconds,
         default=300,
         metavar="TIME",
-        help="time for each job to rerun new failures on the CPU; default: 5m; 0 is off",
+        help="time for each job to rerun new failures on the CPU; default: 5m; 0 also turns off --explain",
+    )
+    add(
+        "--explain",
+        type=arguments.seconds,
+        metavar="TIME",
+        help="time for each job to explain its new failures; default: 10m on an accelerator; 0 is off",
     )
     add(
         "--bisect",
@@ -89,6 +95,7 @@ def main(args: argparse.Namespace) -> int:
         parallel=args.jobs or 0,
         device_ids=tuple(args.device_ids),
         control_seconds=args.cpu_control,
+        explain_seconds=args.explain,
         bisect_seconds=args.bisect,
         rerun_disabled=args.rerun_disabled,
         refresh=args.refresh,

@@ -11,8 +11,7 @@ from nightrig.concurrency import on_signals, unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, NightrigError
 from nightrig.explain.explainer import Explainer
-from nightrig.flow.run_folder import RunFolder
-from nightrig.flow.run_setup import RUNS
+from nightrig.flow.run_folder import RUNS, RunFolder
 from nightrig.flow.stored_run import job_key
 from nightrig.report.progress import Progress, StepsOnly
 from nightrig.repro import trust
@@ -50,7 +49,9 @@ def explain_test(project: Project, request: ExplainRequest) -> Explanation:
     session.open_runtime(lock)
     with on_signals() as cancel, folder.held():
         work = folder.path / "explaining" / lock.job
-        explainer = Explainer(session.executor(progress, cancel), recorded, lock, work, folder.path)
+        explainer = Explainer(
+            session.executor(progress, cancel), recorded, lock, work, folder.path, progress.say
+        )
         progress.say(f"explaining {test}; the logs of its runs are in {work}")
         found = unless_cancelled(lambda: explainer.explain(test), cancel)
         if cancel.is_set():

@@ -15,7 +15,7 @@ from nightrig.judge.attempts import preceding
 from nightrig.report.text import counted, label
 from nightrig.repro.recorded import RecordedJob
 from nightrig.repro.tries import failures
-from nightrig.values.base import digest, write_atomically
+from nightrig.values.base import Say, digest, write_atomically
 from nightrig.values.explanation import BUGS, Explanation, OperatorEvidence, Watch
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX
@@ -34,10 +34,10 @@ class Explainer:
     """Runs the trials for one job's failures. The job is prepared once for all of them."""
 
     def __init__(
-        self, executor: Executor, recorded: RecordedJob, lock: Lock, work: Path, scripts: Path
+        self, executor: Executor, recorded: RecordedJob, lock: Lock, work: Path, scripts: Path, say: Say
     ) -> None:
         """Logs go to the folder `work`, which is emptied first, and reproducers go to `scripts`."""
-        self._executor = executor
+        self._say = say
         self._recorded = recorded
         self._trials = TrialRunner(executor, recorded, lock, work)
         self._scripts = scripts
@@ -54,7 +54,7 @@ class Explainer:
 
         def run_trial(trial: Trial) -> TrialResult:
             result = self._trials.run([test], trial)[test]
-            self._executor.progress.say(f"  {label(trial.describe())}: {_RESULT_WORDS[result.kind]}")
+            self._say(f"  {label(trial.describe())}: {_RESULT_WORDS[result.kind]}")
             return result
 
         inquiry = Inquiry(self._failure(test), run_trial)
@@ -75,9 +75,7 @@ class Explainer:
         and each operator must be seen to be at fault during that very test.
         """
         moved = Trial(watch=Watch(on_cpu=tuple(operators), compare="none"))
-        self._executor.progress.say(
-            f"  trying {counted(len(tests), 'other failure')} {label(moved.describe())}"
-        )
+        self._say(f"  trying {counted(len(tests), 'other failure')} {label(moved.describe())}")
         cured = [test for test, result in self._run_together(tests, moved).items() if result.passed]
         evidence: dict[str, list[OperatorEvidence]] = {}
         for test, result in self._run_together(cured, Trial(watch=Watch())).items():
@@ -121,7 +119,7 @@ class Explainer:
     def _with_script(self, test: str, evidence: OperatorEvidence) -> OperatorEvidence:
         if evidence.fault not in BUGS:
             return evidence
-        self._executor.progress.say(f"  writing a script for {label(evidence.operator)}")
+        self._say(f"  writing a script for {label(evidence.operator)}")
         if not (script := self._trials.script_for(evidence)):
             return evidence
         name = re.sub(r"\W", "-", evidence.operator, flags=re.ASCII)[:100]

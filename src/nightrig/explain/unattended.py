@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
-from nightrig.errors import Cancelled, NightrigError
+from nightrig.concurrency import stop_reason
+from nightrig.errors import Cancelled
 from nightrig.explain.command import keep_in_run
 from nightrig.explain.explainer import Explainer
 from nightrig.flow.executor import Executor
+from nightrig.flow.judging import explain
 from nightrig.flow.run_folder import RunFolder
 from nightrig.judge.explanations import with_explanations
 from nightrig.report import commands
@@ -25,22 +27,24 @@ MAX_OTHER_KINDS = 2
 def explain_new(executor: Executor, folder: RunFolder, plan: Plan, job: JobResult) -> None:
     """Saves explanations in the job's folder, until the executor is cancelled. An error is only printed."""
     say = executor.progress.say
-    if job.interrupted or not job.reproducible or not (waiting := tests_to_explain(job)):
+    if not job.reproducible or not (waiting := tests_to_explain(job)):
         return
     try:
         recorded = RecordedJob(folder, plan, job.id)
         work = folder.path / "explaining" / job.id
-        explainer = Explainer(executor, recorded, recorded.lock, work, work)
+        explainer = Explainer(
+            executor, recorded, recorded.lock, work, work, lambda text: say(f"{job.id}: {text}")
+        )
         # An explanation of last night, or of before a resume, holds for as long as nothing has changed.
         for known in with_explanations(job, folder.explanations(job.id), folder.history(job.id)).explanations:
             if known.fingerprint == explainer.fingerprint and known.kind != "unexplained":
                 waiting.pop(known.test, None)
         with contextlib.suppress(Cancelled):
             _explain_all(executor, explainer, recorded, waiting)
-    except (NightrigError, OSError) as error:
-        say(executor.mask.text(f"{job.id}: no explanation: {error}"))
+    except Exception as error:  # The run's results must not be lost to it.
+        say(executor.mask.text(f"{job.id}: no explanation: {explain(error)}"))
         return
-    if waiting and executor.cancel.is_set():
+    if waiting and stop_reason(executor.cancel):
         command = f"nightrig explain {commands.quote(str(folder.path))} {commands.quote(job.id)}"
         say(
             f"{job.id}: the time for explaining is up, with {counted(len(waiting), 'failure')} left. "

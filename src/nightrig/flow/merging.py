@@ -147,10 +147,13 @@ def _copy_results(job: str, run: InputRun, folder: RunFolder) -> None:
                 run.files.store.read_into(key, copy)
                 copy.seek(0)
                 shutil.copyfileobj(copy, joined)
+        elif kind == "reproducers" and below:
+            run.files.store.download(key, target / kind / Path(below).name)
         elif kind in ("crashes", "artifacts") and below:
             subfolder = f"shard-{shard.index}of{shard.count}" if shard else "merged"
             run.files.store.download(key, free_path(target / kind, below, subfolder))
     folder.add_culprits(job, run.files.culprits(job))
+    folder.save_explanations(job, run.files.explanations(job).values())
 
 
 def _copy_lock(job: Planned, runs: Sequence[InputRun], folder: RunFolder) -> Planned:

@@ -22,6 +22,7 @@ from nightrig.flow.culprits import with_culprits
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.judge import exit_code, judge_run
+from nightrig.judge.explanations import with_explanations
 from nightrig.judge.history import record_of
 from nightrig.report import REPORT_FILES, write_job_junit, write_reports
 from nightrig.store import Store
@@ -73,7 +74,7 @@ class Publisher:
 
         The reports are written first, so that they exist whatever the store does. A cancel stops the upload.
         """
-        jobs = [self._with_culprits(job) for job in jobs]
+        jobs = [self._with_causes(job) for job in jobs]
         run = self._write_reports(jobs, cancel)
         try:
             if not cancel.is_set():
@@ -136,9 +137,12 @@ class Publisher:
         store = f" --store {shlex.quote(self._upload_to.url)}" if self._upload_to else ""
         return f"nightrig {verb} {shlex.quote(str(self._folder.path))}{store}"
 
-    def _with_culprits(self, job: JobResult) -> JobResult:
+    def _with_causes(self, job: JobResult) -> JobResult:
+        """Returns the job with what bisecting and explaining have found."""
         try:
-            return with_culprits(job, self._folder.culprits(job.id))
+            job = with_culprits(job, self._folder.culprits(job.id))
+            history = self._folder.history(job.id) if job.groups else None
+            return with_explanations(job, self._folder.explanations(job.id), history)
         except NightrigError as error:
             return replace(job, notes=(*job.notes, str(error)))
 

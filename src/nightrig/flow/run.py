@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nightrig.concurrency import in_parallel, on_signals, unless_cancelled
+from nightrig.concurrency import Stop, in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
 from nightrig.flow.executor import Executor
@@ -25,7 +25,7 @@ from nightrig.judge.baselines.reading import listed_tests, skips_for
 from nightrig.judge.control import candidates
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
-from nightrig.report.progress import Progress, display
+from nightrig.report.progress import Progress, StepsOnly, display
 from nightrig.runtime import open_runtime
 from nightrig.values.attempt import Forecast, Skips
 from nightrig.values.lock import Lock
@@ -34,6 +34,9 @@ from nightrig.values.result import FAILING, JobResult, RunResult
 
 CONTROLS_PER_GROUP = 3
 """How many new failures of each group are run again on the CPU."""
+
+EXPLAIN_SECONDS = 600
+"""The default time for explaining the failures of one accelerator job."""
 
 _NOT_READY = "the budget ended before this job could report"
 
@@ -52,6 +55,7 @@ def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
                 unless_cancelled(current.resolve_jobs, pacer.out_of_time, grace=0)
                 unless_cancelled(current.read_history, pacer.out_of_time, grace=0)
                 unless_cancelled(current.run_jobs, pacer.out_of_time)
+                unless_cancelled(current.explain_new_failures, pacer.out_of_time)
                 unless_cancelled(current.bisect_new_failures, pacer.out_of_time)
             result, code = current.report_and_publish()
     return result, current.folder.path, code
@@ -159,6 +163,24 @@ class Run:
         """Runs, judges and uploads each job, as many at once as keep every chip busy."""
         self._pacer.jobs_at_once = self._request.parallel or self._jobs_at_once()
         in_parallel(self._run_job, self._plan.jobs, self._pacer.jobs_at_once)
+
+    def explain_new_failures(self) -> None:
+        """Finds out why the new failures fail. It runs after all jobs, so that it delays no test."""
+        failed = [job for job in self._results.values() if job.verdict == "fail"]
+        in_parallel(self._explain_job, failed, self._pacer.jobs_at_once)
+
+    def _explain_job(self, job: JobResult) -> None:
+        seconds, lock = self._request.explain_seconds, self.folder.readable_lock(job.id)
+        if seconds is None:  # A job on the CPU has no operator to find, and --fail-fast asks for speed.
+            is_wanted = lock and lock.device.type != "cpu" and not self._plan.limits.fail_fast
+            seconds = EXPLAIN_SECONDS if is_wanted else 0
+        stop = Stop(self._pacer.out_of_time, "explain", at=min(time.time() + seconds, self._pacer.tests_end))
+        if self._request.control_seconds and not stop.is_set():
+            from nightrig.explain.unattended import explain_new
+
+            progress, device_ids = StepsOnly(self._progress), self._request.device_ids
+            executor = Executor(self._setup.project, self._cache, self._runtime, progress, stop, device_ids)
+            explain_new(executor, self.folder, self._plan, job)
 
     def bisect_new_failures(self) -> None:
         """Looks for the culprits of new failures. It runs after all jobs, so that it delays no test."""

@@ -37,6 +37,8 @@ class RunRequest:
     parallel: int = 0
     device_ids: tuple[str, ...] = ()
     control_seconds: float = 300
+    explain_seconds: float | None = None
+    """None leaves the choice to each job."""
     bisect_seconds: float = 0
     rerun_disabled: bool = False
     refresh: bool = False

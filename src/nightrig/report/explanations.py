@@ -91,9 +91,8 @@ def evidence_details(evidence: OperatorEvidence) -> list[tuple[str, str]]:
 def explanation_lines(explanation: Explanation) -> Iterator[str]:
     """Yields the whole explanation as text."""
     yield label(explanation.test)
-    yield f"{explanation.kind}: {explanation.summary}"
+    yield f"{explanation.kind}: {summary_of(explanation)}"
     yield from (f"  after: {label(each)}" for each in explanation.after)
-    yield from (f"  ruled out: {each}" for each in explanation.ruled_out)
     for evidence in explanation.evidence:
         yield ""
         yield from (f"  {name + ':':<8}{label(text, 1000)}" for name, text in evidence_details(evidence))
@@ -101,4 +100,4 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
             yield ""
             yield from (f"    {line}".rstrip() for line in evidence.script.splitlines())
         elif evidence.fault in BUGS and not evidence.reproducer:
-            yield "  No script was found that shows the fault outside the test."
+            yield "  There is no script for this call."

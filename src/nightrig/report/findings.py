@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from nightrig.report.explanations import group_summaries
 from nightrig.report.text import counted, headline, label, tally
 from nightrig.values.events import Crash
 from nightrig.values.result import FAILING, Change, Coverage, Group, JobResult, RunResult, TestResult
@@ -44,7 +45,8 @@ class FailureGroup:
         culprit = self._if_new(self.group.culprit)
         known = {"hint": self.group.hint, "control": self.control, "since": self.since, "culprit": culprit}
         caveats = (("bisect", self._if_new(note)) for note in self.group.bisect_notes)
-        return ((name, text) for name, text in (*known.items(), *caveats) if text)
+        explained = (("explained", summary) for summary in group_summaries(self.job, self.tests))
+        return ((name, text) for name, text in (*explained, *known.items(), *caveats) if text)
 
     def _if_new(self, claim: str) -> str:
         """Returns the claim for new failures only: the CPU control and bisection do not try known ones."""

@@ -10,9 +10,11 @@ from xml.sax.saxutils import quoteattr
 
 import junitparser
 from junitparser import xunit2
+from msgspec.structs import replace
 
 from nightrig.agent.junit import TYPE_PREFIX, XPASSED
 from nightrig.report import findings
+from nightrig.report.explanations import explanation_lines
 from nightrig.report.text import ends, label, readable, visible
 from nightrig.values.events import Result
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, TestResult
@@ -107,6 +109,7 @@ def _properties(job: JobResult) -> str:
 def _cases(job: JobResult, tests: Sequence[TestResult]) -> str:
     # Readers tell cases apart by class and name alone, and Jenkins splits the class at its last dot.
     prefix = label(job.id).replace(".", "_")
+    explained = {each.test: each for each in job.explanations}
     classes: dict[str, tuple[str, str]] = {}
     lines = []
     for test in tests:
@@ -124,6 +127,9 @@ def _cases(job: JobResult, tests: Sequence[TestResult]) -> str:
                 f'<testcase name={name} classname={quoted} time="{_seconds(test.duration):.3f}" />\n'
             )
         else:
+            if test.id in explained:
+                why = "\n".join(explanation_lines(explained[test.id]))
+                test = replace(test, detail=f"{test.detail}\n\nExplained: {why}".lstrip())
             lines.append(_xml(_case(test, name, classname)))
     return "".join(lines)
 

@@ -200,7 +200,7 @@ class Watcher:
             frame = frame.f_back
         line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         # Autograd makes an operator's node just before the operator runs.
-        number = torch.autograd._get_sequence_nr() - 1
+        number = torch._C._autograd._get_sequence_nr() - 1
         if self._forward_lines.get(number % _FORWARD_LINES, (None,))[0] != number:
             self._forward_lines[number % _FORWARD_LINES] = number, line
         return line, ""
