@@ -10,7 +10,7 @@ from _pytest.mark.expression import Expression
 
 from nightrig.agent.keywords import keyword_matcher
 from nightrig.agent.ordering import likely_failures_first
-from nightrig.judge.forecast import forecast
+from nightrig.judge.forecast import forecast_from
 from nightrig.values.history import Record
 
 
@@ -77,7 +77,7 @@ def test_the_forecast_counts_recent_breaks_and_not_long_failures_or_retries():
         records.append(
             Record(run=str(night), job="j", verdict="pass", complete=True, executed=6, tests=tests)
         )
-    found = msgspec.to_builtins(forecast(records))
+    found = msgspec.to_builtins(forecast_from(records))
     chances = found["chances"]
     assert chances["d::still"] > chances["b::recent"] > chances["a::old"] == chances["c::long"]
     assert chances["c::long"] > chances["b::neighbour"] > chances["e::retried"] > chances["f::skipped"]

@@ -16,6 +16,7 @@ def test_conv_large(): pass
 def test_conv_excluded(): assert False
 def test_pool(): assert False
 """
+TABLE = json.dumps({"title": "Operators", "columns": ["name"], "rows": [["conv"]]})
 CASES = """
 import pathlib, time, unittest
 class TestOps(unittest.TestCase):
@@ -34,7 +35,9 @@ def names(job):
 def test_keywords_narrow_each_kind_of_suite_and_every_report_says_so(project):
     project.suite("p", MARKED, pytest=["-k", "not excluded"])
     project.suite("u", CASES.replace("test_a", "test_conv"), unittest=[])
-    project.suite("c", "", commands={"conv": "true", "pool": "false"})
+    project.suite(
+        "c", "", commands={"conv": f"echo '{TABLE}' > $NIGHTRIG_ARTIFACTS/a.table.json", "pool": "false"}
+    )
     project.matrix("p", "u", "c")
     run = project.run("-k", "CONV and not (half or slow)", "--out", "out", "--store", "store")
     assert run.code == 0, run
@@ -48,6 +51,8 @@ def test_keywords_narrow_each_kind_of_suite_and_every_report_says_so(project):
     out, said = project.path / "out", "covered 3 of 9 tests, with -k"
     assert said in run.err and said in (out / "report.html").read_text()
     assert said in (out / "summary.md").read_text().partition("## Support")[2]
+    assert "Operators: cpu-none-c (covered 1 of 2 tests" in run.err
+    assert "Operators: `cpu-none-c` (covered 1 of 2 tests" in (out / "summary.md").read_text()
     assert "covered 1 of 4 tests" in (out / "junit.xml").read_text()
     assert JUnitXml.fromfile(str(out / "junit.xml")).tests == 6
     assert not (project.path / "store" / "history").exists()
@@ -121,7 +126,7 @@ def test_a_budget_runs_likely_failures_first_and_a_resume_completes_the_run(proj
     assert project.run("--store", "store").code == 1
     slow.touch()
     project.suite("s", suite + "def test_added(): pass\n")
-    run = project.run("--budget", "12s", "--store", "store", "--out", "out")
+    run = project.run("--budget", "14s", "--store", "store", "--out", "out")
     assert run.code == 0, run
     assert {"test_fragile", "test_added"} < names(run.job).keys()
     coverage = run.job["coverage"]
@@ -149,7 +154,7 @@ def test_a_budget_is_not_green_on_nothing_or_on_a_hang(project, tmp_path):
     project.matrix("hangs", "late")
     assert project.run("--store", "store", "-j", "2").code == 0
     hang.touch()
-    hangs, late = project.run("--budget", "10s", "--store", "store", "-j", "2").json["jobs"]
+    hangs, late = project.run("--budget", "14s", "--store", "store", "-j", "2").json["jobs"]
     assert (hangs["verdict"], outcomes(hangs)["b"]) == ("fail", "timeout")
     assert late["verdict"] == "error"
     assert late["reasons"] == ["the budget ended before any test of this job was executed"]
@@ -166,3 +171,20 @@ def test_partial_shards_merge_into_a_partial_run(project):
     merged = project.nightrig("report", "parts", "--plan", "plan", "--store", "store", "--json")
     assert (merged.code, merged.job["coverage"]["covered"], merged.job["coverage"]["total"]) == (0, 2, 5)
     assert not (project.path / "store" / "history").exists()
+
+
+def test_collect_lists_tests_runs_none_and_finds_a_typo(project, tmp_path):
+    ran = tmp_path / "ran"
+    project.suite("p", f"def test_a(): open({str(ran)!r}, 'w')\ndef test_b(): pass")
+    project.suite("c", "", commands={"test_a": f"touch {ran}"})
+    project.suite("typo", CASES, pytest=["test_siute.py"])
+    project.suite("broken", "import missing", unittest=[])
+    project.matrix("p", "c", "typo", "broken")
+    listed = project.nightrig("plan", "--collect", "--runtime", "local", "--json")
+    jobs = {job["axes"]["suite"]: job for job in listed.json["jobs"]}
+    assert (listed.code, jobs["c"]["tests"], jobs["p"]["problems"]) == (1, ["test_a"], []), listed
+    assert jobs["p"]["tests"] == ["test_suite.py::test_a", "test_suite.py::test_b"]
+    assert "test_siute.py" in jobs["typo"]["problems"][0] and "missing" in jobs["broken"]["problems"][0]
+    narrowed = project.nightrig("plan", "--collect", "--runtime", "local", "--suite", "p", "-k", "_b")
+    assert (narrowed.code, narrowed.out) == (0, "test_suite.py::test_b\n"), narrowed
+    assert not ran.exists()

@@ -56,6 +56,28 @@ def add_selection(parser: argparse.ArgumentParser, devices: str) -> None:
     )
 
 
+def add_keywords(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "-k",
+        dest="keywords",
+        type=_keywords,
+        default="",
+        metavar="EXPRESSION",
+        help="only those of each suite's tests that match, as in pytest: 'conv and not float64'",
+    )
+
+
+def _keywords(text: str) -> str:
+    from nightrig.agent.keywords import keyword_matcher
+
+    try:
+        if text.strip():
+            keyword_matcher(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text[:200]!r} is not an expression: {error}") from None
+    return text.strip()
+
+
 def add_results(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder; default: runs/<run id>")
     add_store(parser)

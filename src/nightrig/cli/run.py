@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import time
 from pathlib import Path
 
 from nightrig.cli import arguments
@@ -66,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="find the culprit of each group of new failures, within this total time; default: 1h",
     )
     part = parser.add_argument_group("a quick answer from a part of the tests")
-    add_keywords(part)
+    arguments.add_keywords(part)
     part.add_argument(
         "--budget",
         type=_budget,
@@ -79,6 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    started = time.time()  # The imports below count against a budget too.
     from nightrig.flow.run import run
     from nightrig.flow.run_setup import RunRequest
     from nightrig.values.plan import Limits
@@ -100,32 +102,11 @@ def main(args: argparse.Namespace) -> int:
         rerun_disabled=args.rerun_disabled,
         refresh=args.refresh,
         limits=Limits(args.keywords, args.budget, args.fail_fast),
+        started=started,
     )
     result, folder, code = run(request)
     arguments.show_run(result, folder, args.json)
     return code
-
-
-def add_keywords(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "-k",
-        dest="keywords",
-        type=_keywords,
-        default="",
-        metavar="EXPRESSION",
-        help="only those of each suite's tests that match, as in pytest: 'conv and not float64'",
-    )
-
-
-def _keywords(text: str) -> str:
-    from nightrig.agent.keywords import keyword_matcher
-
-    try:
-        if text.strip():
-            keyword_matcher(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text[:200]!r} is not an expression: {error}") from None
-    return text.strip()
 
 
 def _budget(text: str) -> float:

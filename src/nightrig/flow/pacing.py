@@ -19,7 +19,7 @@ from nightrig.values.result import JobResult
 
 
 def _reserve(budget: float, share: float, least: float, most: float) -> float:
-    return min(max(budget * share, least), most, budget / 2)
+    return min(max(budget * share, least), most)
 
 
 class RunPacer:
@@ -29,11 +29,13 @@ class RunPacer:
         """`started` is the `time.time()` from which the budget counts."""
         self.limits = limits
         end = started + limits.budget if limits.budget else math.inf
-        self.out_of_time = Stop(cancel, "budget", at=end - _reserve(limits.budget, 0.03, 1, 30))
+        self.out_of_time = Stop(
+            cancel, "budget", at=end - _reserve(limits.budget, 0.03, min(1.5, limits.budget / 4), 30)
+        )
         """Is set by a cancel, and when only the time to write and upload the reports is left."""
         self.stop = Stop(self.out_of_time, "fail-fast")
         """Is also set by a failure, with `--fail-fast`."""
-        self.tests_end = end - _reserve(limits.budget, 0.06, 2.5, 60)
+        self.tests_end = end - _reserve(limits.budget, 0.06, min(3.5, limits.budget / 2), 60)
         self.jobs_at_once = 1
         self._jobs_left = jobs
 

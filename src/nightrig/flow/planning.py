@@ -17,7 +17,7 @@ from nightrig.flow.publishing import HISTORY_NIGHTS
 from nightrig.flow.run_folder import RunFolder, new_run
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.flow.stores import chosen_store, history_store, remember_store
-from nightrig.judge.forecast import FORECAST_NIGHTS, forecast
+from nightrig.judge.forecast import FORECAST_NIGHTS, forecast_from
 from nightrig.judge.history import durations, summarise
 from nightrig.runtime import AUTO, open_runtime
 from nightrig.store import Store
@@ -161,7 +161,7 @@ def save_forecast(folder: RunFolder, plan: Plan, job: str, store: Store) -> None
     """Saves each test's chance of failing and its seconds, by which `--budget` orders the tests."""
     key = job_key(job, "forecast.json")
     if not folder.store.exists(key) and (records := read_history(store, job, plan.id, FORECAST_NIGHTS)):
-        folder.store.put(key, msgspec.json.encode(forecast(records)))
+        folder.store.put(key, msgspec.json.encode(forecast_from(records)))
 
 
 def copy_plan(source: StoredRun, folder: RunFolder, plan: Plan) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import threading
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +22,8 @@ from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
 from nightrig.flow.stores import history_store, remember_store
 from nightrig.judge.baselines.reading import listed_tests, skips_for
 from nightrig.judge.control import candidates
+from nightrig.judge.forecast import forecast_from
+from nightrig.judge.history import record_of
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
 from nightrig.report.progress import Progress, StepsOnly, display
@@ -43,10 +44,9 @@ _NOT_READY = "the budget ended before this job could report"
 
 def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:
     """Runs the requested jobs. After a cancel it still reports what has finished."""
-    started = time.time()
     setup = open_request(request)
     with on_signals() as cancel, display([job.id for job in setup.plan.jobs]) as progress:
-        pacer = RunPacer(setup.plan.limits, started, len(setup.plan.jobs), cancel)
+        pacer = RunPacer(setup.plan.limits, request.started, len(setup.plan.jobs), cancel)
         current = Run(request, setup, progress, cancel, pacer)
         unless_cancelled(current.check_host, cancel, grace=0)
         with current.folder.held():
@@ -296,6 +296,9 @@ class Run:
             with contextlib.suppress(NightrigError):  # A store that fails is reported with the job's history.
                 planning.save_forecast(self.folder, self._plan, job.id, self._store)
             forecast = self.folder.forecast(job.id)
+            if not forecast.seconds and self._plan.choice.against:
+                night = record_of(self._plan.id, self.folder.reference(job.id).job.result, None)
+                forecast = forecast_from([night])
             if not forecast.seconds:
                 self._executor.step(job.id, "it has no history yet, so its tests keep the suite's order")
         baseline = locked_baseline(lock, self._cache) if self._plan.limits != Limits() else None

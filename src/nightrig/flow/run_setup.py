@@ -1,7 +1,8 @@
 """Decides what `run` does: start from the matrix, run a saved plan, or resume an interrupted run."""
 
 import os
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -43,6 +44,8 @@ class RunRequest:
     rerun_disabled: bool = False
     refresh: bool = False
     limits: Limits = Limits()  # noqa: RUF009
+    started: float = field(default_factory=time.time)
+    """When the command began. A budget counts from then."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def _from_matrix(request: RunRequest) -> RunSetup:
     project, choice = Project.find(request.matrix), request.choice
     notes: tuple[str, ...] = ()
     if not (choice.devices or choice.only or (choice.against and not project.matrix_file.exists())):
-        device, notes = _host_device(project)
+        device, notes = device_of_host(project)
         choice = replace(choice, devices=(device,))
     said = list(notes)
     reference = ReferenceRun.open(project, choice, request.store, said.append) if choice.against else None
@@ -84,7 +87,7 @@ def _from_matrix(request: RunRequest) -> RunSetup:
     return RunSetup(project, plan, folder, tuple(jobs), notes=tuple(said), reference=reference)
 
 
-def _host_device(project: Project) -> tuple[str, tuple[str, ...]]:
+def device_of_host(project: Project) -> tuple[str, tuple[str, ...]]:
     """Returns the matrix's device that this host has.
 
     If that is the CPU, a note says so, because a host whose driver has failed looks the same.

@@ -19,7 +19,7 @@ _FILE_WEIGHT = 0.1
 """A test gets this share of the chance that some test of its file breaks."""
 
 
-def forecast(records: Sequence[Record]) -> Forecast:
+def forecast_from(records: Sequence[Record]) -> Forecast:
     """Returns each test's chance and seconds. The records start with the oldest.
 
     It counts the nights on which a test began to fail, so one long failure counts once. A night on which

@@ -141,6 +141,11 @@ def coverage_text(coverages: Sequence[Coverage]) -> str:
     return f"covered {covered:,} of {at_least}{counted(total, 'test')}, with {options}"
 
 
+def table_source(job: JobResult) -> str:
+    """Returns the job's name for the heading of one of its tables, with how much it covered if not all."""
+    return job_name(job) + (f" ({coverage_text([job.coverage])})" if job.coverage else "")
+
+
 def partial_text(run: RunResult) -> str:
     """Returns how many jobs ran only a part of their tests and how much they covered, or else nothing."""
     partial = [job for job in run.jobs if job.partial]

@@ -178,7 +178,8 @@ def _tables(run: RunResult) -> Iterator[str]:
         header, *rows = (
             [escape(cell, 120) for cell in row[:20]] for row in (each.columns, *each.rows[:_ROWS])
         )
-        yield f"## {escape(label(each.title))}: {_name(job)}\n\n{table(header, rows, len(each.rows))}"
+        source = _name(job) + (f" ({findings.coverage_text([job.coverage])})" if job.coverage else "")
+        yield f"## {escape(label(each.title))}: {source}\n\n{table(header, rows, len(each.rows))}"
 
 
 def _support(run: RunResult) -> Iterator[str]:

@@ -47,7 +47,7 @@ def _lines(run: RunResult, folder: Path) -> Iterator[Text]:
         yield from _section(title, style, _entries(run, entries, repro=title == "Flaky"))
     for job in run.jobs[:_JOBS]:
         for table in job.tables[:_LISTED]:
-            yield from _section(f"{label(table.title)}: {findings.job_name(job)}", "bold", _table(table))
+            yield from _section(f"{label(table.title)}: {findings.table_source(job)}", "bold", _table(table))
     yield from _section("Jobs", "bold", _jobs(jobs))
     notes = findings.notes(run)
     yield from _listed([Text(f"  note: {_indented(note)}", "dim") for note in notes], _JOBS)
