@@ -188,3 +188,25 @@ def test_collect_lists_tests_runs_none_and_finds_a_typo(project, tmp_path):
     narrowed = project.nightrig("plan", "--collect", "--runtime", "local", "--suite", "p", "-k", "_b")
     assert (narrowed.code, narrowed.out) == (0, "test_suite.py::test_b\n"), narrowed
     assert not ran.exists()
+
+
+def test_a_gate_under_a_budget_blames_only_the_change(project, tmp_path):
+    slow = tmp_path / "slow"
+    suite = f"""
+    import os, time, pytest
+    def test_red(): assert False
+    @pytest.mark.parametrize("n", range(60))
+    def test_slow(n): time.sleep(1 if os.path.exists({str(slow)!r}) else 0.02)
+    """
+    project.suite("s", suite)
+    project.matrix("s")
+    assert project.run("--out", "night").code == 1
+    slow.touch()
+    project.write("harmless/test_suite.py", suite + "# A comment.")
+    project.write("harmful/test_suite.py", suite + "def test_added(): assert False")
+    gate = "--against", "night", "--store", "empty", "--fail-fast", "--source"
+    passed = project.run(*gate, "harmless", "--budget", "14s")
+    assert (passed.code, passed.job["coverage"]["stopped_by"]) == (0, "budget"), passed
+    failed = project.run(*gate, "harmful", "--budget", "5m")
+    assert (failed.code, failed.job["worse"]) == (1, {"test_suite.py::test_added": "broken"}), failed
+    assert failed.job["coverage"]["covered"] == 1
