@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import threading
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
