@@ -17,7 +17,9 @@ TORCH = """
 import torch_acme
 class acme: pass
 class ones:
-    def __init__(self, size, device): self.size = size; torch_acme.launch()
+    def __init__(self, size, device):
+        self.size = size
+        if device != "cpu": torch_acme.launch()
     def sum(self): return self
     def item(self): return self.size
 """

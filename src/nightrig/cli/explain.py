@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from nightrig.cli.arguments import run_location
 from nightrig.cli.repro import add_recorded, add_run
 from nightrig.errors import ExitCode
 
@@ -30,8 +31,9 @@ def main(args: argparse.Namespace) -> int:
     from nightrig.report.json_output import print_json
     from nightrig.report.text import plain
 
+    project = Project.find(args.matrix)
     request = ExplainRequest(
-        run=args.run,
+        run=run_location(args.run, project, args.store),
         job=args.job,
         test=args.test,
         runtime=args.runtime,
@@ -39,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         trust=args.trust,
         out=args.out,
     )
-    found = explain_test(Project.find(args.matrix), request)
+    found = explain_test(project, request)
     print(plain("\n".join(["", *explanation_lines(found)])), file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print_json(found)

@@ -68,7 +68,7 @@ class GateReruns:
     ) -> None:
         """Runs `tests` again and again, while one of the `watched` suspects is not cleared.
 
-        Every rerun has the same tests, so that a different result cannot come from different company.
+        Every rerun has the same tests, so that a different result cannot come from the other tests.
         """
         suspects, job = self._suspects, self._suite_runner.lock.job
         is_in_order = series in (RerunSeries.CHANGE_IN_ORDER, RerunSeries.REFERENCE_IN_ORDER)

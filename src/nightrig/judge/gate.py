@@ -31,7 +31,7 @@ _NOW: dict[Worsening, str] = {
 
 
 class RerunSeries(Enum):
-    """Says on which side, and in which company, suspects are run again. The value names a folder."""
+    """Says on which side suspects are run again, and with which other tests. The value names a folder."""
 
     CHANGE_ALONE = "change-alone"
     REFERENCE_ALONE = "reference-alone"
