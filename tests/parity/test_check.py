@@ -209,6 +209,29 @@ def test_a_formula_that_cancels_on_the_cpu_may_cancel_on_the_device(shortfall, s
     assert check("gelu", kernel, F.gelu, torch.linspace(-9, 4, 1000)).status is status
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shortfall", "status"), [(2e-7, ParityStatus.PASSED), (1e-4, ParityStatus.WRONG)])
+def test_gelu_may_cancel_where_no_large_element_shows_the_scale(shortfall, status, dtype, backward):
+    def kernel(x):
+        return (F.gelu(x.float()) + shortfall * x.float() / 2).to(dtype)
+
+    x = torch.linspace(-9, -6, 100).to(dtype).requires_grad_()
+    assert check("gelu", kernel, F.gelu, x, backward=backward).status is status
+
+
+@pytest.mark.parametrize(("scale", "status"), [(1, ParityStatus.PASSED), (1.1, ParityStatus.WRONG)])
+def test_a_norm_may_save_its_statistics_in_float32(scale, status):
+    def reference(x):
+        return torch.native_layer_norm(x, [8], None, None, 1e-5)
+
+    def kernel(x):
+        output, mean, deviation = reference(x.float())
+        return output.half(), mean, scale * deviation
+
+    assert check("native_layer_norm", kernel, reference, torch.randn(4, 8).half()).status is status
+
+
 @pytest.mark.parametrize(
     ("reference", "point", "slope", "status"),
     [

@@ -44,6 +44,15 @@ def test_check_runs_the_sweep_on_a_device(sim, tmp_path):
     assert failed and all("sin" in line for line in failed)
 
 
+def test_check_names_the_sample_that_crashed_and_writes_its_script(sim, tmp_path):
+    env = {**sim, "NIGHTRIG_SIM_FAULTS": "segfault:erf"}
+    selection = "--ops", "erf", "--dtypes", "float32", "--modes", "eager"
+    done = parity("check", "--device", "sim", *selection, "--out", tmp_path, env=env)
+    [script] = tmp_path.glob("repro-*.py")
+    assert done.returncode == 1 and "killed by SIGSEGV" in done.stderr
+    assert f"in erf(float32[20, 20])\nnightrig: reproduce: python {script}" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("source", "code"),
     [("import absent", 2), ("import pytest\ndef test_it(): pytest.skip()", 3), ("def test_it(): pass", 0)],

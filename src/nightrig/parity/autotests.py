@@ -332,7 +332,7 @@ class _Search:
                 f"no valid example was found; the last was rejected because: {self.rejection}", pytrace=False
             )
 
-    def _try(self, example: Example, device: str, save_evidence: Callable[[Call, bool], None]) -> None:
+    def _try(self, example: Example, device: str, save_evidence: Callable[[Call, bool], object]) -> None:
         try:
             call = replace(self.call, kwargs=example.value(dict(self.arguments)))
         except InvalidExample as error:

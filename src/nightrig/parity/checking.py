@@ -13,7 +13,7 @@ from nightrig.agent import contract
 from nightrig.parity import backend, modes
 from nightrig.parity.calls import Call, CallRun, Placement, Tensors
 from nightrig.parity.findings import ParityResult, ParityStatus, Reason, TensorComparison
-from nightrig.parity.invariants import Invariants, invariants_of, why_undefined
+from nightrig.parity.invariants import Invariants, in_cpu_form, invariants_of, why_undefined
 from nightrig.parity.reference import CpuReference, at_precision, layout_problems
 from nightrig.parity.rule import ROUNDINGS, dtype_name, is_inexact, rounding_unit, widest
 
@@ -66,6 +66,7 @@ def _check(call: Call, device: str, backward: bool, mode: str) -> ParityResult:
         actual = on_device()
     except Exception as error:
         return result_of_error(error) if mode == modes.EAGER else _compile_failure(cpu, error)
+    actual.outputs = in_cpu_form(call, actual.outputs, cpu.first.outputs)
     undefined = why_undefined(call, cpu.first.outputs.get("output"))
     if cpu.is_random or undefined:
         return _check_without_values(cpu, actual, on_device, undefined)

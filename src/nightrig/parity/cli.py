@@ -4,9 +4,11 @@ import argparse
 import importlib.metadata
 import importlib.util
 import math
+import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -14,7 +16,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightrig.parity.exits import CannotCheckError, ParityError, ParityExitCode, UsageError, say
+from nightrig.parity import settings
+from nightrig.parity.exits import (
+    CannotCheckError,
+    ParityError,
+    ParityExitCode,
+    UsageError,
+    describe_exit,
+    say,
+)
 
 if TYPE_CHECKING:
     import pytest
@@ -27,6 +37,9 @@ nightrig parity speed --device npu --mode compile --against eager
 """
 
 MAX_CHIPS = 256
+CANCEL_SECONDS = 5
+_FINISHED = 64
+"""The checks' process adds this to its exit code, so that a backend's own call of `exit(0)` is not a pass."""
 SELECTIONS = {
     "ops": "operators, as globs",
     "dtypes": "such as float32,bfloat16",
@@ -100,9 +113,41 @@ def check(args: argparse.Namespace) -> ParityExitCode:
     if importlib.metadata.version("torch").startswith(("2.9.", "2.10.")):
         require("setuptools")  # OpInfo imports it in these versions.
     export({f"PARITY_{name.upper()}": getattr(args, name) for name in SELECTIONS} | {"ARTIFACTS": args.out})
-    use_device(args.device)
+    # The checks get a process of their own, so that this one can explain a crash.
+    process = multiprocessing.get_context("spawn").Process(
+        target=_check_and_exit, args=(args.device, args.pytest)
+    )
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        process.start()
+        process.join()
+    except KeyboardInterrupt:
+        process.join(CANCEL_SECONDS)  # The terminal has sent it Ctrl-C too, and pytest prints its summary.
+        process.kill()
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    status = process.exitcode or 0
+    if status >= _FINISHED and status - _FINISHED in list(ParityExitCode):
+        return ParityExitCode(status - _FINISHED)
+    say(f"the checks' process {describe_exit(status)}, so the remaining checks did not run")
+    subprocess.run([sys.executable, "-m", CHECKS, settings.artifacts()], check=False)
+    return ParityExitCode.FAILED
 
-    return run_checks(args.pytest)
+
+def _check_and_exit(device: str | None, arguments: list[str]) -> None:
+    try:
+        use_device(device)
+        code = run_checks(arguments)
+    except ParityError as error:
+        say(str(error))
+        code = error.exit_code
+    except KeyboardInterrupt:
+        code = ParityExitCode.CANCELLED
+    except Exception:
+        traceback.print_exc()
+        code = ParityExitCode.INFRASTRUCTURE
+    sys.exit(_FINISHED + code)
 
 
 def record_arguments(parser: argparse.ArgumentParser) -> None:
@@ -157,7 +202,7 @@ def replay(args: argparse.Namespace) -> ParityExitCode:
         )
     chips = chips_of(device, args.device_ids or [int(index or 0)])
     fixed = args.rtol is not None or args.atol is not None
-    settings = ReplaySettings(
+    options = ReplaySettings(
         device=device,
         out=args.resume or args.out or Path("runs", time.strftime("replay-%Y%m%d-%H%M%S", time.gmtime())),
         timeout=args.timeout,
@@ -166,7 +211,7 @@ def replay(args: argparse.Namespace) -> ParityExitCode:
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return replay(recording, settings, chips, resume=bool(args.resume))
+        return replay(recording, options, chips, resume=bool(args.resume))
     finally:
         signal.signal(signal.SIGTERM, previous)
 
@@ -222,8 +267,6 @@ def use_device(name: str | None) -> str:
     """Selects the named device, or the default one, and returns its name once it can hold a tensor."""
     export({"DEVICE": name})
     import torch
-
-    from nightrig.parity import settings
 
     try:
         device = settings.device()

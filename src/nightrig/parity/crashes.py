@@ -35,7 +35,7 @@ def noted_samples() -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def crash_script(label: str, device: str, mode: str) -> Iterator[Callable[[Call, bool], None]]:
+def crash_script(label: str, device: str, mode: str) -> Iterator[Callable[[Call, bool], object]]:
     """Yields a function to call before each check, with the call and whether the check is a backward one.
 
     It saves the whole script each time. This is for calls that another process cannot make again.
@@ -47,14 +47,16 @@ def crash_script(label: str, device: str, mode: str) -> Iterator[Callable[[Call,
         settings.table_path(_file_stem(label)).unlink(missing_ok=True)
 
 
-def save_script(label: str, call: Call, device: str, backward: bool, mode: str) -> None:
-    """Saves the script for a crash during `call`, and the row that names it."""
+def save_script(label: str, call: Call, device: str, backward: bool, mode: str) -> str:
+    """Saves the script for a crash during `call`, and the row that names it. Returns its command, or ""."""
     path = script_path(label)
     if script := crash_reproducer(call, device, backward, mode):
         settings.overwrite(path, script.encode())
     else:
         path.unlink(missing_ok=True)
-    _write_row(label, call, command_for(path) if script else "")
+    command = command_for(path) if script else ""
+    _write_row(label, call, command)
+    return command
 
 
 def _write_row(label: str, call: Call, command: str, **notes: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nightrig.parity.calls import Call
+from nightrig.parity.calls import Call, Tensors
 from nightrig.parity.rule import is_inexact, widest
 
 Invariants = Callable[..., Sequence[Tensor]]
@@ -153,6 +153,28 @@ _INVARIANTS: dict[str, Invariants] = {
         for suffix in ("", "_with_indices")
     },
 }
+
+
+_SAVES_STATISTICS = re.compile(
+    r"(native|fused)_(layer|group|batch|rms)_norm(_legit\w*)?|batch_norm_(with|no)_update"
+)
+
+
+def in_cpu_form(call: Call, outputs: Tensors, cpu: Tensors) -> Tensors:
+    """Returns the outputs, with a normalisation's saved statistics in the form that the CPU gives them.
+
+    As CUDA does, a device may keep them in float32 for half-precision inputs, and may fill those that the
+    CPU's batch norm leaves empty. Only its own backward pass reads them.
+    """
+    if not _SAVES_STATISTICS.fullmatch(operator_of(call.name)):
+        return outputs
+    converted = dict(outputs)
+    for name in {"output[1]", "output[2]", "output[3]"} & outputs.keys() & cpu.keys():
+        if "batch_norm" in call.name and not cpu[name].numel():
+            converted[name] = cpu[name]
+        elif outputs[name].dtype == torch.float32 and cpu[name].dtype in (torch.float16, torch.bfloat16):
+            converted[name] = outputs[name].to(cpu[name].dtype)
+    return converted
 
 
 _UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")

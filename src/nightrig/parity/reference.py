@@ -22,21 +22,19 @@ from nightrig.parity.rule import ROUNDINGS, compare, is_inexact, layout_problem,
 
 _TINY_ERROR = 2.0**-32
 """Far below any tested rounding, so it seldom crosses a step of `floor`, and far above float64's."""
+_BELOW_FLOAT64 = (torch.float32, torch.float16, torch.bfloat16)
 _STEEP_SLOPE = 2.0**10
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_CANCELLING = (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default)
-"""These compute `args[0] / 2 * (1 + erf(x))` in one kernel, which hides that the sum cancels for x < 0."""
+_ERF_ERROR = 4 * torch.finfo(torch.float32).eps
+"""How far a kernel's erf may be off. Kernels compute it in float32 also for half-precision inputs."""
 
 
 class Perturbation(TorchDispatchMode):
-    """Adds random relative errors to a tensor or, as a context manager, to every operator's result.
+    """Adds random relative errors to a tensor or, as a context manager, to every operator's result."""
 
-    `inner_share` scales the errors inside a kernel, which computes in float32 also for half-precision inputs.
-    """
-
-    def __init__(self, seed: int, size: float, inner_share: float) -> None:
+    def __init__(self, seed: int, size: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._size, self._inner_share = size, inner_share
+        self._size = size
         self._random = torch.Generator().manual_seed(seed)
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -53,13 +51,26 @@ class Perturbation(TorchDispatchMode):
         else:  # A custom operator may consist of several steps that each round.
             with self:
                 result = func.redispatch(_CPU, *args, **(kwargs or {}))
-        if func in _CANCELLING and _is_float64(result):
-            term = args[0].detach() / 2
-            result.data.add_(self(term) - term, alpha=self._inner_share)
         if _may_round(func, args):
             for each in result if isinstance(result, (list, tuple)) else (result,):
                 if _is_float64(each):
                     each.data.copy_(self(each))  # Writing to `data` hides the change from autograd.
+        return result
+
+
+class _InexactErf(TorchDispatchMode):
+    """Computes gelu and its gradient with an erf that is off by a valid amount.
+
+    Both contain `args[0] / 2 * (1 + erf(...))`, which cancels for negative inputs. That happens inside one
+    kernel, so `Perturbation` cannot show it.
+    """
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default):
+            return result + args[0] / 2 * _ERF_ERROR
         return result
 
 
@@ -162,14 +173,31 @@ class CpuReference:
             reference = partial(self._reference, view, name)
             return compare(name, values, cpu, reference, self._sensitivities(view, name), self.call.tolerance)
 
-        comparison = by_rule(actual)
-        if comparison.allowed is None or not (kinks := self._kinks(name, cpu)):
-            return comparison
-        low, high = kinks
-        comparison = by_rule(torch.where((low <= actual) & (actual <= high), cpu, actual))
+        comparison, widening = by_rule(actual), torch.zeros(())
+        for valid_range in (partial(self._kinks, name, cpu), partial(self._erf_range, view, name, cpu)):
+            if comparison.allowed is not None and (bounds := valid_range()):
+                low, high = bounds
+                actual = torch.where((low <= actual) & (actual <= high), cpu, actual)
+                comparison, widening = by_rule(actual), widening + (high - low).nan_to_num(0)
         if comparison.allowed is None:
             return comparison
-        return replace(comparison, allowed=comparison.allowed + (high - low).nan_to_num(0))
+        return replace(comparison, allowed=comparison.allowed + widening)
+
+    def _erf_range(self, view: View, name: str, cpu: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Returns the lowest and highest values that a valid error of erf inside gelu can give."""
+        precise = self._reference(view, name)
+        if self.call.tolerance or precise is None or cpu.dtype not in _BELOW_FLOAT64:
+            return None
+        shifted = view(self._inexact_erf_run).get(name) if self._inexact_erf_run else None
+        if shifted is None or not (shifted.shape == precise.shape == cpu.shape) or shifted.equal(precise):
+            return None
+        distance = (shifted - precise).abs()
+        return precise - distance, precise + distance
+
+    @cached_property
+    def _inexact_erf_run(self) -> CallRun | None:
+        with _InexactErf():  # type: ignore[no-untyped-call]
+            return self._try(Placement(float64=True))
 
     def _kinks(self, name: str, cpu: Tensor) -> tuple[Tensor, Tensor] | None:
         """Returns the lowest and highest valid values of a gradient at kinks, and NaN for other elements.
@@ -220,9 +248,7 @@ class CpuReference:
 
     def _perturbed_run(self, trial: int, size: float) -> CallRun | None:
         if (trial, size) not in self._perturbed:
-            dtypes = [each.dtype for each in self.call.tensors().values() if is_inexact(each)]
-            coarsest = max(map(rounding_unit, [*dtypes, torch.float32]))
-            perturbation = Perturbation(trial, size, rounding_unit(torch.float32) / coarsest)
+            perturbation = Perturbation(trial, size)
             # Every third trial perturbs only the inputs. Perturbing each step breaks a backward pass that
             # finds the maximum by equality.
             with perturbation if trial % 3 else contextlib.nullcontext():

@@ -1,6 +1,6 @@
 """Writes the scripts for the samples that crashed: `python -m nightrig.parity.checks ARTIFACTS_FOLDER`.
 
-A job runs this by itself, after its tests.
+A job and `parity check` run this by themselves.
 """
 
 import os

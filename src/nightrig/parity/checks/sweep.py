@@ -16,8 +16,9 @@ from nightrig.parity import backend, crashes, modes, settings
 from nightrig.parity.calls import Call
 from nightrig.parity.checking import check_call
 from nightrig.parity.checks.operators import SweepOperator, all_operators, has_corner_test, is_corner, samples
+from nightrig.parity.exits import say
 from nightrig.parity.finite_differences import check_gradients
-from nightrig.parity.reproducer import CheckedCall
+from nightrig.parity.reproducer import CheckedCall, describe_call
 from nightrig.parity.rule import dtype_name, is_inexact
 from nightrig.parity.settings import write_table
 
@@ -147,7 +148,9 @@ def write_crash_scripts() -> None:
         os.environ.update(sample["variables"])
         cell = SweepCell(all_operators()[name], getattr(torch, dtype), check, mode, corner)
         call, backward = next(islice(_steps(cell, calls_of(cell)), sample["step"], None))
-        crashes.save_script(cell.label, call, sample["device"], backward, mode)
+        command = crashes.save_script(cell.label, call, sample["device"], backward, mode)
+        say(f"{cell.label} crashed or hung in {describe_call(call)}")
+        say(f"reproduce: {command}" if command else "no script can be made for this call")
 
 
 def _steps(cell: SweepCell, calls: list[Call]) -> Iterator[tuple[Call, bool]]:
