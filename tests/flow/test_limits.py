@@ -36,7 +36,13 @@ def test_keywords_narrow_each_kind_of_suite_and_every_report_says_so(project):
     project.suite("p", MARKED, pytest=["-k", "not excluded"])
     project.suite("u", CASES.replace("test_a", "test_conv"), unittest=[])
     project.suite(
-        "c", "", commands={"conv": f"echo '{TABLE}' > $NIGHTRIG_ARTIFACTS/a.table.json", "pool": "false"}
+        "c",
+        "",
+        commands={
+            "conv": f"echo '{TABLE}' > $NIGHTRIG_ARTIFACTS/a.table.json",
+            "pool": {"run": "false", "junit": "a.xml"},
+        },
+        expect=["never"],
     )
     project.matrix("p", "u", "c")
     run = project.run("-k", "CONV and not (half or slow)", "--out", "out", "--store", "store")
@@ -48,6 +54,10 @@ def test_keywords_narrow_each_kind_of_suite_and_every_report_says_so(project):
         (1, 3),
         (1, 2),
     ]
+    assert {
+        "the tests that ran did not print `never` (expect)",
+        "-k chooses commands by name, so no case of these was run: pool",
+    } < set(jobs["c"]["notes"])
     out, said = project.path / "out", "covered 3 of 9 tests, with -k"
     assert said in run.err and said in (out / "report.html").read_text()
     assert said in (out / "summary.md").read_text().partition("## Support")[2]
@@ -165,11 +175,12 @@ def test_partial_shards_merge_into_a_partial_run(project):
     project.matrix("s")
     assert project.nightrig("plan", "--out", "plan").code == 0
     for number in (1, 2):
-        project.run(
-            "--plan", "plan", "--shard", f"{number}/2", "-k", "large or half", "--out", f"parts/{number}"
+        part = project.run(
+            "--plan", "plan", "--shard", f"{number}/2", "-k", "large", "--out", f"parts/{number}"
         )
+        assert part.code == 0, part  # One of the two shards is empty.
     merged = project.nightrig("report", "parts", "--plan", "plan", "--store", "store", "--json")
-    assert (merged.code, merged.job["coverage"]["covered"], merged.job["coverage"]["total"]) == (0, 2, 5)
+    assert (merged.code, merged.job["coverage"]["covered"], merged.job["coverage"]["total"]) == (0, 1, 5)
     assert not (project.path / "store" / "history").exists()
 
 

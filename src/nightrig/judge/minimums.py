@@ -71,6 +71,28 @@ def of_partial_job(
     return reasons
 
 
+def unchecked_notes(
+    attempts: list[AttemptLog],
+    tests: Sequence[TestResult],
+    suite: Suite,
+    lock: Lock | None,
+    coverage: Coverage,
+) -> list[str]:
+    """Says what a job that left tests out has not shown, although its whole suite would have to."""
+    matched = {pattern for attempt in attempts for met in attempt.met() for pattern in met.matched}
+    notes = [
+        f"the tests that ran did not print `{each}` (expect)" for each in suite.expect if each not in matched
+    ]
+    if coverage.keywords:
+        if lock and suite.uses_device and passed_on_device(tests, lock) == 0:
+            notes.append(f"no test that -k selected passed on the {lock.device.type} device")
+        left_out = set(coverage.left_out)
+        commands = (suite.commands or {}).items()
+        if names := [name for name, each in commands if name in left_out and getattr(each, "junit", "")]:
+            notes.append(f"-k chooses commands by name, so no case of these was run: {', '.join(names)}")
+    return notes
+
+
 def too_few_executed(tests: Sequence[TestResult], least: int) -> list[str]:
     executed = count_executed(tests)
     if executed >= least:

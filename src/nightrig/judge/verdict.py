@@ -89,15 +89,17 @@ def judge_job(
     has_new = any(group.new for group in groups)
     is_decided = has_new and not is_gate
     no_result = [] if is_decided else nothing_ran(tests, coverage)
+    # One shard may be empty, but the selection that it is a part of may not.
+    is_share_of_some = part and any(event.total for event in collections)
     if ran_to_end and coverage:
-        if not (no_result or is_decided):
+        notes += minimums.unchecked_notes(attempts, tests, suite, lock, coverage)
+        if not (no_result or is_decided or is_share_of_some):
             expected = None if chosen else history.expected
             failures += minimums.of_partial_job(attempts, tests, suite, lock, coverage, expected)
     elif ran_to_end and not partial:
         failures += minimums.of_whole_suite(attempts, tests, suite, lock, history.expected)
         notes += minimums.device_notes(attempts, lock)
-    elif ran_to_end and not (part and any(event.total for event in collections)):
-        # One shard may be empty, but the selection that it is a part of may not.
+    elif ran_to_end and not is_share_of_some:
         failures += minimums.too_few_executed(tests, min(suite.min_tests, 1))
 
     verdict: Verdict = "error" if errors or no_result else "pass"
