@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import random
+import sys
 import uuid
 from pathlib import Path
 from unittest import mock
@@ -35,6 +36,14 @@ SUITES = {
     "methods": DTYPES
     + "class T(unittest.TestCase): pass\n"
     + "for n, dtype in enumerate(FLOATS): setattr(T, f'test_{n}', lambda self, dtype=dtype: check(dtype))",
+    "classes": DTYPES
+    + "class Base:\n    def test(self): check(self.dtype)\n"
+    + "for n, dtype in enumerate(FLOATS):\n"
+    + "    vars()[f'T_{n}'] = type(f'T_{n}', (Base, unittest.TestCase), {'dtype': dtype})",
+    "objects": DTYPES
+    + "class T(unittest.TestCase):\n    def test(self): check(self.dtype)\n"
+    + "def load_tests(*_):\n    cases = [T('test') for _ in FLOATS]\n"
+    + "    for case, dtype in zip(cases, FLOATS): case.dtype = dtype\n    return unittest.TestSuite(cases)",
 }
 
 
@@ -44,6 +53,8 @@ SUITES = {
         ("pytest", "marks", "test[dtype1]"),
         ("pytest", "methods", "T::test_1"),
         ("unittest", "methods", "T::test_1"),
+        ("pytest", "classes", "T_1::test"),
+        ("unittest", "objects", "T::test#2"),
     ],
 )
 def test_parameters_from_a_set_survive_crashes_retries_and_later_attempts(run, runner, suite, second):
@@ -127,3 +138,9 @@ def test_an_id_keeps_its_parameters_or_is_left_out(seed):
     first = collect({})
     second = collect(first.parameters)
     assert second.tests.items() <= first.tests.items()
+
+
+def test_lambdas_and_tuples_with_none_are_told_apart():
+    describe = Descriptions()
+    assert len({describe(each) for each in (lambda x: x.sin(), lambda x: x.cos(), lambda x: x.cos(2))}) == 3
+    assert sys.version_info >= (3, 12) or "" != describe((1, None)) != describe((2, None))

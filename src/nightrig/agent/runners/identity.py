@@ -26,6 +26,7 @@ PRINTED_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}\b| id='\d{7,}'")
 _ADDRESS = re.compile(rf"{PRINTED_ADDRESS.pattern}|\b0x[0-9a-f]{{12}}\b")
 _VARIES = re.compile(r"""[0-9a-f]{8}|\d{6}|['"]/|[{\n]|tensor\(|array\(|datetime|device\(""")
 """Text that may differ between processes for the same test, such as random numbers and temporary paths."""
+_NUMBERED = re.compile(r"_\d+(?:_|$)")
 _PLAIN = (str, bytes, int, float, complex, type(None))
 _MOST_LEVELS, _MOST_MEMBERS, _LONGEST_TEXT = 6, 32, 200
 
@@ -76,13 +77,29 @@ def generated_from(name: str, owner: object) -> tuple[str, list[object]]:
 
     Libraries such as parameterized and ddt keep the parameters in the function that they add to `owner`.
     """
-    base, *rest = re.split(r"_\d+(?:_|$)", name, maxsplit=1)
+    base, *rest = _NUMBERED.split(name, maxsplit=1)
     function = getattr(owner, name, None) if rest else None
     values = list(getattr(function, "__defaults__", None) or ())
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # The cell is empty.
             values.append(cell.cell_contents)
     return base, [value for value in values if not inspect.isfunction(value)]
+
+
+def generated_class(parent: str, kind: type | None) -> tuple[str, dict[str, object]]:
+    """Returns a class's id without its number, and the parameters, if it is generated, as `TestAdd_0` is."""
+    outer, separator, name = parent.rpartition("::")
+    base, *rest = _NUMBERED.split(name, maxsplit=1)
+    return (outer + separator + base, public_values(kind)) if kind and rest else (parent, {})
+
+
+def public_values(owner: object) -> dict[str, object]:
+    """Returns the data that a class or an object holds under public names."""
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if not (name.startswith("_") or name == "pytestmark" or inspect.isroutine(value))
+    }
 
 
 class Descriptions:
@@ -108,6 +125,8 @@ class Descriptions:
             texts = [self._describe(member, levels - 1) for member in members]
             return f"({', '.join(texts if isinstance(value, tuple) else sorted(texts))})"
         if kind in _PLAIN:
+            # Before Python 3.12, the hash of None is its address, so it also changes the order of a set.
+            self._met_object |= value is None and sys.version_info < (3, 12)
             return _stable_repr(value)
         self._met_object = True
         key = (id(value), levels)
@@ -115,6 +134,10 @@ class Descriptions:
             text = _stable_repr(value)
             if kind.__repr__ is object.__repr__ and levels:
                 text += self._describe(getattr(value, "__dict__", None), min(levels - 1, 2))
+            if inspect.isfunction(value) and value.__name__ == "<lambda>":  # These all print alike.
+                text += repr(
+                    (value.__code__.co_names, [x for x in value.__code__.co_consts if type(x) in _PLAIN])
+                )
             self._objects[key] = (value, text)
         return self._objects[key][1]
 
@@ -145,7 +168,7 @@ class CollectedTests(Generic[_Test]):
         self._distinct_id, self._distinct_parameters = Distinct(), Distinct()
         self._describe = Descriptions()
 
-    def add(self, name: str, test: _Test, function: str = "", parameters: object = None) -> None:
+    def add(self, name: str, test: _Test, function: str = "", parameters: object = ()) -> None:
         """Adds a test under the id that the same parameters had earlier, or else under `name`.
 
         If that name belonged to other parameters, the test is left out, so that it cannot answer for them.

@@ -145,7 +145,10 @@ class CollectionPlugin:
             else:
                 owner = getattr(item, "cls", None) or getattr(item, "module", None)
                 function, parameters = identity.generated_from(item.name, owner)
-            found.add(name, item, f"{self.name(item.parent or item)}::{function}", parameters)
+            parent, shared = identity.generated_class(
+                self.name(item.parent or item), getattr(item, "cls", None)
+            )
+            found.add(name, item, f"{parent}::{function}", (parameters, shared) if shared else parameters)
         places = {id(item): place for place, item in enumerate(items)}
         found.tests = dict(sorted(found.tests.items(), key=lambda pair: places[id(pair[1])]))
         if self._wants_marks:

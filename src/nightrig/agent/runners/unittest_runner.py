@@ -10,6 +10,7 @@ import re
 import sys
 import traceback
 import unittest
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,14 @@ from typing import Any
 
 from nightrig.agent.runners import RunnerSettings
 from nightrig.agent.runners.channel import Channel
-from nightrig.agent.runners.identity import CollectedTests, FileNames, generated_from, without_addresses
+from nightrig.agent.runners.identity import (
+    CollectedTests,
+    FileNames,
+    generated_class,
+    generated_from,
+    public_values,
+    without_addresses,
+)
 from nightrig.agent.runners.outcomes import Outcome, error_summary, joined_failures, unittest_step
 
 _PATTERN = "test*.py"
@@ -147,22 +155,36 @@ class _Collector:
             self.files.append(file)
         self._channel.collecting("")
 
-    def _add(self, suite: unittest.TestSuite | unittest.TestCase, path: Path) -> None:
-        if isinstance(suite, unittest.TestSuite):
-            for member in suite:
-                self._add(member, path)
-            return
-        kind = type(suite)
-        if (
-            path.name == "__init__.py"
-        ):  # A test that the package found in one of its files is named after that.
+    def _add(self, suite: unittest.TestSuite, path: Path) -> None:
+        cases = list(_cases_of(suite))
+        counts = Counter(case.id() for case in cases)
+        for case in cases:
+            # `load_tests` may add one test several times, each with other attributes.
+            self._add_case(case, path, public_values(case) if counts[case.id()] > 1 else {})
+
+    def _add_case(self, case: unittest.TestCase, path: Path, attributes: dict[str, object]) -> None:
+        kind = type(case)
+        # A test that the package found in one of its files is named after that file.
+        if path.name == "__init__.py":
             own = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or path)
             if own.is_relative_to(path.parent) and own.match(_PATTERN):
                 path = own
-        method = suite.id().removeprefix(f"{kind.__module__}.{kind.__qualname__}.")
-        owner = f"{self._names(path)}::{kind.__name__}::"
+        method = case.id().removeprefix(f"{kind.__module__}.{kind.__qualname__}.")
+        owner = f"{self._names(path)}::{kind.__name__}"
         function, parameters = generated_from(method, kind)
-        self.found.add(without_addresses(owner + method, path), suite, owner + function, parameters)
+        parent, shared = generated_class(owner, kind)
+        parameters += filter(None, (shared, attributes))
+        self.found.add(
+            without_addresses(f"{owner}::{method}", path), case, f"{parent}::{function}", parameters
+        )
+
+
+def _cases_of(suite: unittest.TestSuite | unittest.TestCase) -> Iterator[unittest.TestCase]:
+    if isinstance(suite, unittest.TestSuite):
+        for member in suite:
+            yield from _cases_of(member)
+    else:
+        yield suite
 
 
 def _import_root(path: Path) -> Path:
