@@ -203,7 +203,7 @@ rules:
   - name: accuracy
     category: numerics
     match: '(?i)absolute difference[\w ]*: \d'
-    hint: &accuracy A result is outside its tolerance. `nightrig parity` finds the operator or layer that differs from the CPU.
+    hint: &accuracy A result is outside its tolerance. `nightrig explain` looks for the operator that causes it.
   - name: wrong shape or dtype
     category: numerics
     match: The values for attribute '(?P<attribute>shape|dtype)' do not match
@@ -211,11 +211,11 @@ rules:
   - name: NaN
     category: numerics
     match: ['(?i)\bnans?\b', '\bisnan\b', '(?i)absolute difference[\w ]*: inf\b|inf location mismatch', '(?i)non-?finite|not finite']
-    hint: Look first at half precision, which many suites turn on by themselves. `nightrig parity` finds the first layer that differs.
+    hint: Look first at half precision, which many suites turn on by themselves. `nightrig explain` looks for the operator that causes it.
   - name: wrong gradient
     category: numerics
     match: Jacobian mismatch|GradcheckError
-    hint: A backward kernel disagrees with its forward. `nightrig parity` compares gradients with the CPU's.
+    hint: A backward kernel disagrees with its forward. `nightrig explain` looks for that kernel.
   - name: accuracy
     category: numerics
     match: ['(?:Tensor-likes|Scalars) are not (?:close|equal)|Not equal to tolerance|are not almost equal|Mismatched elements|\ballclose\b|within \d+ places| ± \d', '\d\.\d+(?:e-?\d+)? not (?:greater|less) than', 'assert -?\d+\.\d+(?:e-?\d+)? [<>]', 'assert tensor\(-?\d+\.[^()]*\) [<>]']
