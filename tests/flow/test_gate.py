@@ -8,9 +8,9 @@ import pytest
 from support.project import Folder
 
 SUITE = """
-import ctypes, os, pathlib, pytest
+import os, pathlib, pytest
 
-STATE = []
+# The tests of main.
 
 def test_first(): pass
 def test_breaks(): pass
@@ -25,7 +25,7 @@ def test_flaky():
         file.write("x")
     assert counter.stat().st_size % 2
 
-def test_needs_a_clean_process(): assert not STATE and "POLLUTED" not in os.environ
+def test_needs_a_clean_process(): assert "POLLUTED" not in os.environ
 """
 JOB = "cpu-none-main"
 
@@ -66,7 +66,7 @@ def change(main, tmp_path):
 
 def test_a_harmless_change_passes_and_leaves_the_store_alone(main, change):
     before = sorted((main.path / "store").rglob("*"))
-    done = main.run(*change(("STATE = []", "STATE = []  # a comment"), ("test_red_too", "test_renamed")))
+    done = main.run(*change(("The tests of main", "Another comment"), ("test_red_too", "test_renamed")))
     assert (done.code, done.job["worse"], done.job["counts"]["failed"]) == (0, {}, 3), done
     assert f"not blamed on the change: {name('test_flaky')}, as it is flaky" in done.err
     assert sorted((main.path / "store").rglob("*")) == before
@@ -109,8 +109,10 @@ def test_a_failure_that_needs_the_rest_of_the_suite_is_not_called_flaky(main, ch
     assert (done.code, done.job["worse"]) == (1, {name("test_needs_a_clean_process"): "broken"}), done
 
 
-def test_fail_fast_goes_past_old_and_flaky_failures(main, change):
-    done = main.run(*change(), "--fail-fast")
+def test_fail_fast_goes_past_old_and_flaky_failures_with_a_read_only_store(main, change, tmp_path):
+    store = shutil.make_archive(tmp_path / "store", "zip", main.path / "store")
+    done = main.run(*change(), "--fail-fast", "--store", store)
+    assert "this gate is not uploaded" in done.err, done
     assert (done.code, done.job["partial"], sum(done.job["counts"].values())) == (0, False, 8), done
 
 

@@ -108,7 +108,7 @@ class Run:
     def _check_store(self) -> None:
         try:
             self._store.check()
-        except InfrastructureError as error:
+        except NightrigError as error:
             if not self._plan.choice.against:
                 raise
             # A gate only needs to read the store, and is often given no right to do more.
