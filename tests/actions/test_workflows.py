@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import index
 from support.act import Act
 from support.project import Folder
 from support.services import need
@@ -28,22 +29,31 @@ def act(tmp_path, wheelhouse):
     project = Folder(tmp_path / "repository", wheelhouse)
     runner = Act(project, WORKFLOW, tmp_path)
 
-    def run(second, lose="nothing", **options):
+    def run(second, lose="nothing", torch="none", **options):
         project.suite("first", "def test_a(): pass")
         project.suite("second", second)
-        project.matrix("first", "second")
+        project.matrix("first", "second", torch=torch)
         code, log = runner.run("workflow_dispatch", LOSE=lose, **options)
         merged = list(runner.artifacts.glob("run-*/run.json"))
         assert merged, log[-6000:]
         return code, log, json.loads(merged[0].read_text())
 
-    run.artifacts = runner.artifacts
+    run.artifacts, run.project = runner.artifacts, project
     return run
 
 
-def test_green_when_both_jobs_pass(act):
-    code, log, run = act("def test_b(): pass")
+def test_green_when_both_jobs_pass_on_a_backend_that_was_built_once(act, tmp_path):
+    project, store = act.project, tmp_path / "store"
+    index.torch("2.12.0+cpu").save(tmp_path / "wheels")
+    project.settings(wheelhouses=[*project.host["wheelhouses"], str(tmp_path / "wheels")])
+    backend = {"package": "acme", "module": "acme", "path": "backend", "build_requires": ["setuptools"]}
+    project.write("images/cpu.yaml", {"extends": "cpu", "backend": backend})
+    project.write("backend/setup.py", "import setuptools; setuptools.setup(name='acme', py_modules=['acme'])")
+    project.write("backend/acme.py", f"# {tmp_path}")
+    code, log, run = act("def test_b(): import acme", torch="2.12.0", variables=[f"NIGHTRIG_STORE={store}"])
     assert (code, run["verdict"], run["counts"]) == (0, "pass", {"passed": 2}), log[-6000:]
+    (building,) = [line for line in log.splitlines() if "building acme" in line]
+    assert ("build for" in building, len(list(store.glob("builds/*")))) == (True, 1)
 
 
 def test_red_when_one_crashes_and_its_core_is_in_the_store_only(act, s3):

@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from support.index import torch
+from support.index import torch, wheel
 
 FAKE_TORCH = """
 import torch_acme
@@ -56,7 +56,7 @@ def on(project, host):
 
 def built_wheels(folder):
     locks = (json.loads(path.read_text()) for path in sorted(folder.glob("jobs/*/lock.json")))
-    return [wheel["sha256"] for lock in locks for wheel in lock["wheels"] if wheel["built"]]
+    return [each["sha256"] for lock in locks for each in lock["wheels"] if each["built"]]
 
 
 def test_one_host_builds_and_another_takes_that_wheel_for_all_suites(acme, runtime, s3):
@@ -71,13 +71,13 @@ def test_one_host_builds_and_another_takes_that_wheel_for_all_suites(acme, runti
 
     words = ["build", "--plan=plan", f"--runtime={runtime}", store, "--json"]
     first = acme.nightrig(*words, f"--only={leg['jobs']}", **on(acme, "builder"))
-    (wheel,) = first.job["wheels"]
+    (built,) = first.job["wheels"]
     assert (first.code, first.err.count("building torch-acme")) == (0, 1)
-    assert f"fleet/blobs/{wheel['sha256']}" in s3.keys("fleet/")
+    assert f"fleet/blobs/{built['sha256']}" in s3.keys("fleet/")
 
     run = acme.run("--plan=plan", "--out=run", store, runtime=runtime, **on(acme, "runner"))
     assert run.code == 0, run
-    assert built_wheels(acme.path / "run") == [wheel["sha256"]] * 2
+    assert built_wheels(acme.path / "run") == [built["sha256"]] * 2
 
 
 def test_a_stored_wheel_is_used_only_for_its_own_key_and_hash(acme, tmp_path):
@@ -123,6 +123,21 @@ def test_a_failed_build_has_the_exit_code_of_its_cause_and_keeps_the_backend(acm
     assert "absent" in done.err
     assert len(list(tmp_path.glob("store/builds/*"))) == 1
     assert acme.nightrig(*words, "--device=npu").code == 2
+
+
+def test_a_wheel_file_and_the_backend_s_own_tests_reach_another_host(acme, tmp_path):
+    acme.write(
+        "pipelines/own.yaml",
+        {"source": {"ref": "backend", "only": ["test"]}, "pytest": [], "uses_device": False},
+    )
+    acme.write("backend/test/test_own.py", TEST)
+    assert acme.run("--suite=own").json["counts"] == {"passed": 1}
+
+    file = wheel("torch_acme", "7", code="SDK = 'mine'").save(tmp_path / "dist")
+    assert acme.nightrig("plan", "--out=plan", "--suite=first", f"--backend={file}").code == 0
+    file.unlink()
+    run = acme.run("--plan=plan", "--cpu-control=0", **on(acme, "other"))
+    assert (run.code, "'mine'" in run.job["tests"][0]["message"]) == (1, True), run
 
 
 BROKEN = """
