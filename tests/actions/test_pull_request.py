@@ -76,7 +76,8 @@ def pull_request(tmp_path, wheelhouse):
         "build_requires": ["setuptools"],
     }
     profile = {"type": "acme", "default_index": "cpu", "host": {"simulated_chips": 2}, "backend": backend}
-    project.write("images/acme.yaml", profile | {"contract": {"use_counter": "torch_acme.launches"}})
+    contract = {"load": "import torch_acme", "use_counter": "torch_acme.launches"}
+    project.write("images/acme.yaml", profile | {"contract": contract})
     counter = tmp_path / "counter"
     counter.write_text("")
     project.suite("operators", OPERATORS)
@@ -84,6 +85,7 @@ def pull_request(tmp_path, wheelhouse):
     project.matrix("operators", "flaky", device="acme", torch="2.12.0")
     night = project.run("--store", tmp_path / "store", "--out", tmp_path / "night")
     assert (night.code, night.json["counts"]) == (1, {"passed": 7, "failed": 1}), night
+    assert night.json["jobs"][0]["passed_on_device"] == 5, night
     shutil.copytree(tmp_path / "night", tmp_path / "nights" / f"run-{night.json['id']}-try1")
     project.write("../bin/gh", GH).chmod(0o755)
     act = Act(project, WORKFLOW, tmp_path)
