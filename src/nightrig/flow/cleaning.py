@@ -15,7 +15,7 @@ from nightrig.store.folder import FolderStore
 from nightrig.values.base import Say
 from nightrig.values.host import Host
 
-_BISECTION = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-bisect-[0-9a-f]{8}")
+_SEARCH_FOLDER = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-(bisect|explain)-[0-9a-f]{8}")
 
 
 def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
@@ -30,14 +30,14 @@ def clean(host: Host, runtime: str, runs: Path, age: float, say: Say) -> None:
 
 
 def remove_runs(runs: Path, age: float, say: Say) -> None:
-    """Removes the runs and bisections that are older than `age` seconds, but no run that has a name."""
+    """Removes the runs, bisections and explanations older than `age` seconds, but no run with a name."""
     named = set(names(FolderStore(runs)).values())
     for path in sorted(path for path in runs.glob("*/") if path.name not in named):
         if path.is_dir() and not path.is_symlink() and time.time() - path.stat().st_mtime > age:
             folder = RunFolder(path)
             # These errors mean that the folder is in use, is not a run, or belongs to another user.
             with contextlib.suppress(ConfigError, PermissionError), folder.held():
-                if not _BISECTION.fullmatch(path.name):
+                if not _SEARCH_FOLDER.fullmatch(path.name):
                     folder.plan()
                 remove_tree(path)
                 say(f"removed {path}")

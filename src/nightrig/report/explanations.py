@@ -84,7 +84,12 @@ def evidence_details(evidence: OperatorEvidence) -> list[tuple[str, str]]:
             if line
             else f"the backward node {evidence.backward}"
         )
-    known = {"call": evidence.call, "from": line, "fault": evidence.message, "script": evidence.reproducer}
+    known = {
+        "call": evidence.call,
+        "from": line,
+        "fault": evidence.message.removeprefix("result: "),
+        "script": evidence.reproducer,
+    }
     return [(name, text) for name, text in known.items() if text]
 
 

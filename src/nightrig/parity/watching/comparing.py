@@ -44,23 +44,31 @@ def parity_call(call: DeviceCall, inputs: DeviceCall) -> Call:
 
 
 def judge_results(call: DeviceCall, inputs: DeviceCall, result: Any, device: str) -> CallVerdict:
-    """Compares `result`, and the tensors that the call wrote, with the CPU's from the same `inputs`."""
+    """Compares `result`, and the tensors that the call wrote, with the CPU's from the same `inputs`.
+
+    It raises only if the device cannot deliver the results, which is where a lazy device reports an error.
+    """
+    values = {
+        name: to_cpu(value) if isinstance(value, Tensor) else value
+        for name, value in _values(call, result).items()
+    }
+    try:
+        return _judge_values(call, inputs, values, device)
+    except Exception:  # The CPU refuses the call, or the rule cannot handle its dtype.
+        return CallVerdict("incomparable")
+
+
+def _judge_values(call: DeviceCall, inputs: DeviceCall, values: dict[str, Any], device: str) -> CallVerdict:
     if call.is_random:
         return _verdict(check_call(parity_call(call, inputs), device))
     on_cpu = inputs.copied_to_cpu() if call.operator.written else inputs
-    try:
-        expected = _values(on_cpu, on_cpu.run())
-    except Exception:
-        return CallVerdict("incomparable")
-    values = _values(call, result)
-    # A device may return a gradient that was not asked for, or leave it out.
-    actual = {
-        name: to_cpu(value) if isinstance(value, Tensor) else value
-        for name, value in values.items()
-        if value is not None and expected.get(name) is not None
-    }
+    expected = _values(on_cpu, on_cpu.run())
     if values.keys() != expected.keys():
         return CallVerdict("wrong", f"it gives {len(values)} results, and {len(expected)} on the CPU")
+    # A device may return a gradient that was not asked for, or leave it out.
+    actual = {
+        name: value for name, value in values.items() if value is not None and expected[name] is not None
+    }
     pairs = [(value, expected[name]) for name, value in actual.items()]
     if all(_is_same(*pair) for pair in pairs):
         return CallVerdict("equal")

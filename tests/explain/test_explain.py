@@ -1,0 +1,114 @@
+"""`explain` and `run --explain`, as a user runs them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from support.project import Folder
+from support.sim import sim_environment
+
+STATEFUL = """
+import builtins, os
+STATE = []
+def test_first(): pass
+def test_pollutes(): STATE.append(1)
+def test_victim(): assert not STATE and not hasattr(builtins, "never"), os.environ["TOKEN"]
+def test_imported(): assert not hasattr(builtins, "patched")
+"""
+
+MODELS = """
+import os, torch
+
+X = torch.linspace(-2, 2, 48).reshape(6, 8)
+
+def check(function):
+    def gradient(device):
+        x = X.to(device, copy=True).requires_grad_()
+        function(x).sum().backward()
+        return x.grad.cpu()
+    torch.testing.assert_close(gradient(os.environ["DEVICE"]), gradient("cpu"))
+
+def test_one(): check(torch.nn.GELU())
+def test_two(): check(lambda x: torch.nn.functional.gelu(x.t()) * 2)
+def test_crash(): check(torch.tanh)
+def test_healthy(): check(torch.relu)
+"""
+
+
+def test_order_and_imports_are_found_and_kept_with_the_run(tmp_path, wheelhouse):
+    project = Folder(tmp_path, wheelhouse)
+    project.settings(secrets=["TOKEN"])
+    project.env["TOKEN"] = "a-secret-value"
+    other = "import builtins\nbuiltins.patched = True\ndef test_other(): pass\n"
+    project.suite("state", {"test_a.py": STATEFUL, "test_b.py": other})
+    project.matrix("state")
+    project.explains = True
+    run = project.run("--out", "night")
+    assert (run.code, run.job["explanations"]) == (1, []), run
+
+    def explain(where, test):
+        return project.nightrig(
+            "explain", where, "--test", f"test_a.py::{test}", "--json", "--runtime", "local"
+        )
+
+    found = explain("night", "test_victim")
+    assert found.code == 0, found
+    assert {
+        key: found.json[key] for key in ("format", "test", "kind", "operators", "after", "reproducer")
+    } == {
+        "format": 1,
+        "test": "test_a.py::test_victim",
+        "kind": "order",
+        "operators": [],
+        "after": ["test_a.py::test_pollutes"],
+        "reproducer": "",
+    }
+    written = [file for file in (project.path / "runs").rglob("*") if file.is_file()]
+    assert written
+    assert not any(b"a-secret-value" in file.read_bytes() for file in written)
+    assert "did not fail" in explain("night", "test_first").err
+
+    archive = shutil.make_archive(str(tmp_path / "artifact"), "zip", project.path / "night")
+    foreign = explain(archive, "test_imported")
+    assert (foreign.json["after"], "may be someone else's" in foreign.err) == (["test_b.py"], True), foreign
+
+    report = project.nightrig("report", "night", "--out", "again", "--json")
+    assert (report.code, [each["kind"] for each in report.job["explanations"]]) == (1, ["order"]), report
+
+
+def test_a_run_names_its_operators_and_the_next_night_keeps_them(tmp_path, wheelhouse, torch_wheelhouse):
+    project = Folder(tmp_path / "project", wheelhouse, torch_wheelhouse)
+    project.suite("models", MODELS, env={"DEVICE": "{{ device }}"})
+    faults = "scale:gelu_backward,segfault:tanh_backward"
+    project.matrix("models", device="sim", torch="2.13.0", faults=faults, ulps=2)
+    project.explains = True
+    first = project.run("--store", "store", "--out", "first", "--explain", "1h")
+    found = {each["test"].split("::")[1]: each for each in first.job["explanations"]}
+    assert (first.code, {test: each["operators"] for test, each in found.items()}) == (
+        1,
+        {"test_one": ["gelu_backward"], "test_two": ["gelu_backward"], "test_crash": ["tanh_backward"]},
+    ), first
+    assert sorted(each["runs"] for each in found.values()) == [3, 5, 5]
+    assert found["test_crash"]["evidence"][0]["fault"] == "crashes"
+    stored = project.path / "store" / first.json["id"]
+    for text in (first.err, *((stored / name).read_text() for name in ("summary.md", "report.html"))):
+        assert "2 operators explain 3 of 3 failures" in text
+        assert "torch.ops.aten.gelu_backward.default(" in text
+    assert "`gelu_backward` is wrong" in (stored / "junit.xml").read_text()
+
+    assert found["test_crash"]["reproducer"]
+    (script,) = stored.glob("jobs/*/reproducers/repro-gelu_backward-*.py")
+    assert len(script.read_text().splitlines()) <= 12
+    env = os.environ | sim_environment(tmp_path) | {"NIGHTRIG_SIM_FAULTS": faults}
+    assert (
+        "not close"
+        in subprocess.run([sys.executable, script], env=env, capture_output=True, text=True).stderr
+    )
+
+    second = project.run("--store", "store", "--out", "second")
+    assert {(each["run"], each["carried"]) for each in second.job["explanations"]} == {
+        (first.json["id"], True)
+    }
+    assert (second.code, len(second.job["explanations"])) == (1, 3), second
+    assert not (project.path / "second" / "explaining").exists()
