@@ -91,6 +91,8 @@ class TrialRunner:
         watch, env = trial.watch, dict(_EAGER if trial.eager else {})
         if timed_out and limit > STALL_SECONDS and not trial.on_cpu and self._lock.device.type != "cpu":
             watch = replace(watch or Watch(compare="none"), stall=STALL_SECONDS)
+        elif watch and not timed_out:
+            watch = replace(watch, stall=limit)
         if watch:
             watch = replace(watch, folder=f"watch-{next(self._numbers)}")
             env["NIGHTRIG_AFTER_TORCH"] = "nightrig.parity.watching.autostart"

@@ -19,6 +19,7 @@ import torch
 from nightrig_startup import Unpatched  # type: ignore[import-not-found]
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nightrig import agent
 from nightrig.parity.checking import describe_error
 from nightrig.parity.recording.recorder import enter_in_all_threads, signature
 from nightrig.parity.watching.comparing import judge_results, parity_call
@@ -31,6 +32,7 @@ _FORWARD_LINES = 1 << 16
 """How many recent autograd nodes remember the line that made them."""
 _STALL_STATUS = 124
 _OWN_FRAMES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__), "<")
+_AGENT = os.path.dirname(agent.__file__) + os.sep
 _LIBRARY_FOLDER = re.compile(r".*/(site|dist)-packages/")
 
 _decode = json.JSONDecoder().decode
@@ -85,7 +87,10 @@ class Watcher:
         device = call.device() if operator.computes else None
         if device is None or device.type != self._device_type:
             return function(*args, **kwargs)
-        site = self._site_of(call)
+        line, node = self._origin()
+        if line[0].startswith(_AGENT):  # The agent's own checks of the device are no part of the test.
+            return function(*args, **kwargs)
+        site = self._site_of(call, line, node)
         if operator.is_among(self._settings["on_cpu"]):
             return self._substitute(mode, call, site, device)
         return self._observe(mode, call, site, device)
@@ -166,10 +171,10 @@ class Watcher:
         with contextlib.suppress(Exception):  # The explanation then has no script.
             self.writer.save_call(call.operator.name, parity_call(call, inputs))
 
-    def _site_of(self, call: DeviceCall) -> _CallSite:
+    def _site_of(self, call: DeviceCall, line: SourceLine, node: str) -> _CallSite:
         if (test := os.environ.get("NIGHTRIG_WATCHED_TEST", "")) != self._test:
             self._test, self._sites, self._noted = test, {}, set()
-        operator, (line, node) = call.operator, self._origin()
+        operator = call.operator
         key = operator, line, node, signature(call.args, []), signature(call.kwargs.items(), [])
         site = self._sites.get(key)
         if site is None:
