@@ -2,6 +2,7 @@
 matrix:
   npu:
     torch: [nightly, 2.12.0]
+    arch: aarch64  # that of most Ascend hosts; write x86_64 for the others
     cann: 9.1.0
     driver: ">=25.2"
     suite: [timm, transformers-examples, pytorch-examples, torchbench, pytorch, parity]

@@ -21,6 +21,9 @@ host:
   chips:
     command: [nvidia-smi, --query-gpu=index, "--format=csv,noheader"]
     pattern: '^(\d+)\s*$'
+  uuid:
+    command: [nvidia-smi, "--id={chip}", --query-gpu=uuid, "--format=csv,noheader"]
+    pattern: '^(GPU-\S+)'
   busy:
     command: [nvidia-smi, "--id={chip}", --query-compute-apps=pid, "--format=csv,noheader"]
     pattern: '^(\d+)\s*$'

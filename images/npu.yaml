@@ -76,6 +76,7 @@ fatal:
   - EZ1009
 host:
   node: /dev/davinci{chip}
+  chips_per_module: "{{ 2 if chip.lower() == 'a3' else 1 }}"
   nodes: [/dev/davinci_manager, /dev/hisi_hdc]
   optional_nodes: [/dev/devmm_svm, /dev/uburma/*, /dev/ummu/*]  # the 950 has the last two, others the first
   mounts:
@@ -84,11 +85,22 @@ host:
     - /usr/local/Ascend/driver/lib64
     - /usr/local/Ascend/driver/version.info
     - /etc/ascend_install.info
+  optional_mounts:  # what Ascend's container runtime adds for the 950
+    - /usr/lib64/libummu*
+    - /usr/lib64/liburma*
+    - /usr/lib64/urma
+    - "{{ '/usr/lib64/libnl*' if chip == '950' else '' }}"
+    - /etc/hccl_rootinfo.json
+    - /usr/local/Ascend/driver/topo
   groups: HwHiAiUser
-  driver: {file: /usr/local/Ascend/driver/version.info, pattern: '^Version=(\S+)'}
+  driver:  # A pod may have npu-smi and lack the file.
+    file: /usr/local/Ascend/driver/version.info
+    command: [npu-smi, info]
+    pattern: '^(?:Version=|\| npu-smi .*Version: )([^\s|]+)'
   status: [npu-smi, info]
   status_format: npu-smi
   visible: ASCEND_RT_VISIBLE_DEVICES
+  port_variable: HCCL_IF_BASE_PORT
   resource: "huawei.com/{{ {'310p': 'Ascend310P', '950': 'npu'}.get(chip.lower(), 'Ascend910') }}"
   runner_labels: [self-hosted, npu]
   missing: Install the Ascend driver and firmware until `npu-smi info` lists the chips.

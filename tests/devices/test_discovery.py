@@ -138,8 +138,9 @@ def test_host_device(tmp_path):
         ("cpu", {}, ("cpu", "python:3.12-slim", "apt", "")),
         ("sim", {}, ("cpu", "python:3.12-slim", "apt", "")),
         ("cuda", {"cuda": "12.6.3"}, ("cu126", "python:3.12", "apt", "nvidia.com/gpu")),
-        ("rocm", {}, ("rocm7.2", "python:3.12", "apt", "amd.com/gpu")),
+        ("rocm", {}, ("rocm7.14", "python:3.12", "apt", "amd.com/gpu")),
         ("xpu", {}, ("xpu", "ubuntu:24.04", "apt", "gpu.intel.com/i915")),
+        ("xpu", {"kernel_driver": "xe"}, ("xpu", "ubuntu:26.04", "apt", "gpu.intel.com/xe")),
         (
             "npu",
             {},

@@ -70,6 +70,11 @@ class AscendHost:
 
     @property
     def device(self):
-        from nightrig.config.project import Project
+        return self.device_with()
 
-        return Project(self.root).device("npu")
+    def device_with(self, **axes):
+        from nightrig.config.project import Project
+        from nightrig.templates import device_for
+
+        profile = Project(self.root).device("npu")
+        return device_for(profile, {"device": "npu"} | profile.axes | axes)

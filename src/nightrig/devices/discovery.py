@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from nightrig.devices import npu_smi
 from nightrig.devices.driver import satisfies
@@ -11,6 +12,9 @@ from nightrig.devices.readings import Chip, HostReader
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.values.base import Value
 from nightrig.values.device import Access, Device
+
+PROC = Path("/proc")
+CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
 class Survey(Value, frozen=True):
@@ -55,7 +59,9 @@ def chip_states(access: Access, ids: Sequence[str], reader: HostReader) -> tuple
     """Returns the state of these chips. A chip that is both unhealthy and busy counts as unhealthy."""
     listed = {}
     if access.status_format == "npu-smi":
-        listed = npu_smi.unusable_chips(reader.output(access.status), chip_ids(access, reader))
+        all_ids = chip_ids(access, reader)
+        may_open = not closed_nodes(access, all_ids)
+        listed = npu_smi.unusable_chips(reader.output(access.status), all_ids, may_open=may_open)
 
     def state(id: str) -> Chip:
         if signs := reader.values(access.unhealthy, id):
@@ -65,6 +71,45 @@ def chip_states(access: Access, ids: Sequence[str], reader: HostReader) -> tuple
         return listed.get(id, Chip(id))
 
     return tuple(map(state, ids))
+
+
+def closed_nodes(access: Access, ids: Sequence[str]) -> list[str]:
+    """Returns the device nodes, of these chips or common to all, that this user may not open."""
+    nodes = [*access.nodes, *(access.node.replace("{chip}", id) for id in ids)]
+    return [node for node in nodes if os.path.exists(node) and not os.access(node, os.R_OK | os.W_OK)]
+
+
+def join_group_advice(access: Access) -> str:
+    return f"Join the group that owns it, such as {' or '.join(access.groups) or 'video'}, and log in again."
+
+
+def container_warnings(name: str, access: Access) -> Iterator[tuple[str, str]]:
+    """Yields what may go wrong when this process calls npu-smi beside jobs in containers, with the fix."""
+    if access.status_format != "npu-smi" or not access.status:
+        return
+    if closed := closed_nodes(access, chip_ids(access, HostReader())):
+        detail = f"this user cannot open {closed[0]}, so busy and unhealthy {name} chips are not noticed"
+        yield detail, join_group_advice(access)
+    elif os.getuid() and _has_private_mounts():
+        yield (
+            "nightrig runs in a container or with private mounts, so the driver may give npu-smi all chips "
+            "and lock jobs out",
+            f"Run it on the host without PrivateTmp, or set `host: {{status: []}}` in images/{name}.yaml.",
+        )
+
+
+def _has_private_mounts() -> bool:
+    """Returns whether this process is outside the mount namespace of the host's first process.
+
+    Only root may read that process's namespace. Anyone may read its mounts, whose ids differ in another one.
+    """
+    if any(map(os.path.exists, CONTAINER_MARKS)):
+        return True
+    try:
+        first, own = ((PROC / pid / "mountinfo").read_bytes().split()[:1] for pid in ("1", "self"))
+    except OSError:
+        return False
+    return first != own
 
 
 def survey(access: Access) -> Survey:
@@ -87,6 +132,9 @@ def allowed_chips(
         if access.fixed_chips or access.visible not in os.environ:
             return tuple(ids)
         source, wanted = access.visible, os.environ[access.visible].replace(",", " ").split()
+        if access.node and set(wanted) <= set(map(str, range(len(ids)))):
+            wanted = [ids[int(number)] for number in wanted]  # The variable counts the nodes that exist.
+    wanted = [id if id in ids else _chip_with_uuid(access, ids, id) for id in wanted]
     unknown = [id for id in wanted if id not in ids]
     if unknown or not wanted:
         named = f"chip {unknown[0]}" if unknown else "no chip"
@@ -95,6 +143,23 @@ def allowed_chips(
             " Choose among those with --device-ids"
         )
     return tuple(id for id in ids if id in wanted)
+
+
+def _chip_with_uuid(access: Access, ids: Sequence[str], text: str) -> str:
+    """Returns the id of the only chip whose UUID starts with `text`, or else `text`."""
+    reader = HostReader()
+    uuids = ((id, uuid.lower()) for id in ids for uuid in reader.values(access.uuid, id))
+    found = [id for id, uuid in uuids if uuid.startswith(text.lower())]
+    return found[0] if len(found) == 1 else text
+
+
+def visible_numbers(access: Access, chips: Sequence[str]) -> list[str]:
+    """Returns what the `visible` variable calls these chips on this host.
+
+    A driver counts the nodes that exist, so a pod with /dev/davinci4 and /dev/davinci5 has chips 0 and 1.
+    """
+    ids = chip_ids(access, HostReader()) if access.node else ()
+    return [str(ids.index(chip)) if chip in ids else chip for chip in chips]
 
 
 def require(
@@ -119,6 +184,8 @@ def require(
         chips = [chip for chip in found.chips if chip.id in ids]
         if all(chip.problem and not chip.busy for chip in chips):
             raise InfrastructureError(f"no {name} chip is healthy: {describe_problems(chips)}")
+        if not containers and (closed := closed_nodes(access, ids)):
+            raise InfrastructureError(f"this user cannot open {closed[0]}. {join_group_advice(access)}")
     if missing := [path for path in found.missing if containers or path in access.nodes]:
         raise InfrastructureError(
             f"this host lacks {', '.join(missing)}, which {name} jobs need. Install the driver's missing"

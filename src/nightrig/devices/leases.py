@@ -11,7 +11,8 @@ import secrets
 import stat
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -122,11 +123,20 @@ class _ChipPool:
                     yield count, chips
 
 
+def _in_whole_modules(chips: Sequence[str], size: int) -> list[str]:
+    """Returns the chips whose module is complete among `chips`. A module is `size` neighbouring ids."""
+    if size == 1:
+        return list(chips)
+    modules = Counter(int(chip) // size for chip in chips if chip.isdecimal())
+    return [chip for chip in chips if chip.isdecimal() and modules[int(chip) // size] == size]
+
+
 class _LeaseRequest:
     """A place in a pool's queue. It takes all its chips at once, and none that an older one waits for."""
 
-    def __init__(self, pool: _ChipPool, count: int) -> None:
+    def __init__(self, pool: _ChipPool, count: int, module_size: int) -> None:
         self._pool = pool
+        self._module_size = module_size
         self._count = count
         self._path = pool.folder / f"request-{time.monotonic_ns():020}-{secrets.token_hex(4)}"
         self._descriptor: int | None = None
@@ -134,12 +144,13 @@ class _LeaseRequest:
 
     def take(self, chips: Sequence[str]) -> dict[str, int]:
         """Locks `count` of these chips, or locks none and stays in the queue for them."""
+        chips = _in_whole_modules(chips, self._module_size)
         with self._pool.exclusive() as ours:
             if not ours:
                 return {}
             # While too few chips are usable at all, this request reserves none of them.
             self._announce(list(chips) if len(chips) >= self._count else [])
-            left = self._unreserved(chips)
+            left = _in_whole_modules(self._unreserved(chips), self._module_size)
             if len(left) < self._count:
                 return {}
             tries = {chip: _lock(self._pool.chip_file(chip)) for chip in left[: self._count]}
@@ -207,7 +218,7 @@ class Leases:
             return
         with _lease_errors():
             pool = self._pool()
-            request = _LeaseRequest(pool, count)
+            request = _LeaseRequest(pool, count, self._module_size(count))
             try:
                 locks = self._wait(pool, request, count, cancel, say)
             finally:
@@ -223,6 +234,16 @@ class Leases:
 
     def _chips(self) -> tuple[str, ...]:
         return allowed_chips(self._name, self._access, chip_ids(self._access, HostReader()), self._device_ids)
+
+    def _module_size(self, count: int) -> int:
+        """Returns the size of the modules that a lease of `count` chips must take whole, or 1."""
+        size = self._access.module_size
+        return 1 if count % size else size
+
+    def _leasable(self, count: int, chips: Sequence[str], without: Collection[str]) -> int:
+        """Returns how many of the chips, apart from those in `without`, could be part of such a lease."""
+        left = [chip for chip in chips if chip not in without]
+        return len(_in_whole_modules(left, self._module_size(count)))
 
     def _with_problems(self, ids: Sequence[str]) -> dict[str, Chip]:
         return {chip.id: chip for chip in chip_states(self._access, ids, HostReader()) if chip.problem}
@@ -255,7 +276,7 @@ class Leases:
                 unusable = self._unusable(pool, chips if checked is None else list(unusable))
                 checked = time.monotonic()
                 self._check_possible(count, chips, unusable, 0)
-            if len(chips) - len(unusable) >= count:
+            if self._leasable(count, chips, unusable) >= count:
                 enough_at = time.monotonic()
             why = f" ({describe_problems(list(unusable.values()))})" if unusable else ""
             waiting = f"waiting for {self._amount(count)}{why}"
@@ -282,13 +303,13 @@ class Leases:
     ) -> None:
         """Raises if too few chips are healthy, or if other programs use them for too long."""
         faulty = [chip for chip in unusable.values() if not chip.busy]
-        if len(chips) - len(faulty) < count:
+        if (healthy := self._leasable(count, chips, [chip.id for chip in faulty])) < count:
             why = f" ({describe_problems(faulty)})" if faulty else ""
             raise InfrastructureError(
-                f"the job needs {self._amount(count)}, and {len(chips) - len(faulty)} can be used here{why}:"
+                f"the job needs {self._amount(count)}, and {healthy} can be used here{why}:"
                 " lower the suite's `devices`, allow more with --device-ids, or run on another host"
             )
-        if len(chips) - len(unusable) < count and waited > self._access.busy_timeout:
+        if self._leasable(count, chips, unusable) < count and waited > self._access.busy_timeout:
             raise InfrastructureError(
                 f"gave up waiting for {self._amount(count)} after {waited:.0f} s:"
                 f" {describe_problems(list(unusable.values()))}. Stop those programs,"
@@ -296,7 +317,9 @@ class Leases:
             )
 
     def _amount(self, count: int) -> str:
-        return f"{count} {self._name} {'chip' if count == 1 else 'chips'}"
+        size = self._module_size(count)
+        modules = f" in whole modules of {size}" if size > 1 else ""
+        return f"{count} {self._name} {'chip' if count == 1 else 'chips'}{modules}"
 
 
 def _release(locks: dict[str, int]) -> None:

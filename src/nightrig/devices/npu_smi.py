@@ -16,11 +16,15 @@ _Position = tuple[str, str]
 """A card's number, and a chip's on that card."""
 
 
-def unusable_chips(output: str, ids: Sequence[str]) -> dict[str, Chip]:
-    """Returns the busy and the unhealthy chips among `ids`. Output in an unknown layout gives none."""
+def unusable_chips(output: str, ids: Sequence[str], *, may_open: bool = True) -> dict[str, Chip]:
+    """Returns the busy and the unhealthy chips among `ids`. Output in an unknown layout gives none.
+
+    `may_open` says whether this user may open the device nodes. If not, npu-smi prints the same error as
+    for chips that another container holds, and that error says nothing about the chips.
+    """
     rows = [[cell.strip() for cell in line.strip().split("|")[1:-1]] for line in output.splitlines()]
     rows = [row for row in rows if len(row) >= 3]
-    if not rows and (code := _IN_USE.search(output)):
+    if may_open and not rows and (code := _IN_USE.search(output)):
         return {
             id: Chip(id, f"in use by another container (npu-smi error {code[0]})", busy=True) for id in ids
         }

@@ -43,9 +43,8 @@ class HostReader:
     def values(self, reading: Reading | None, chip: str = "") -> list[str]:
         if reading is None:
             return []
-        if reading.file:
-            text = self._read(reading.file.replace("{chip}", chip))
-        else:
+        text = self._read(reading.file.replace("{chip}", chip)) if reading.file else ""
+        if not text:
             text = self.output(tuple(word.replace("{chip}", chip) for word in reading.command))
         return matches(reading, text, chip)
 

@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nightrig.agent.crashes import cores
-from nightrig.devices.discovery import Survey, has_chips, survey
+from nightrig.devices.discovery import (
+    Survey,
+    closed_nodes,
+    container_warnings,
+    has_chips,
+    join_group_advice,
+    survey,
+)
 from nightrig.devices.driver import satisfies
 from nightrig.devices.leases import Leases, leases_folder
 from nightrig.errors import InfrastructureError
@@ -125,12 +132,11 @@ def _device_files(name: str, device: Device, found: Survey, local: bool) -> Iter
         if access.gpus and not shutil.which("nvidia-container-runtime-hook"):
             detail = "nvidia-container-runtime-hook is not on PATH, so the engine may not hand out GPUs"
             yield Diagnosis("device", "warning", detail, "Install the NVIDIA Container Toolkit.")
+        for detail, fix in container_warnings(name, access):
+            yield Diagnosis("device", "warning", detail, fix)
         return
-    nodes = [*access.nodes, *(access.node.replace("{chip}", chip.id) for chip in found.chips)]
-    if closed := [node for node in nodes if os.path.exists(node) and not os.access(node, os.R_OK | os.W_OK)]:
-        fix = (
-            f"Join the group that owns it, such as {' or '.join(access.groups) or 'video'}, and log in again."
-        )
+    if closed := closed_nodes(access, [chip.id for chip in found.chips]):
+        fix = join_group_advice(access)
         yield Diagnosis("device", "problem", f"this user cannot open {', '.join(closed)}", fix)
     for script in device.activate:
         if not os.access(script, os.R_OK):

@@ -18,6 +18,7 @@ from nightrig.concurrency import stop_reason
 from nightrig.config.project import Project
 from nightrig.devices import discovery
 from nightrig.devices.leases import Leases
+from nightrig.devices.ports import reserve_ports
 from nightrig.errors import Cancelled, ConfigError, NightrigError
 from nightrig.flow.job_folder import JobFolder, untrusted
 from nightrig.masking import Mask
@@ -150,11 +151,15 @@ class Executor:
         with contextlib.ExitStack() as held:
             try:
                 attempt, facts = self._lease(Attempt(run, lock, order), held, stop)
+                ports = held.enter_context(reserve_ports(attempt.access.port_variable))
             except NightrigError as error:
                 folder.begin(replace(begin, time=time.time()))
                 ending = AttemptExit(error="" if isinstance(error, Cancelled) else str(error))
             else:
-                begin = replace(begin, time=time.time(), facts=facts)
+                order = replace(order, env=ports | order.env)
+                attempt = replace(attempt, order=order)
+                notes = (*begin.notes, *self._host_warnings(attempt))
+                begin = replace(begin, time=time.time(), facts=facts, notes=notes)
                 self.progress.event(lock.job, begin)
                 outbox = folder.begin(begin)
                 unmasked = replace(order, selection=self.mask.unmask_ids(order.selection))
@@ -190,6 +195,12 @@ class Executor:
         profile = self.project.device(settings["device"])
         return device_for(profile, profile.axes | settings)
 
+    def _host_warnings(self, attempt: Attempt) -> list[str]:
+        if not (attempt.chips and self.runtime.contained):
+            return []
+        found = discovery.container_warnings(attempt.lock.settings["device"], attempt.access)
+        return [f"{detail}. {fix}" for detail, fix in found]
+
     def _leases_chips(self, settings: Axes) -> bool:
         return not self.runtime.schedules and self._profile(settings).type != "cpu"
 
@@ -209,7 +220,9 @@ class Executor:
         access = self._profile(settings).host
         if attempt.order.device == "cpu":
             # It gets no chip, but the backend's libraries may still need the driver's libraries to load.
-            return replace(attempt, access=Access(mounts=tuple(filter(os.path.exists, access.mounts)))), facts
+            mounts = tuple(filter(os.path.exists, access.mounts))
+            libraries = Access(mounts=mounts, optional_mounts=access.optional_mounts)
+            return replace(attempt, access=libraries), facts
         attempt = replace(attempt, access=access, devices=lock.suite.devices)
         if self.runtime.schedules:
             return attempt, facts

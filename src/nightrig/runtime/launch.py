@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightrig.concurrency import cancellable
+from nightrig.devices.discovery import visible_numbers
 from nightrig.devices.readings import HostReader
 from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.paths import make_accessible
@@ -89,7 +90,8 @@ def chip_selection(attempt: Attempt, *, renumbered: bool) -> dict[str, str]:
     """Returns the variable that selects the chips. They ascend, since Ascend finds no device in `1,0`."""
     if not attempt.access.visible or not attempt.chips:
         return {}
-    chips = map(str, range(len(attempt.chips))) if renumbered else attempt.chips
+    from_zero = map(str, range(len(attempt.chips)))
+    chips = from_zero if renumbered else visible_numbers(attempt.access, attempt.chips)
     return {attempt.access.visible: ",".join(sorted(chips, key=lambda chip: (len(chip), chip)))}
 
 

@@ -69,7 +69,9 @@ class Reading(Value, frozen=True):
     """Says how to read a fact about the host from a file or from a command's output."""
 
     file: str = ""
-    command: Annotated[tuple[str, ...], doc("`{chip}` stands for the chip's id.")] = ()
+    command: Annotated[
+        tuple[str, ...], doc("`{chip}` stands for the chip's id. With `file`, it runs if that is missing.")
+    ] = ()
     pattern: Annotated[str, doc("A regular expression; its first group is the value.")] = r"(\S+)"
 
 
@@ -80,6 +82,8 @@ class Access(Value, frozen=True):
     chips: Annotated[Reading | None, doc("Lists the chips' ids, where nodes do not.")] = None
     chip_count: Annotated[int, Meta(ge=0), doc("The number of chips, for a device that has no node.")] = 0
     simulated_chips: Annotated[int, Meta(ge=0), doc("The same as `chip_count`.")] = 0
+    uuid: Annotated[Reading | None, doc("A chip's UUID, by which a scheduler may name it.")] = None
+    chips_per_module: Annotated[str, doc("How many neighbouring chips form one module.")] = "1"
     busy: Annotated[Reading | None, doc("Matches while another program uses a chip.")] = None
     busy_timeout: Annotated[Seconds, doc("How long a job waits for chips that other programs use.")] = 600
     unhealthy: Annotated[Reading | None, doc("Matches when a chip is faulty.")] = None
@@ -89,9 +93,11 @@ class Access(Value, frozen=True):
         Literal["", "npu-smi"], doc("Also read busy and unhealthy chips from that command's tables.")
     ] = ""
     visible: Annotated[str, doc("The variable that selects chips.")] = ""
+    port_variable: Annotated[str, doc("The variable that names the first port of the collectives.")] = ""
     nodes: Annotated[tuple[str, ...], doc("Device nodes that every container needs.")] = ()
     optional_nodes: Annotated[tuple[str, ...], doc("Nodes or globs, given where they exist.")] = ()
     mounts: Annotated[tuple[str, ...], doc("Host paths, mounted read-only at the same place.")] = ()
+    optional_mounts: Annotated[tuple[str, ...], doc("Paths or globs, mounted where they exist.")] = ()
     groups: Annotated[tuple[str, ...], doc("Host groups that the container's user joins.")] = ()
     gpus: Annotated[bool, doc("Ask the engine for the chips, as `docker run --gpus` does.")] = False
     security_opt: tuple[str, ...] = ()
@@ -103,6 +109,13 @@ class Access(Value, frozen=True):
     def fixed_chips(self) -> int:
         """Returns the number of chips that every host has, or 0 if they must be looked for."""
         return self.chip_count or self.simulated_chips
+
+    @property
+    def module_size(self) -> int:
+        """Returns `chips_per_module` as a number. It is text so that it can be a template."""
+        if not (self.chips_per_module.isdecimal() and int(self.chips_per_module)):
+            raise ConfigError(f"host.chips_per_module is {self.chips_per_module!r}: write 1 or more")
+        return int(self.chips_per_module)
 
 
 class Device(Value, frozen=True):

@@ -28,6 +28,9 @@ class Kubernetes(Value, frozen=True):
     image_pull_secrets: Annotated[tuple[str, ...], doc("Secrets with the registry's login.")] = ()
     node_selector: Annotated[dict[str, str], doc("Labels that a node must have.")] = {}
     tolerations: Annotated[tuple[dict[str, str], ...], doc("As in a pod's spec.")] = ()
+    scheduler: Annotated[str, doc("The pods' schedulerName, such as volcano.")] = ""
+    runtime_class: Annotated[str, doc("The pods' runtimeClassName, such as ascend.")] = ""
+    annotations: Annotated[dict[str, str], doc("Annotations of the pods.")] = {}
     cpu: Annotated[str, doc("The CPU that a job requests, such as 8 or 500m.")] = "1"
     model_claim: Annotated[str, doc("A PersistentVolumeClaim that keeps downloaded models.")] = ""
     schedule_timeout: Annotated[

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nightrig.cache import Cache
+from nightrig.devices.driver import satisfies
 from nightrig.errors import InfrastructureError
 from nightrig.prepare.steps import StepResult
 from nightrig.prepare.wheel_builds import OnWheel
@@ -19,6 +20,14 @@ from nightrig.values.host import Host
 from nightrig.values.lock import Lock
 
 
+def engine_diagnosis(name: str, version: str) -> Diagnosis:
+    """Judges the engine's version. An old Docker is only a warning, because distributions have patched it."""
+    if name == "Docker" and satisfies(version, "<20.10.10"):
+        detail = f"Docker {version} may keep images such as Ubuntu 22.04 from starting threads or running apt"
+        return Diagnosis("engine", "warning", detail, "Upgrade to 20.10.10 or newer, or use --runtime local.")
+    return Diagnosis("engine", "ok", f"{name} {version} answers")
+
+
 class DockerRuntime(Runtime):
     name = "docker"
     contained = True
@@ -29,6 +38,9 @@ class DockerRuntime(Runtime):
         containers.host_mounts(host)  # A wrong entry is reported before any work.
         self.engine = Engine()
         self.images = Images(self.engine, host, cache)
+        self._diagnosis = engine_diagnosis(*self.engine.version)
+        if self._diagnosis.fix:
+            self.notes += (f"{self._diagnosis.detail}. {self._diagnosis.fix}",)
 
     def pin(self, lock: Lock) -> Lock:
         return self.images.bases.pin(lock)
@@ -73,7 +85,7 @@ class DockerRuntime(Runtime):
             self.engine.wait_for_removals(cancel)
 
     def examine(self, base_images: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
-        yield Diagnosis("engine", "ok", "a container engine answers")
+        yield self._diagnosis
         for device, name in base_images:
             fix = f"Load it, log in to its registry, or set base_images.{device} in nightrig.yaml."
             try:

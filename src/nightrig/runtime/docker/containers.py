@@ -91,6 +91,7 @@ def for_attempt(
         *ca_mounts(host),
         # Without a chip, as in a rerun on the CPU, a backend may still need its driver's libraries.
         *(Mount(path, path) for path in access.mounts if chips or os.path.exists(path)),
+        *(Mount(path, path) for path in _existing(access.optional_mounts)),
         *wheels,
         *host_mounts(host),
     ]
@@ -157,8 +158,12 @@ def inherited(host: Host) -> dict[str, str]:
 def _device_nodes(attempt: Attempt) -> list[str]:
     access = attempt.access
     own = [access.node.replace("{chip}", chip) for chip in attempt.chips if access.node]
-    optional = [path for pattern in access.optional_nodes for path in sorted(glob.glob(pattern))]
-    return list(dict.fromkeys([*own, *access.nodes, *optional]))
+    return list(dict.fromkeys([*own, *access.nodes, *_existing(access.optional_nodes)]))
+
+
+def _existing(patterns: Sequence[str]) -> list[str]:
+    """Returns the paths that match, without links that lead nowhere."""
+    return [path for pattern in patterns for path in sorted(glob.glob(pattern)) if os.path.exists(path)]
 
 
 def _group_ids(names: Sequence[str]) -> Iterator[str]:

@@ -107,9 +107,17 @@ class Engine:
         return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
 
     @functools.cached_property
+    def version(self) -> tuple[str, str]:
+        """Returns the engine's name, Docker or Podman, and its version."""
+        with _request("read the engine's version"):
+            answer = self._api.version()
+        is_podman = any("Podman" in part["Name"] for part in answer.get("Components") or ())
+        return "Podman" if is_podman else "Docker", str(answer.get("Version", ""))
+
+    @functools.cached_property
     def _podman_limits(self) -> dict[str, int]:
         """Returns the ulimits to set. Podman's defaults exceed what some hosts allow, so nothing starts."""
-        if not any("Podman" in part["Name"] for part in self._api.version().get("Components") or ()):
+        if self.version[0] != "Podman":
             return {}
         processes = [
             int(Path("/proc/sys/kernel/pid_max").read_text()),

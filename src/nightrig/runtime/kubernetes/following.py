@@ -135,7 +135,9 @@ class JobFollower:
         """Returns the node's driver version, if the pod can read it. Raises unless it fits the job."""
         settings, version = self.attempt.lock.settings, ""
         if reading := self.attempt.access.driver:
-            output = self._output_of(pod, ("cat", reading.file) if reading.file else reading.command)
+            output = self._output_of(pod, ("cat", reading.file)) if reading.file else b""
+            if reading.command and not matches(reading, output.decode("utf-8-sig", "replace")):
+                output = self._output_of(pod, reading.command)
             version = next(iter(matches(reading, output.decode("utf-8-sig", "replace"))), "")
         if satisfies(version, settings.get("driver", "")):
             return version

@@ -102,6 +102,10 @@ def job(name: str, attempt: Attempt, image: str, host: Host) -> Object:
         "containers": [_job_container(name, attempt, image, host, mounts), _sidecar_container(image, host)],
         "volumes": volumes,
     }
+    if cluster.scheduler:
+        pod["schedulerName"] = cluster.scheduler
+    if cluster.runtime_class:
+        pod["runtimeClassName"] = cluster.runtime_class
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -110,7 +114,7 @@ def job(name: str, attempt: Attempt, image: str, host: Host) -> Object:
             "backoffLimit": 0,
             "activeDeadlineSeconds": math.ceil(max(QUEUE_SECONDS, cluster.schedule_timeout)) + on_node,
             "ttlSecondsAfterFinished": _KEPT_SECONDS,
-            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "template": {"metadata": {"labels": labels, "annotations": cluster.annotations}, "spec": pod},
         },
     }
 
