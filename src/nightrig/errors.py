@@ -1,7 +1,7 @@
 """Defines the errors that end a command, with their exit codes. A failed test is a result, not an error."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class ExitCode(enum.IntEnum):
@@ -44,6 +44,12 @@ class Cancelled(NightrigError):
 
     def __init__(self) -> None:
         super().__init__("cancelled")
+
+
+def short_list(names: Sequence[str], most: int) -> str:
+    """Returns the first `most` names for a message, as in "a, b and 3 more"."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

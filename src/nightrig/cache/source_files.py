@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from nightrig.cache import archives, git
-from nightrig.errors import ConfigError
+from nightrig.errors import ConfigError, short_list
 
 _CACHE_NAMES = re.compile(r"\.git|__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.[nt]ox")
 _GENERATED = re.compile(rf"{_CACHE_NAMES.pattern}|\.?venv|.*\.egg-info|.*\.pyc")
@@ -56,9 +56,7 @@ class Omissions:
         for kind, names in self._names.items():
             # Names of tests come first, so that a long list does not hide them.
             ordered = sorted(names, key=lambda name: ("test" not in name, name))
-            shown = ", ".join(ordered[:_NAMES_IN_A_NOTE]).encode(errors="replace").decode()
-            if len(names) > _NAMES_IN_A_NOTE:
-                shown += f" and {len(names) - _NAMES_IN_A_NOTE} more"
+            shown = short_list(ordered, _NAMES_IN_A_NOTE).encode(errors="replace").decode()
             texts.append(kind.format(shown))
         return texts
 

@@ -1,9 +1,8 @@
 """Holds what `run --bisect` found for each test, and adds it to a job's groups of failures."""
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
+from nightrig.errors import short_list
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.result import Group, JobResult
 
@@ -57,17 +56,14 @@ def _with_culprit(group: Group, culprits: Culprits) -> Group:
     found: list[str] = []
     notes: list[str] = []
     for answer, tests in answers.items():
-        prefix = "" if set(tests) >= set(group.tests[: group.new]) else f"for {_names(tests)}: "
+        prefix = (
+            "" if set(tests) >= set(group.tests[: group.new]) else f"for {short_list(tests, _NAMED_TESTS)}: "
+        )
         found += [prefix + answer.culprit] if answer.culprit else []
         notes += [prefix + note for note in answer.notes]
     if found and (unproved := [test for test in group.tests[: group.new] if not culprits.has_culprit(test)]):
-        notes.append(f"No culprit was proved for {_names(unproved)}.")
+        notes.append(f"No culprit was proved for {short_list(unproved, _NAMED_TESTS)}.")
     if not found and (old := culprits.by_signature.get(group.signature)):
         found.append(old)
         notes += ["The culprit was proved for only one test of this group."] if len(group.tests) > 1 else []
     return replace(group, culprit="; ".join(found), bisect_notes=tuple(notes))
-
-
-def _names(tests: Sequence[str]) -> str:
-    more = f" and {len(tests) - _NAMED_TESTS:,} more" if len(tests) > _NAMED_TESTS else ""
-    return ", ".join(tests[:_NAMED_TESTS]) + more

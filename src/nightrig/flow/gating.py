@@ -14,7 +14,7 @@ from nightrig.cache import Cache
 from nightrig.config.jobs import check_swaps, find_jobs, job_of_lock, select, takes_backend
 from nightrig.config.overrides import split_target
 from nightrig.config.project import Project
-from nightrig.errors import ConfigError, NightrigError
+from nightrig.errors import ConfigError, NightrigError, short_list
 from nightrig.flow.named_runs import age_note, incompleteness, open_run
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.stored_run import REFERENCE_LOCK, REFERENCE_RESULT, StoredRun, job_key
@@ -97,5 +97,4 @@ def _untested_note(project: Project, choice: Choice, run: str, tested: Container
     except ConfigError:  # A gate needs no matrix.
         return ""
     missing = [job.id for job in jobs if job.id not in tested]
-    more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-    return f"not tested, as the run {run} has no such job: {', '.join(missing[:5])}{more}" if missing else ""
+    return f"not tested, as the run {run} has no such job: {short_list(missing, 5)}" if missing else ""

@@ -41,7 +41,7 @@ def locked_baseline(lock: Lock, cache: Cache) -> Baseline | None:
     return parse_baseline(cache.blob(lock.baseline).read_bytes(), effective_suite(lock).baseline)
 
 
-def explain(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     """Returns the text of an error that stopped one job."""
     if isinstance(error, NightrigError | OSError):
         return str(error)
@@ -70,7 +70,7 @@ class FolderJudge:
             if self._plan.choice.against and result.reproducible:
                 result = judge_gate(self._suspects(result), self._rules)
         except Exception as problem:
-            reasons = tuple(dict.fromkeys(filter(None, [error, explain(problem)])))
+            reasons = tuple(dict.fromkeys(filter(None, [error, error_text(problem)])))
             result = JobResult(job.id, job.axes, "error", reasons=reasons, interrupted=True)
         return replace(result, notes=(*result.notes, *job.notes))
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from nightrig.concurrency import on_signals
 from nightrig.config.project import Project
-from nightrig.errors import ExitCode
+from nightrig.errors import ExitCode, short_list
 from nightrig.flow import merging, planning
 from nightrig.flow.judging import FolderJudge
 from nightrig.flow.publishing import Publisher
@@ -131,7 +131,6 @@ def _noting_failures(job: Planned, earlier_tries: Sequence[JobResult]) -> Planne
     for number, result in enumerate(earlier_tries, 1):
         if result.verdict != "pass":
             causes = [test.id for test in result.tests if test.status == "new"] or result.reasons
-            named = ", ".join(causes[:_NAMED_FAILURES])
-            more = f" and {len(causes) - _NAMED_FAILURES} more" if len(causes) > _NAMED_FAILURES else ""
-            notes.append(f"this job was run again, and try {number} did not pass: {named}{more}")
+            named = short_list(causes, _NAMED_FAILURES)
+            notes.append(f"this job was run again, and try {number} did not pass: {named}")
     return replace(job, notes=tuple(notes))

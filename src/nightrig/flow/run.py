@@ -15,7 +15,7 @@ from nightrig.flow import planning
 from nightrig.flow.executor import Executor
 from nightrig.flow.gate_reruns import GateReruns
 from nightrig.flow.job_runner import JobRunner
-from nightrig.flow.judging import FolderJudge, explain, locked_baseline
+from nightrig.flow.judging import FolderJudge, error_text, locked_baseline
 from nightrig.flow.pacing import JobPacer, RunPacer
 from nightrig.flow.publishing import Publisher
 from nightrig.flow.run_folder import RunFolder
@@ -177,7 +177,7 @@ class Run:
             seconds = EXPLAIN_SECONDS if is_wanted else 0
         stop = Stop(self._pacer.out_of_time, "explain", at=min(time.time() + seconds, self._pacer.tests_end))
         if self._request.control_seconds and not stop.is_set():
-            from nightrig.explain.unattended import explain_new
+            from nightrig.explain.new_failures import explain_new
 
             progress, device_ids = StepsOnly(self._progress), self._request.device_ids
             executor = Executor(self._setup.project, self._cache, self._runtime, progress, stop, device_ids)
@@ -188,7 +188,7 @@ class Run:
         seconds, device_ids = self._request.bisect_seconds, self._request.device_ids
         self._pacer.stop.clear()  # --fail-fast stops the tests, and not the search for a culprit.
         if seconds and not self._pacer.stop.is_set():
-            from nightrig.repro.unattended import bisect_new
+            from nightrig.repro.bisect_new import bisect_new
 
             jobs = list(self._results.values())
             bisect_new(self._executor, self.folder, self._plan, jobs, seconds, device_ids)
@@ -335,4 +335,4 @@ class Run:
     def _with_resume_command(self, error: Exception) -> str:
         """Explains an error such as a full disk, which loses no finished result."""
         command = f"nightrig run --resume {shlex.quote(str(self.folder.path))}"
-        return f"{explain(error)}; once that is fixed: {command}"
+        return f"{error_text(error)}; once that is fixed: {command}"

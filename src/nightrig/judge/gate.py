@@ -5,12 +5,13 @@ suspects alone can confirm one, or show that it is flaky. But a test may depend 
 any other result counts only from a rerun in the job's own order.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from nightrig.errors import short_list
 from nightrig.judge.attempts import attempt_logs
 from nightrig.judge.diff import JobSide, diff_job, worsening
 from nightrig.judge.outcomes import count_executed, fold_tests
@@ -135,9 +136,8 @@ def judge_gate(suspects: Suspects, rules: Rules) -> JobResult:
     on_reference = RerunSeries.REFERENCE_ALONE, RerunSeries.REFERENCE_IN_ORDER
     compared = (test for test in worse if test in suspects.before and test in suspects.now)
     if unconfirmed := [test for test in compared if not any(suspects.count(x, test) for x in on_reference)]:
-        notes.append(
-            f"no rerun without the change gave a result, so these may be flaky: {_listed(unconfirmed)}"
-        )
+        named = short_list(unconfirmed, _NAMED)
+        notes.append(f"no rerun without the change gave a result, so these may be flaky: {named}")
     notes += [f"the run {reference.run} had this too: {each}" for each in job.reasons if each not in problems]
     notes += [f"not blamed on the change: {test}, as {why}" for test, why in list(excuses.items())[:_NAMED]]
     is_error = job.interrupted or job.verdict == "error"
@@ -183,9 +183,7 @@ def _reasons(worse: Mapping[str, Worsening], now: Mapping[str, TestResult], run:
     for test, kind in worse.items():
         if test not in now or now[test].outcome not in FAILING:
             by_words.setdefault(_NOW.get(kind, "now an expected failure"), []).append(test)
-    return [f"passed in the run {run}, and {words}: {_listed(tests)}" for words, tests in by_words.items()]
-
-
-def _listed(tests: Sequence[str]) -> str:
-    more = f" and {len(tests) - _NAMED:,} more" if len(tests) > _NAMED else ""
-    return ", ".join(tests[:_NAMED]) + more
+    return [
+        f"passed in the run {run}, and {words}: {short_list(tests, _NAMED)}"
+        for words, tests in by_words.items()
+    ]

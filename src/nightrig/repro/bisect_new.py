@@ -4,13 +4,12 @@ Tests with one message can have different culprits. So a culprit counts only for
 both sides of it, and the rest of the group is bisected again after every group has had a turn.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
-from nightrig.concurrency import unless_cancelled
+from nightrig.concurrency import Stop, unless_cancelled
 from nightrig.errors import Cancelled, NightrigError
 from nightrig.flow.culprits import BisectedTest, Culprits
 from nightrig.flow.executor import Executor
@@ -37,8 +36,7 @@ def bisect_new(
     device_ids: tuple[str, ...],
 ) -> None:
     """Saves each culprit in its job's folder. An error is reported, and changes no verdict."""
-    stop = threading.Event()
-    threading.Thread(target=_stop_in_time, args=(executor.cancel, stop, seconds), daemon=True).start()
+    stop = Stop(executor.cancel, "", at=time.time() + seconds)
     progress = StepsOnly(executor.progress)
     sources = RunSources(executor.project, folder, plan, "", progress.say)
 
@@ -99,11 +97,3 @@ def _groups_to_bisect(jobs: Sequence[JobResult], folder: RunFolder) -> list[tupl
             if members:
                 cases.append(((bool(members[0].since), -group.new), job, [test.id for test in members]))
     return [case[1:] for case in sorted(cases, key=lambda case: case[0])]
-
-
-def _stop_in_time(cancel: threading.Event, stop: threading.Event, seconds: float) -> None:
-    """Sets `stop` when the run is cancelled, or after `seconds`."""
-    deadline = time.monotonic() + seconds
-    while not stop.wait(0.05):
-        if cancel.is_set() or time.monotonic() >= deadline:
-            stop.set()

@@ -10,7 +10,7 @@ from nightrig.errors import Cancelled
 from nightrig.explain.command import keep_in_run
 from nightrig.explain.explainer import Explainer
 from nightrig.flow.executor import Executor
-from nightrig.flow.judging import explain
+from nightrig.flow.judging import error_text
 from nightrig.flow.run_folder import RunFolder
 from nightrig.judge.explanations import with_explanations
 from nightrig.report import commands
@@ -42,7 +42,7 @@ def explain_new(executor: Executor, folder: RunFolder, plan: Plan, job: JobResul
         with contextlib.suppress(Cancelled):
             _explain_all(executor, explainer, recorded, waiting)
     except Exception as error:  # The run's results must not be lost to it.
-        say(executor.mask.text(f"{job.id}: no explanation: {explain(error)}"))
+        say(executor.mask.text(f"{job.id}: no explanation: {error_text(error)}"))
         return
     if waiting and stop_reason(executor.cancel):
         command = f"nightrig explain {commands.quote(str(folder.path))} {commands.quote(job.id)}"
