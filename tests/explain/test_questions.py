@@ -143,3 +143,16 @@ def test_order_names_the_tests_and_files_that_are_needed():
         found = model.explain(earlier_tests=tests, other_files=files)
         assert (found.kind, found.after) == ("order", tuple(each for each in files + tests if each in needed))
     assert Model(fails=lambda _: False).explain(earlier_tests=tests).kind == "not_reproduced"
+
+
+@pytest.mark.parametrize("notes", [[], [CallNote("seen", operator="add")]])
+def test_operators_are_not_ruled_out_by_a_watched_test_that_did_not_run(notes):
+    def run(trial):
+        if trial.watch:
+            return TrialResult("absent", "skipped: no dispatch modes", notes)
+        return TrialResult("passed" if trial.on_cpu else "same")
+
+    found = Inquiry(RecordedFailure("t"), run).explain()
+    assert found.kind == "unexplained"
+    assert found.summary.endswith("does not run while watched: skipped: no dispatch modes")
+    assert not any("operator" in each for each in found.ruled_out)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nightrig.explain.subsets import minimal_subset
 from nightrig.explain.trials import Trial, TrialResult
-from nightrig.report.text import counted
+from nightrig.report.text import counted, headline
 from nightrig.values.explanation import (
     BUGS,
     FAULT_WORDS,
@@ -88,6 +88,9 @@ class OperatorSearch:
             candidates = found
             if self.passes(candidates):
                 return self._narrow(candidates)
+        if (last := self._results.get(frozenset(candidates))) and last.kind == "absent":
+            summary = f"The test fails every time, but does not run while watched: {headline(last.text)}"
+            return Conclusion("unexplained", summary)
         if not candidates:
             return Conclusion(
                 "unexplained", "The test fails every time, and no operator was seen on the device."
