@@ -103,6 +103,8 @@ def test_a_job_that_was_cut_short_has_not_lost_its_tests():
     assert (unbuilt.verdict, unbuilt.broken, unbuilt.vanished) == ("fail", ("nightrig::install",), ())
     chosen = diff_job(before, side({}, whole=False))
     assert (chosen.verdict, chosen.vanished) == ("pass", ())
+    never_run_before = diff_job(side({}, whole=False), one("failed"))
+    assert (never_run_before.verdict, never_run_before.added) == ("pass", ())
 
 
 def test_a_reason_of_the_job_counts_only_if_it_is_new():

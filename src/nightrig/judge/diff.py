@@ -88,9 +88,10 @@ def diff_job(before: JobSide | None, after: JobSide) -> JobDiff:
     old, new = _tests(first, other=after), _tests(after, other=first)
     same_device = old_job.axes.get("device") == new_job.axes.get("device")
     pairs = [(old[key], test) for key, test in new.items() if key in old]
-    added = [test for key, test in new.items() if key not in old]
+    only_new = [test for key, test in new.items() if key not in old]
     absent = [test for key, test in old.items() if key not in new]
     was_left_out, is_left_out = _may_lack(old_job), _may_lack(new_job)
+    added = [test for test in only_new if test.id.startswith(CHECK_PREFIX) or not was_left_out(test.id)]
     gone = [test for test in absent if not is_left_out(test.id)]
 
     worse: dict[str, Worsening] = {}
@@ -117,7 +118,7 @@ def diff_job(before: JobSide | None, after: JobSide) -> JobDiff:
         fixed=tuple(fixed),
         skipped=tuple(now.id for then, now in pairs if _is_skipped(now) and (passes(then) or _fails(then))),
         vanished=tuple(test.id for test in gone if not is_placeholder(test.id)),
-        added=tuple(test.id for test in added if not (is_placeholder(test.id) or was_left_out(test.id))),
+        added=tuple(test.id for test in added if not is_placeholder(test.id)),
         left_device=worse_by("left_device"),
         crashed=worse_by("crashed"),
         changed=tuple(_changed_failures(pairs, old_job, new_job)),
