@@ -67,6 +67,11 @@ def test_what_clears_a_test_that_passed_in_the_reference(now, reruns, verdict):
     assert statuses(job)["test_a.py::test_red"] == "known"
 
 
+def test_a_host_on_which_most_tests_fail_on_both_sides_is_an_error():
+    job = gate({T: "passed"}, {T: "failed"}, reference_in_order=tries("f"))
+    assert (job.verdict, job.worse) == ("error", {})
+
+
 @pytest.mark.parametrize("fault", [Infrastructure("the device stopped"), Check("device", "it is not there")])
 def test_a_rerun_with_a_fault_of_its_own_clears_nothing(fault):
     job = gate(MAIN | {T: "passed"}, MAIN | {T: "failed"}, reference_in_order=tries("f", fault))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nightrig.errors import short_list
 from nightrig.judge.attempts import attempt_logs
-from nightrig.judge.diff import JobSide, diff_job, worsening
+from nightrig.judge.diff import JobSide, diff_job, passes, worsening
 from nightrig.judge.outcomes import count_executed, fold_tests
 from nightrig.judge.triage import group_failures, signature
 from nightrig.values.diff import JobDiff
@@ -24,6 +24,7 @@ from nightrig.values.rules import Rules
 _NAMED = 20
 _NOT_COLLECTED = ("this process did not collect it", "its file could not be collected")
 """How the agent's message begins for a test that it was asked to run, and did not find."""
+_SAME_WITHOUT = "a rerun without the change ended in the same way"
 _NOW: dict[Worsening, str] = {
     "skipped": "now skipped",
     "vanished": "now gone",
@@ -95,7 +96,7 @@ class Suspects:
         if self.was_good(reference_alone, test) and self._ended_alike(reference_alone, test):
             return "it is flaky without the change too"
         if self._ended_alike(reference_in_order, test):
-            return "a rerun without the change ended in the same way"
+            return _SAME_WITHOUT
         return ""
 
     def is_confirmed_alone(self, test: str) -> bool:
@@ -141,6 +142,13 @@ def judge_gate(suspects: Suspects, rules: Rules) -> JobResult:
     notes += [f"the run {reference.run} had this too: {each}" for each in job.reasons if each not in problems]
     notes += [f"not blamed on the change: {test}, as {why}" for test, why in list(excuses.items())[:_NAMED]]
     is_error = job.interrupted or job.verdict == "error"
+    untested = sum(excuse == _SAME_WITHOUT for excuse in excuses.values())
+    if untested > sum(passes(test) and test.id not in diff.worse for test in job.tests):
+        is_error = True
+        problems += (
+            f"most tests that passed in the run {reference.run} ({untested:,}) do not pass here even without "
+            "the change, so little can be said about it. Check this host, and what the tests download",
+        )
     return replace(
         job,
         verdict="fail" if worse or (problems and not is_error) else "error" if is_error else "pass",
