@@ -17,6 +17,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _KILL_TIMEOUT = 1.5
 """How long to keep killing. A process that is stuck in a driver may never end."""
+_EXIT_GRACE = 0.2
+"""A test's clean-up may have sent a signal to a process without waiting for its end."""
+_LIBRARY_HELPERS = re.compile(rb"multiprocessing\.resource_tracker|compile_worker|torch_shm_manager")
+"""Python and torch start these on first use, and keep them for all later tests."""
 
 _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
@@ -59,6 +63,30 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
     for pid in found:
         found += [child for child in children.pop(pid, ()) if child not in spared]
     return found[1:]
+
+
+def ticks() -> int:
+    """Returns the present time, in the unit in which the kernel records when a process started."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def left_running(since: int, runner: int, spared: Collection[int]) -> list[int]:
+    """Returns the processes that started at the tick `since` or later, and do not end within a moment."""
+    deadline = time.monotonic() + _EXIT_GRACE
+    found = [pid for pid in descendants(spared) if pid != runner]
+    while (found := [pid for pid in found if _is_leftover(pid, since)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found
+
+
+def _is_leftover(pid: int, since: int) -> bool:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+    state, started = fields[0], int(fields[19])
+    return state != b"Z" and started >= since and not _LIBRARY_HELPERS.search(command)
 
 
 def kill(spared: Collection[int] = ()) -> None:

@@ -10,7 +10,7 @@ import json
 import re
 import time
 
-from nightrig.agent import preflight
+from nightrig.agent import preflight, process_tree
 from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.evidence import CrashInfo
 from nightrig.agent.crashes.investigator import CrashSummary
@@ -63,6 +63,9 @@ class _Runner:
         self._subject = ""
         """The file that is being collected, or the test that is running."""
         self._since = 0.0
+        self._start_tick = 0
+        self._has_leftovers = False
+        """Whether a failed test has left processes running. They may hold a port or a chip."""
         self._failures: list[Message] = []
         """The exceptions that the running test has raised so far."""
         self._held_result: Result | None = None
@@ -190,6 +193,10 @@ class _Runner:
             tests.abandon([test], f"this process did not collect it: {reason}")
 
     def _on_start(self, message: Message) -> None:
+        if self._has_leftovers and message["id"] in self._tests.waiting:
+            # The runner ends with them, since one of them may be a server that a shared fixture still uses.
+            self._must_end = True
+            return
         if self._ask_for_check():
             return
         # A test that no longer waits is being run again by a plugin, which cannot be interrupted.
@@ -201,6 +208,7 @@ class _Runner:
         self._context.mark()
         self._enter("testing", self._context.order.timeout["test"], message["id"])
         self._deadline = self._tests.deadline()
+        self._start_tick = process_tree.ticks()
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
         self._tests.start(message["id"])
         self._failures = []
@@ -219,6 +227,8 @@ class _Runner:
             result = result._replace(output=output + clipped(message["log"], 8000), crash=crash)
             if context.crashes.ran_out_of_memory():
                 result = _with_note(result, "A process was killed during this test: out of memory.")
+        if outcome in (*FAILING, "xfailed"):
+            result = self._note_leftovers(result)
         if crash or outcome in ("crashed", "timeout"):
             context.device.doubt()
         self._aborted = message["aborts"]
@@ -234,6 +244,16 @@ class _Runner:
             self._enter("probing", min(context.order.timeout["test"], _PROBE_SECONDS))
         else:
             self._write_result("")
+
+    def _note_leftovers(self, result: Result) -> Result:
+        """Looks for processes that the failed test has left running, and returns its result with a note."""
+        left = process_tree.left_running(self._start_tick, self._process.pid, self._context.services)
+        if not left:
+            return result
+        self._has_leftovers = True
+        note = f"This test left {len(left)} process(es) running. They are ended before the next test."
+        self._context.output.say(f"--- {note}")
+        return _with_note(result, note)
 
     def _on_probed(self, message: Message) -> None:
         self._write_result(message["problem"])
