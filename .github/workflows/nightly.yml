@@ -39,6 +39,7 @@ defaults:
 env:
   NOX: ${{ vars.NIGHTRIG_REPOSITORY && '.nightrig/scripts/nox' || 'scripts/nox' }}
   MATRIX: ${{ vars.NIGHTRIG_MATRIX || 'matrix.yaml' }}
+  NIGHTRIG_MAX_LEGS: ${{ vars.NIGHTRIG_MAX_LEGS }}
   STORE: ${{ vars.NIGHTRIG_STORE }}
 
 jobs:
@@ -108,8 +109,10 @@ jobs:
     if: needs.plan.outputs.builds != ''
     strategy:
       fail-fast: false
+      max-parallel: ${{ fromJSON(vars.NIGHTRIG_MAX_LEGS || '256') }}
       matrix: ${{ fromJSON(needs.plan.outputs.builds) }}
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }} # zizmor: ignore[unpinned-images] The profile names it, or it is empty.
     timeout-minutes: ${{ matrix.minutes }}
     permissions:
       contents: read
@@ -142,7 +145,7 @@ jobs:
           AWS_ACCESS_KEY_ID: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
           AWS_ENDPOINT_URL: ${{ vars.NIGHTRIG_S3_ENDPOINT }}
-          RUNTIME: ${{ vars.NIGHTRIG_RUNTIME || 'auto' }}
+          RUNTIME: ${{ matrix.container && 'local' || vars.NIGHTRIG_RUNTIME || 'auto' }}
           JOBS: ${{ matrix.jobs }}
         run: |
           exec "$NOX" -s cli -- build --plan plan --only="$JOBS" \
@@ -155,8 +158,10 @@ jobs:
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
     strategy:
       fail-fast: false
+      max-parallel: ${{ fromJSON(vars.NIGHTRIG_MAX_LEGS || '256') }}
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }} # zizmor: ignore[unpinned-images] The profile names it, or it is empty.
     timeout-minutes: ${{ matrix.minutes }}
     permissions:
       contents: read
@@ -189,7 +194,7 @@ jobs:
           AWS_ACCESS_KEY_ID: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
           AWS_ENDPOINT_URL: ${{ vars.NIGHTRIG_S3_ENDPOINT }}
-          RUNTIME: ${{ vars.NIGHTRIG_RUNTIME || 'auto' }}
+          RUNTIME: ${{ matrix.container && 'local' || vars.NIGHTRIG_RUNTIME || 'auto' }}
           JOBS: ${{ matrix.jobs }}
         # With exec, a cancel reaches nightrig itself, which then removes its containers.
         run: |

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from nightrig.cli import arguments
-from nightrig.config.github_matrix import github_builds, github_matrix, missing_labels
+from nightrig.config.github_matrix import github_builds, github_matrix, missing_labels, queue_warnings
 from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
@@ -82,7 +82,7 @@ def main(args: argparse.Namespace) -> int:
         arguments.say(f"{job.id}: {job.error}")
     if args.github and len(failed) < len(jobs):
         # The others still run; `report --plan` makes an error of each job that did not resolve.
-        _print_github_matrix([job for job in jobs if not plan or job.id in locks], plan, locks)
+        _print_github_matrix(project, [job for job in jobs if not plan or job.id in locks], plan, locks)
         return ExitCode.PASS
     listings: dict[str, Listing] = {}
     if plan and args.collect:
@@ -118,15 +118,20 @@ def _as_json(
     return {"format": FORMAT, **({"id": plan.id} if plan else {}), "jobs": entries}
 
 
-def _print_github_matrix(jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]) -> None:
+def _print_github_matrix(
+    project: Project, jobs: list[Job], plan: Plan | None, locks: dict[str, Lock]
+) -> None:
     annotation = "::warning::" if os.environ.get("GITHUB_ACTIONS") else "warning: "
-    for warning in dict.fromkeys(missing_labels(job.axes["device"], job.device) for job in jobs):
-        if warning:
-            arguments.say(annotation + warning)
-    matrix = json.dumps(github_matrix(jobs), separators=(",", ":"))
+    warnings = [missing_labels(job.axes["device"], job.device) for job in jobs]
+    if not os.environ.get("NIGHTRIG_MAX_LEGS"):
+        warnings += queue_warnings(jobs)
+    for warning in dict.fromkeys(filter(None, warnings)):
+        arguments.say(annotation + warning)
+    base_images = project.host().base_images
+    matrix = json.dumps(github_matrix(jobs, base_images), separators=(",", ":"))
     print(matrix)
     from_source = [job for job in jobs if job.id in locks and locks[job.id].backend_source]
-    legs = github_builds(from_source) if plan and plan.store else []
+    legs = github_builds(from_source, base_images) if plan and plan.store else []
     builds = json.dumps({"include": legs}, separators=(",", ":")) if legs else ""
     if outputs := os.environ.get("GITHUB_OUTPUT"):
         with open(outputs, "a") as file:

@@ -223,6 +223,8 @@ def _job(project: Project, choice: Choice, indexes: Indexes, name: str, axes: Ax
     host = {"python": f"{sys.version_info.major}.{sys.version_info.minor}", "arch": host_arch()}
     settings = host | profile.axes | axes
     suite = swapped_suite(axes["suite"], project.suite(axes["suite"]), choice.sources, choice.patches)
+    if "devices" in axes:
+        suite = replace(suite, devices=int(axes["devices"]))
     filling: tuple[Folder, str] = "images", axes["device"]
     try:
         device = device_for(profile, settings)

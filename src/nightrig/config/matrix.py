@@ -14,7 +14,7 @@ from nightrig.errors import ConfigError
 from nightrig.values.base import digest
 from nightrig.values.job import Axes, Grid, Indexes, Matrix
 
-COMMON_AXES = ("torch", "suite", "python", "arch", "driver", "backend")
+COMMON_AXES = ("torch", "suite", "python", "arch", "driver", "backend", "devices")
 _LISTS = ("exclude", "include")
 _RESERVED = ("device", "profile", "variant")
 _FORMS = {
@@ -24,6 +24,7 @@ _FORMS = {
     ),
     "python": (r"3\.(9|[1-9]\d)", "3.9 or newer, such as 3.11"),
     "arch": (r"x86_64|aarch64", "x86_64 or aarch64"),
+    "devices": (r"[1-9][0-9]{0,3}", "a number of chips, such as 2"),
 }
 
 
@@ -104,7 +105,9 @@ class _Reader:
         """Refuses a name that looks like a typo. Any other name can be an axis for a suite's templates."""
         if axis in self._known:
             return
-        if close := difflib.get_close_matches(axis.lower(), self._known, n=1, cutoff=0.75):
+        if axis not in _RESERVED and (
+            close := difflib.get_close_matches(axis.lower(), self._known, n=1, cutoff=0.75)
+        ):
             raise self._error(f"unknown axis {axis!r}; did you mean {close[0]!r}?", *path)
         if axis in (*_RESERVED, "indexes") or not re.fullmatch(r"[A-Za-z][\w-]*", axis, re.ASCII):
             raise self._error(f"{axis!r} cannot be an axis: check its indentation, or rename it", *path)
@@ -146,6 +149,13 @@ def with_values(grid: Grid, axis: str, values: tuple[str, ...]) -> Grid:
         return Grid(grid.axes and grid.axes | {axis: values}, grid.exclude, tuple(include), grid.where)
     include = [entry for entry in grid.include if entry.get(axis, values[0]) in values]
     return Grid(grid.axes | {axis: values}, grid.exclude, tuple(include), grid.where)
+
+
+def software_key(settings: Axes) -> str:
+    """Returns a key that is equal for jobs that get the same torch and backend, whatever they then run."""
+    return digest(
+        {axis: value for axis, value in settings.items() if axis not in ("suite", "driver", "devices")}
+    )
 
 
 def driver_word(constraint: str) -> str:

@@ -103,6 +103,7 @@ class Access(Value, frozen=True):
     security_opt: tuple[str, ...] = ()
     resource: Annotated[str, doc("The Kubernetes resource, such as nvidia.com/gpu.")] = ""
     runner_labels: Annotated[tuple[str, ...], doc("GitHub runner labels for this device.")] = ()
+    runner_container: Annotated[bool, doc("Run GitHub jobs in a job container of the base image.")] = False
     missing: Annotated[str, doc("What to do when the host has no such device.")] = ""
 
     @property

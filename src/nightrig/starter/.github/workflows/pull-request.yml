@@ -20,6 +20,7 @@ env:
   NIGHTRIG_REPOSITORY: ${{ vars.NIGHTRIG_REPOSITORY }}
   NIGHTRIG_REF: ${{ vars.NIGHTRIG_REF }}
   MATRIX: ${{ vars.NIGHTRIG_MATRIX || 'matrix.yaml' }}
+  NIGHTRIG_MAX_LEGS: ${{ vars.NIGHTRIG_MAX_LEGS }}
   DEVICE: ${{ vars.NIGHTRIG_DEVICE }}
   RUNTIME: ${{ vars.NIGHTRIG_RUNTIME || 'auto' }}
   # What the pull request replaces. It is checked out in the folder `change`.
@@ -139,8 +140,10 @@ jobs:
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.builds != '' }}
     strategy:
       fail-fast: false
+      max-parallel: ${{ fromJSON(vars.NIGHTRIG_MAX_LEGS || '256') }}
       matrix: ${{ fromJSON(needs.plan.outputs.builds) }}
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }} # zizmor: ignore[unpinned-images] The profile names it, or it is empty.
     timeout-minutes: ${{ matrix.minutes }}
     permissions:
       contents: read
@@ -164,6 +167,7 @@ jobs:
           path: plan
       - name: Build
         env:
+          RUNTIME: ${{ matrix.container && 'local' || env.RUNTIME }}
           JOBS: ${{ matrix.jobs }}
         run: |
           # A fork's builds must not get into the cache that later nights use.
@@ -182,8 +186,10 @@ jobs:
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
     strategy:
       fail-fast: false
+      max-parallel: ${{ fromJSON(vars.NIGHTRIG_MAX_LEGS || '256') }}
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }} # zizmor: ignore[unpinned-images] The profile names it, or it is empty.
     timeout-minutes: ${{ matrix.minutes }}
     permissions:
       contents: read
@@ -212,6 +218,7 @@ jobs:
           path: wheels
       - name: Run
         env:
+          RUNTIME: ${{ matrix.container && 'local' || env.RUNTIME }}
           JOBS: ${{ matrix.jobs }}
         # With exec, a cancel reaches nightrig itself, which then removes its containers.
         run: |
