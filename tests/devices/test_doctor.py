@@ -1,3 +1,4 @@
+import datetime
 import functools
 import http.server
 import json
@@ -9,10 +10,14 @@ import threading
 import types
 
 import pytest
+from msgspec.structs import replace
 
 from nightrig.cli import main
+from nightrig.config.jobs import host_arch
 from nightrig.doctor import host_checks
+from support import index
 from support.ascend import AscendHost
+from support.gitrepo import Repository
 from support.services import free_port
 
 
@@ -22,7 +27,7 @@ def site(tmp_path):
     root = tmp_path / "site"
     for folder, wheel in (
         ("simple/pytest", "pytest-9.0-py3-none-any.whl"),
-        ("cpu/torch", "torch-1-py3-none-any.whl"),
+        ("cpu/torch", f"torch-2.15.0.dev{datetime.date.today():%Y%m%d}-py3-none-any.whl"),
     ):
         (root / folder).mkdir(parents=True)
         link = f'<a href="{wheel}#sha256={"0" * 64}" data-core-metadata="true">{wheel}</a>'
@@ -49,9 +54,8 @@ def project(tmp_path, site, monkeypatch):
     root = tmp_path / "project"
     (root / "pipelines").mkdir(parents=True)
     (root / "pipelines" / "mine.yaml").write_text("pytest: [.]\n")
-    (root / "nightrig.yaml").write_text(
-        f"mirrors: {{'https://download.pytorch.org/whl/nightly': '{site}'}}\n"
-    )
+    mirrors = {"https://download.pytorch.org/whl/nightly": site, "https://gitcode.com": f"file://{tmp_path}"}
+    (root / "nightrig.yaml").write_text(f"mirrors: {json.dumps(mirrors)}\n")
     (tmp_path / "kernel" / "yama").mkdir(parents=True)
     (tmp_path / "kernel" / "core_pattern").write_text("core\n")
     monkeypatch.setattr(host_checks, "KERNEL", tmp_path / "kernel")
@@ -94,7 +98,57 @@ def test_a_sound_host_without_a_matrix(doctor, tmp_path):
     assert checks == {"engine", "device", "leases", "cores", "disk", "index", "store"}
 
 
-def test_an_ascend_host(doctor, project):
+@pytest.fixture
+def backend_repository(tmp_path):
+    """Makes the repository to which the project's mirror sends the npu profile."""
+    repository = Repository(tmp_path / "Ascend" / "pytorch.git")
+    repository.commit({"setup.py": ""})
+    repository.git("branch", "-M", "master")
+    return repository
+
+
+def test_the_whole_night_is_walked(doctor, project, backend_repository, tmp_path):
+    AscendHost(project)
+    (project / "pipelines" / "gone.yaml").write_text(
+        f"pytest: [.]\nsource: {{git: 'file://{tmp_path}/Ascend/pytorch.git', ref: gone}}\n"
+    )
+    arch = "aarch64" if host_arch() == "x86_64" else "x86_64"
+    with index.Index() as server:
+        server.add_nightly(f"{datetime.date.today():%Y%m%d}", series="2.17.0")
+        server.add_release("2.12.0")
+        server.add_release("2.11.0")
+        server.add(index.wheel("pytest", "9.0"), index.wheel("torch_npu", "2.12.0", ["torch==2.12.0"]))
+        cells = f"npu: {{torch: [nightly, 2.12.0, 2.11.0], suite: [mine, gone], arch: {arch}}}"
+        write_matrix(project, cells, json.dumps(server.indexes))
+        doctor()
+    for expected in (
+        f"problem arch: the matrix has npu jobs for {arch},",
+        "ok git: https://gitcode.com/Ascend/pytorch.git has master",
+        "problem git: .* has no branch, tag or commit 'gone'",
+        r"ok torch: npu gets torch 2.17.0.dev.* with torch-npu built from source",
+        r"warning torch: npu, torch 2.17.0.dev.* known to accept torch >=2.13",
+        rf"ok torch: npu gets torch 2.12.0\+cpu for Python 3.11 on {arch}, with torch-npu 2.12.0",
+        "problem torch: npu, torch 2.11.0: there is no wheel of the backend",
+    ):
+        assert sum(bool(re.match(expected, line)) for line in doctor.all) == 1, (expected, doctor.all)
+
+
+def test_a_missing_python_and_a_node_that_containers_cannot_open(doctor, project, monkeypatch):
+    write_matrix(project, "cpu: {torch: none, suite: mine, python: '3.99'}")
+    assert doctor() == ["problem python: the job needs Python 3.99, and this host has none"]
+    host = AscendHost(project, chips=(0,))
+    for node in host.dev.iterdir():
+        node.chmod(0o660)
+    owner = (host.dev / "davinci0").stat()
+    monkeypatch.setattr(os, "getuid", lambda: owner.st_uid + 1)
+    monkeypatch.setattr(os, "getgid", lambda: owner.st_gid + 1)
+    for groups, problems in ((("absent",), 1), ((str(owner.st_gid),), 0)):
+        device = replace(host.device, host=replace(host.device.host, groups=groups))
+        found = host_checks.check_device("npu", device, [], local=False)
+        assert sum("containers cannot open" in each.detail for each in found) == problems
+
+
+def test_an_ascend_host(doctor, project, backend_repository):
     host = AscendHost(project)
     profile = project / "images" / "npu.yaml"
     profile.write_text(

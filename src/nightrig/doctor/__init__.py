@@ -13,7 +13,7 @@ from nightrig.config.jobs import find_jobs, host_arch
 from nightrig.config.matrix import load_matrix
 from nightrig.config.project import Project
 from nightrig.devices.discovery import host_device
-from nightrig.doctor import host_checks
+from nightrig.doctor import host_checks, job_checks
 from nightrig.doctor.contract_checks import check_contract
 from nightrig.errors import ConfigError, InfrastructureError, NightrigError
 from nightrig.flow.stores import history_store
@@ -60,9 +60,14 @@ def examine(
             device = next(device for its_name, device, _ in profiles if its_name == name)
             checks.append(host_checks.check_device(name, device, jobs, local=not kind.contained))
         checks.append(host_checks.check_cores(local=not kind.contained))
+        checks.append(job_checks.check_architecture(jobs))
+    if not kind.contained:
+        checks.append(job_checks.check_local_programs(jobs))
+    checks += [job_checks.check_repository(cache, *each) for each in job_checks.repositories(jobs)]
     checks += [host_checks.check_git(jobs), host_checks.check_disks(cache.folder)]
     checks += [_check_default_index(cache, url) for url in sorted({urls.default for _, _, urls in profiles})]
-    checks += [_check_torch_index(cache, *index) for index in dict.fromkeys(torch_indexes)]
+    paired = job_checks.distinct_pairings(jobs)
+    checks += [_check_torch(cache, index, paired) for index in dict.fromkeys(torch_indexes)]
     checks.append(_check_store(project, store))
     # The checks are generators, so each waits for its server in a thread of its own.
     found = list(dict.fromkeys(itertools.chain.from_iterable(in_parallel(list, checks, 8))))
@@ -129,6 +134,15 @@ def _check_default_index(cache: Cache, url: str) -> Iterator[Diagnosis]:
         yield Diagnosis("index", "problem", f"pytest cannot be found: {error}", fix)
     else:
         yield Diagnosis("index", "ok", f"{scrub(url) or 'the default index or a wheelhouse'} has pytest")
+
+
+def _check_torch(cache: Cache, index: tuple[str, str, bool], jobs: Sequence[Job]) -> Iterator[Diagnosis]:
+    """Checks a torch index and, unless that fails, the torch and backend of the jobs that use it."""
+    (found,) = _check_torch_index(cache, *index)
+    yield found
+    for job in jobs:
+        if found.state != "problem" and _torch_index(job) == index:
+            yield from job_checks.check_pairing(cache, job)
 
 
 def _check_torch_index(cache: Cache, kind: str, url: str, needed: bool) -> Iterator[Diagnosis]:

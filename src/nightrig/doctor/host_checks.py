@@ -20,6 +20,7 @@ from nightrig.devices.driver import satisfies
 from nightrig.devices.leases import Leases, leases_folder
 from nightrig.errors import InfrastructureError
 from nightrig.runtime.base import Diagnosis
+from nightrig.runtime.docker.containers import group_ids
 from nightrig.values.device import Access, Device
 from nightrig.values.job import Job
 
@@ -134,6 +135,7 @@ def _device_files(name: str, device: Device, found: Survey, local: bool) -> Iter
             yield Diagnosis("device", "warning", detail, "Install the NVIDIA Container Toolkit.")
         for detail, fix in container_warnings(name, access):
             yield Diagnosis("device", "warning", detail, fix)
+        yield from _container_groups(name, access, found)
         return
     if closed := closed_nodes(access, [chip.id for chip in found.chips]):
         fix = join_group_advice(access)
@@ -142,6 +144,20 @@ def _device_files(name: str, device: Device, found: Survey, local: bool) -> Iter
         if not os.access(script, os.R_OK):
             fix = f"Install the toolkit, correct `activate` in images/{name}.yaml, or use containers."
             yield Diagnosis("device", "problem", f"local {name} jobs need {script}, which is missing", fix)
+
+
+def _container_groups(name: str, access: Access, found: Survey) -> Iterator[Diagnosis]:
+    """Checks that a container may open the nodes. It has this user's ids, and the profile's groups."""
+    groups = {os.getgid(), *map(int, group_ids(access.groups))}
+    nodes = [*access.nodes, *(access.node.replace("{chip}", chip.id) for chip in found.chips)]
+    for node in filter(os.path.exists, nodes):
+        status = os.stat(node)
+        needed = 0o060 if status.st_gid in groups else 0o006
+        if os.getuid() not in (0, status.st_uid) and status.st_mode & needed != needed:
+            detail = f"containers cannot open {node}, which belongs to the group {status.st_gid}"
+            fix = f"Let that group read and write it, and add the group to host.groups in images/{name}.yaml."
+            yield Diagnosis("device", "problem", detail, fix)
+            return
 
 
 def _driver(name: str, found: Survey, constraints: Sequence[str]) -> Iterator[Diagnosis]:

@@ -1,6 +1,7 @@
 """Turns jobs into locks: exact wheels, commits and archives. Other packages use only the names below."""
 
 from nightrig.resolve.locking import resolve
+from nightrig.resolve.pairing import torch_and_backend
 from nightrig.resolve.releases import releases_between, with_release
 from nightrig.resolve.relock import (
     is_installable,
@@ -22,6 +23,7 @@ __all__ = [
     "releases_between",
     "requirements_of",
     "resolve",
+    "torch_and_backend",
     "with_backend_wheel",
     "with_build_requirements",
     "with_installable_wheels",

@@ -111,7 +111,7 @@ def for_attempt(
         network=host.network,
         nodes=_device_nodes(attempt) if chips else (),
         gpus=chips if access.gpus else (),
-        groups=list(_group_ids(access.groups)) if chips else (),
+        groups=list(group_ids(access.groups)) if chips else (),
         capabilities=["SYS_PTRACE"],
         security=access.security_opt,
         shm_size=host.shm_size,
@@ -166,7 +166,7 @@ def _existing(patterns: Sequence[str]) -> list[str]:
     return [path for pattern in patterns for path in sorted(glob.glob(pattern)) if os.path.exists(path)]
 
 
-def _group_ids(names: Sequence[str]) -> Iterator[str]:
+def group_ids(names: Sequence[str]) -> Iterator[str]:
     """Yields the numbers that these groups have on the host, since device nodes carry those numbers."""
     for name in names:
         try:

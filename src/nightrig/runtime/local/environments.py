@@ -157,7 +157,7 @@ class Environments:
         locks: Sequence[int] = (),
     ) -> None:
         python = builder.lock.settings["python"]
-        interpreter = _find_python(python)
+        interpreter = find_python(python)
         files = builder.files([*wheels, *tools])
         create = steps.create(python, interpreter, files[len(wheels) :])
         for step in (create, steps.install(files[: len(wheels)])):
@@ -252,7 +252,7 @@ def _edited_in_place(expected: _Files, found: _Files) -> bool:
     return any(name in found and found[name][0] == inode for name, (inode, _, _) in changed)
 
 
-def _find_python(version: str) -> str:
+def find_python(version: str) -> str:
     """Returns the orchestrator's own interpreter if it fits, or else one from PATH, uv or pyenv."""
     import uv
 
