@@ -133,6 +133,21 @@ def test_the_whole_night_is_walked(doctor, project, backend_repository, tmp_path
         assert sum(bool(re.match(expected, line)) for line in doctor.all) == 1, (expected, doctor.all)
 
 
+def test_the_host_of_a_nested_submodule_is_checked(doctor, project, backend_repository, tmp_path):
+    AscendHost(project)
+    write_matrix(project, "npu: {torch: nightly, suite: mine}")
+    outer, inner = Repository(tmp_path / "outer"), Repository(tmp_path / "inner")
+    inner.commit({"a": ""})
+    outer.add_submodule("inner", inner, "../elsewhere")
+    backend_repository.add_submodule("third_party/outer", outer, "https://gitcode.com/outer")
+    backend_repository.add_submodule("third_party/Tensorpipe", inner, "https://gitcode.com/skipped")
+    (problem,) = (line for line in doctor() if line.startswith("problem git"))
+    assert "gitcode.com/elsewhere" in problem
+    inner.folder.rename(tmp_path / "elsewhere")
+    doctor()
+    assert any(line.endswith("its 2 submodule(s) can be fetched") for line in doctor.all)
+
+
 def test_a_missing_python_and_a_node_that_containers_cannot_open(doctor, project, monkeypatch):
     write_matrix(project, "cpu: {torch: none, suite: mine, python: '3.99'}")
     assert doctor() == ["problem python: the job needs Python 3.99, and this host has none"]

@@ -105,9 +105,7 @@ class Git:
         repository = self._repository(url)
         to.mkdir(parents=True, exist_ok=True)
         with self._files.locked(str(repository)):
-            self._fetch(url, repository, commit, "--depth=1", "--filter=blob:none")
-            listed = run("ls-tree", "-r", "-z", commit, cwd=repository).split("\0")[:-1]
-            entries = {line.partition("\t")[2]: line for line in listed}
+            entries = self._entries(url, repository, commit)
             nested = [name for name, line in entries.items() if line.startswith(SUBMODULE_MODE)]
             # An entry of `only` that lies inside a submodule selects that submodule here.
             outer = [next((name for name in nested if archives.covers(name, x)), x) for x in only]
@@ -118,19 +116,39 @@ class Git:
             if submodules and nested and ".gitmodules" in entries:
                 addresses = self._submodules(url, repository, commit)
                 addresses = {name: address for name, address in addresses.items() if name not in skip}
-        if addresses and depth == MAX_SUBMODULE_DEPTH:
-            raise ConfigError(f"the submodules of {url} nest more than {MAX_SUBMODULE_DEPTH} deep")
+        if addresses:
+            _check_depth(url, depth)
         names, empty = list(entries), [name for name in nested if name not in addresses]
         for name in (name for name in nested if name in addresses):
-            inner = [x.removeprefix(f"{name}/") for x in only if x.startswith(f"{name}/")]
+            inner = _below(name, only)
             if any(archives.covers(x, name) for x in only):
                 inner = []
             pinned, folder = entries[name].split()[2], to / archives.inside(name)
-            below = [x.removeprefix(f"{name}/") for x in skip if x.startswith(f"{name}/")]
+            below = _below(name, skip)
             its_names, its_empty = self.export(addresses[name], pinned, folder, inner, True, below, depth + 1)
             names += [f"{name}/{each}" for each in its_names]
             empty += [f"{name}/{each}" for each in its_empty]
         return names, empty
+
+    def count_submodules(self, url: str, commit: str, skip: Sequence[str] = (), depth: int = 0) -> int:
+        """Returns how many submodules `export` would fetch. It fetches their commits, but not their files."""
+        repository = self._repository(url)
+        with self._files.locked(str(repository)):
+            entries = self._entries(url, repository, commit)
+            addresses = self._submodules(url, repository, commit) if ".gitmodules" in entries else {}
+        count = 0
+        for name, address in addresses.items():
+            if name not in skip and entries.get(name, "").startswith(SUBMODULE_MODE):
+                _check_depth(url, depth)
+                pinned = entries[name].split()[2]
+                count += 1 + self.count_submodules(address, pinned, _below(name, skip), depth + 1)
+        return count
+
+    def _entries(self, url: str, repository: Path, commit: str) -> dict[str, str]:
+        """Fetches a commit without its files, and returns the `ls-tree` line of each path."""
+        self._fetch(url, repository, commit, "--depth=1", "--filter=blob:none")
+        listed = run("ls-tree", "-r", "-z", commit, cwd=repository).split("\0")[:-1]
+        return {line.partition("\t")[2]: line for line in listed}
 
     def _write_files(self, url: str, repository: Path, entries: list[str], to: Path) -> None:
         """Makes a tree of these `ls-tree` lines and checks it out, so git fetches its files in one batch."""
@@ -242,6 +260,16 @@ class Git:
                 if addresses[path].startswith("file:") and not url.startswith("file:"):
                     raise ConfigError(f"the submodule {path} of {url} names a folder of this host")
         return addresses
+
+
+def _below(folder: str, paths: Sequence[str]) -> list[str]:
+    """Returns the paths that lie inside the folder, relative to it."""
+    return [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
+
+
+def _check_depth(url: str, depth: int) -> None:
+    if depth == MAX_SUBMODULE_DEPTH:
+        raise ConfigError(f"the submodules of {url} nest more than {MAX_SUBMODULE_DEPTH} deep")
 
 
 def _absolute_address(url: str, address: str) -> str:

@@ -1,6 +1,7 @@
 """Gives each attempt its own TCP ports, so that tests on several chips can run side by side on one host."""
 
 import contextlib
+import itertools
 import secrets
 import socket
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ def _reserve(blocks: range, held: contextlib.ExitStack) -> int:
     The block's lowest port stays bound as its lock, which the kernel releases if this process dies.
     """
     offset = secrets.randbelow(len(blocks))
-    for first in (*blocks[offset:], *blocks[:offset]):
+    for first in itertools.chain(blocks[offset:], blocks[:offset]):
         with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
             attempt.enter_context(_bound(first))
             for port in range(first + 1, first + blocks.step):

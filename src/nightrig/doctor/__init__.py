@@ -63,6 +63,7 @@ def examine(
         checks.append(job_checks.check_architecture(jobs))
     if not kind.contained:
         checks.append(job_checks.check_local_programs(jobs))
+    checks += [job_checks.check_backend_source(cache, each) for each in job_checks.backends_from_git(jobs)]
     checks += [job_checks.check_repository(cache, *each) for each in job_checks.repositories(jobs)]
     checks += [host_checks.check_git(jobs), host_checks.check_disks(cache.folder)]
     checks += [_check_default_index(cache, url) for url in sorted({urls.default for _, _, urls in profiles})]

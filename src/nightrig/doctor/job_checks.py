@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from nightrig.cache import Cache
+from nightrig.cache import Cache, archives
 from nightrig.cache.git import is_remote
 from nightrig.cache.urls import scrub
 from nightrig.config.jobs import host_arch
@@ -14,7 +14,10 @@ from nightrig.resolve import torch_and_backend
 from nightrig.runtime.base import Diagnosis
 from nightrig.runtime.local.environments import find_python
 from nightrig.templates import suite_for
+from nightrig.values.device import Backend
 from nightrig.values.job import Job
+
+_GIT_FIX = "Correct the URL or the ref, or set HTTPS_PROXY, or `mirrors` in nightrig.yaml."
 
 
 def check_architecture(jobs: Sequence[Job]) -> Iterator[Diagnosis]:
@@ -36,7 +39,9 @@ def check_local_programs(jobs: Sequence[Job]) -> Iterator[Diagnosis]:
             detail, _, fix = str(error).partition(": ")
             yield Diagnosis("python", "problem", detail, fix)
     suites = [suite_for(job.suite, job.device.type, job.settings) for job in jobs]
-    wanted = [name for each in (*(job.device for job in jobs), *suites) for name in each.system]
+    wanted = [
+        name for job, suite in zip(jobs, suites, strict=True) for name in job.device.system + suite.system
+    ]
     try:
         for note in system.check_host(wanted):
             detail, _, fix = note.partition(". ")
@@ -47,12 +52,10 @@ def check_local_programs(jobs: Sequence[Job]) -> Iterator[Diagnosis]:
 
 
 def repositories(jobs: Sequence[Job]) -> list[tuple[str, str]]:
-    """Returns the URL and the ref of each repository that the jobs fetch, apart from plain folders."""
+    """Returns the URL and the ref of each suite's repository, apart from plain folders."""
     found = []
     for job in jobs:
-        backend, source = job.device.backend, suite_for(job.suite, job.device.type, job.settings).source
-        if backend and backend.git and job.builds_backend:
-            found.append((backend.git, backend.ref))
+        source = suite_for(job.suite, job.device.type, job.settings).source
         if source and source.git:
             found.append((source.git, "" if source.ref in ("torch", "backend") else source.ref))
     # Only a fetch could show whether a commit exists, so its repository is asked for HEAD.
@@ -66,10 +69,28 @@ def check_repository(cache: Cache, url: str, ref: str) -> Iterator[Diagnosis]:
     try:
         commit = cache.git.commit(cache.network.remember(url), ref)
     except (NightrigError, OSError) as error:
-        fix = "Correct the URL or the ref, or set HTTPS_PROXY, or `mirrors` in nightrig.yaml."
-        yield Diagnosis("git", "problem", scrub(str(error)), fix)
+        yield Diagnosis("git", "problem", scrub(str(error)), _GIT_FIX)
     else:
         yield Diagnosis("git", "ok", f"{scrub(url)} has {ref or 'HEAD'} at {commit[:12]}")
+
+
+def backends_from_git(jobs: Sequence[Job]) -> list[Backend]:
+    backends = (job.device.backend for job in jobs if job.builds_backend)
+    distinct = {(each.git, each.ref): each for each in backends if each and is_remote(each.git)}
+    return list(distinct.values())
+
+
+def check_backend_source(cache: Cache, backend: Backend) -> Iterator[Diagnosis]:
+    """Checks the backend's repository, and those of its submodules, which are often on other hosts."""
+    try:
+        url = cache.network.remember(backend.git)
+        commit = cache.git.commit(url, backend.ref)
+        count = cache.git.count_submodules(url, commit, list(map(archives.inside, backend.skip_submodules)))
+    except (NightrigError, OSError) as error:
+        yield Diagnosis("git", "problem", f"{backend.package}: {scrub(str(error))}", _GIT_FIX)
+    else:
+        place = f"{scrub(url)} has {backend.ref or 'HEAD'} at {commit[:12]}"
+        yield Diagnosis("git", "ok", f"{place}, and its {count} submodule(s) can be fetched")
 
 
 def distinct_pairings(jobs: Sequence[Job]) -> list[Job]:
