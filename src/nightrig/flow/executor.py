@@ -151,7 +151,7 @@ class Executor:
         with contextlib.ExitStack() as held:
             try:
                 attempt, facts = self._lease(Attempt(run, lock, order), held, stop)
-                ports = held.enter_context(reserve_ports(attempt.access.port_variable))
+                ports = held.enter_context(self._ports(attempt))
             except NightrigError as error:
                 folder.begin(replace(begin, time=time.time()))
                 ending = AttemptExit(error="" if isinstance(error, Cancelled) else str(error))
@@ -194,6 +194,12 @@ class Executor:
         """Returns this host's own profile of a job's device. Nodes and mounts never come from a lock."""
         profile = self.project.device(settings["device"])
         return device_for(profile, profile.axes | settings)
+
+    def _ports(self, attempt: Attempt) -> contextlib.AbstractContextManager[dict[str, str]]:
+        """Reserves the attempt's ports on this host. A pod has its own network, so the defaults are free."""
+        if self.runtime.schedules:
+            return contextlib.nullcontext({"MASTER_PORT": "29500"})
+        return reserve_ports(attempt.access.port_variable)
 
     def _host_warnings(self, attempt: Attempt) -> list[str]:
         if not (attempt.chips and self.runtime.contained):
