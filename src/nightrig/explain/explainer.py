@@ -71,8 +71,8 @@ class Explainer:
     def explain_by(self, operators: Sequence[str], tests: Sequence[str]) -> list[Explanation]:
         """Returns the explanations of those tests that these proved operators cure. It may raise Cancelled.
 
-        The tests run together. Each must pass twice with the operators on the CPU, and fail without that,
-        and each operator must be seen to be at fault during that very test.
+        The tests run together. Each must pass twice with the operators on the CPU, and fail as recorded
+        without that. Each operator must also be seen to be at fault during that very test.
         """
         moved = Trial(watch=Watch(on_cpu=tuple(operators), compare="none"))
         self._say(f"  trying {counted(len(tests), 'other failure')} {label(moved.describe())}")
@@ -81,7 +81,7 @@ class Explainer:
         for test, result in self._run_together(cured, Trial(watch=Watch())).items():
             found = (evidence_for(name, result.notes, self._outcomes[test]) for name in operators)
             bugs = [each for each in found if each and each.fault in BUGS]
-            if result.kind in ("same", "other") and len(bugs) == len(operators):
+            if result.kind == "same" and len(bugs) == len(operators):
                 evidence[test] = bugs
         explanations = []
         for test, result in self._run_together(list(evidence), moved).items():
