@@ -48,3 +48,15 @@ def test_a_reproducer_fails_on_the_broken_device_and_passes_on_the_cpu(monkeypat
         script = reproducer(CheckedCall(call, finding, "cpu", backward))
         assert finding.failed and not passes(script)
     assert passes(script)
+
+
+@pytest.mark.parametrize("distance", [torch.nn.PairwiseDistance(p=3), lambda a, b: (a - b).abs().sum(-1)])
+def test_a_function_among_the_arguments_is_written_out(monkeypatch, distance):
+    monkeypatch.setattr(sys, "argv", ["repro.py"])
+    loss = torch.nn.functional.triplet_margin_with_distance_loss
+    args, kwargs = list(torch.randn(3, 4, 5)), {"distance_function": distance, "margin": 100.0}
+    call = Call("triplet", lambda *args, **kwargs: torch.amax(loss(*args, **kwargs)), args, kwargs, loss)
+    with Broken(lambda x: x * 2):
+        script = reproducer(CheckedCall(call, check_call(call, "cpu"), "cpu", False))
+        assert not passes(script)
+    assert passes(script)

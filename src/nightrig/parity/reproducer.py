@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -303,7 +304,8 @@ class SourceTracer(TorchFunctionMode):
         """Each with whether it was on the device."""
         self._device_type = torch.device(device).type
         self._names: dict[int, str] = {}
-        self._alive: list[Tensor] = []  # An id is unique only while its object is alive.
+        self._defined: set[str] = set()
+        self._alive: list[object] = []  # An id is unique only while its object is alive.
         self.parameters = [self._name(tensor) for tensor in inputs]
 
     def __torch_function__(
@@ -313,7 +315,10 @@ class SourceTracer(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = (
+            [*map(self._traced, args)],
+            {key: self._traced(each) for key, each in (kwargs or {}).items()},
+        )
         arguments = [*map(self.source, args), *(f"{key}={self.source(each)}" for key, each in kwargs.items())]
         self.lines.append(f"{_path(func)}({', '.join(arguments)})")
         result = func(*args, **kwargs)
@@ -327,6 +332,29 @@ class SourceTracer(TorchFunctionMode):
         elif result is not None:
             self.lines.pop()
         return result
+
+    def _traced(self, value: Any) -> Any:
+        """Wraps an argument that is a function, so that its first call is written down as a definition."""
+        if not isinstance(value, (FunctionType, torch.nn.Module)):
+            return value
+
+        def wrapper(*tensors: Tensor) -> Any:
+            if name in self._defined:
+                return value(*tensors)
+            self._defined.add(name)
+            head, outer, self.lines = f"def {name}({', '.join(map(self._name, tensors))}):", self.lines, []
+            try:
+                with self:
+                    result = value(*tensors)
+                self.lines.append(f"return {self.source(result)}")
+                return result
+            finally:
+                outer[-1:-1] = [head, *(f"    {line}" for line in self.lines)]
+                self.lines = outer
+
+        name = self._names[id(wrapper)] = f"function{len(self._names)}"
+        self._alive.append(wrapper)
+        return wrapper
 
     def source(self, value: Any) -> str:
         """Returns a Python expression for `value`."""
@@ -348,7 +376,7 @@ class SourceTracer(TorchFunctionMode):
             return "device" if value.type == self._device_type else repr(str(value))
         if isinstance(value, float):
             return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
-        return repr(value)
+        return self._names.get(id(value)) or repr(value)
 
     def _name(self, tensor: Tensor) -> str:
         self._alive.append(tensor)
