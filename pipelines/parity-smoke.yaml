@@ -12,3 +12,4 @@ env:
 timeout: {test: 2m, job: 15m}
 min_tests: 200
 shards: 1
+baseline: baselines/builtin/parity-smoke.yaml
