@@ -121,3 +121,32 @@ known:
   - nightrig/parity/checks/test_operators.py::test_operator[large.dropout-float16-forward-eager]
   - nightrig/parity/checks/test_operators.py::test_operator[large.dropout-float16-backward-eager]
   - nightrig/parity/checks/test_operators.py::test_operator[large.dropout-float16-noncontiguous-eager]
+- reason: Many operators reject dim on a 0-d tensor.
+  when:
+    device: xla
+  fails_with:
+  - 'Failed: error on xla in gather: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
+  - 'Failed: error on xla in index_select: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
+  - 'Failed: error on xla in log_softmax: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
+  exact: true
+  tests:
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float32-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-int64-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[index_select-int64-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float32-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-noncontiguous-eager][corner]

@@ -92,6 +92,8 @@ def place(tensor, on_device):
     if tensor.layout != torch.strided:
         return tensor.to(target)
     memory = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
+    if tensor.is_contiguous() and memory.numel() == tensor.numel():
+        return tensor.to(target).detach()  # As in the check: a lazy device compiles a view into its kernel.
     return memory.to(target).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
