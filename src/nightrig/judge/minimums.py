@@ -88,7 +88,8 @@ def unchecked_notes(
             notes.append(f"no test that -k selected passed on the {lock.device.type} device")
         left_out = set(coverage.left_out)
         commands = (suite.commands or {}).items()
-        if names := [name for name, each in commands if name in left_out and getattr(each, "junit", "")]:
+        with_junit = [name for name, each in commands if not isinstance(each, str) and each.junit]
+        if names := [name for name in with_junit if name in left_out]:
             notes.append(f"-k chooses commands by name, so no case of these was run: {', '.join(names)}")
     return notes
 

@@ -89,6 +89,7 @@ jobs:
         with:
           ref: ${{ github.sha }} # This is fixed when the run starts. A branch could move after the approval.
           path: change
+          fetch-depth: 0 # A build may take its version from a git tag.
           submodules: recursive
           persist-credentials: false
       - name: Reach the store
