@@ -65,6 +65,17 @@ known:
   - nightrig/parity/checks/test_operators.py::test_operator[large.layer_norm-float32-noncontiguous-eager]
   - nightrig/parity/checks/test_operators.py::test_operator[large.layer_norm-float16-backward-eager]
   - nightrig/parity/checks/test_operators.py::test_operator[large.layer_norm-float16-noncontiguous-eager]
+- reason: The backward of gather rejects an empty index of another rank.
+  when:
+    device: jax
+  fails_with:
+  - 'Failed: error on jax in gather: IndexError: Too many indices: array is 1-dimensional, but 2 were indexed'
+  exact: true
+  tests:
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-float16-noncontiguous-eager][corner]
 - reason: Batch norm updates running_var with the biased variance.
   when:
     device: xla
@@ -128,6 +139,9 @@ known:
   - 'Failed: error on xla in gather: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
   - 'Failed: error on xla in index_select: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
   - 'Failed: error on xla in log_softmax: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
+  - 'Failed: error on xla in amax: RuntimeError: Value out of range (expected to be in range of [0, -1], but got 0)'
+  - 'Failed: error on xla in mean: RuntimeError: Value out of range (expected to be in range of [0, -1], but got -1)'
+  - 'Failed: error on xla in sum: RuntimeError: Value out of range (expected to be in range of [0, -1], but got -1)'
   exact: true
   tests:
   - nightrig/parity/checks/test_operators.py::test_operator[gather-float32-forward-eager][corner]
@@ -150,3 +164,44 @@ known:
   - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-forward-eager][corner]
   - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-backward-eager][corner]
   - nightrig/parity/checks/test_operators.py::test_operator[log_softmax-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-int64-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-int64-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[mean-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[mean-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[mean-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float32-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float32-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float32-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float16-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float16-backward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-float16-noncontiguous-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-int64-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[sum-int64-noncontiguous-eager][corner]
+- reason: gather rejects an empty index of another rank.
+  when:
+    device: xla
+  fails_with:
+  - 'Failed: error on xla in gather: RuntimeError: gather(): expected rank of input (1) and index (2) tensors to be the same.'
+  exact: true
+  tests:
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-int64-forward-eager][corner]
+  - nightrig/parity/checks/test_operators.py::test_operator[gather-int64-noncontiguous-eager][corner]
+- reason: amax() with no dim does not reduce.
+  when:
+    device: xla
+  fails_with:
+  - 'Failed: wrong result on xla in amax: output: the shape is [2], but [] on the CPU'
+  - 'Failed: error on xla in amax: RuntimeError: Mismatch in shape: grad_output[0] has a shape of torch.Size([]) and output[0] has a shape of torch.Size([2]).'
+  exact: true
+  tests:
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-forward-eager]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-backward-eager]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-float32-noncontiguous-eager]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-int64-forward-eager]
+  - nightrig/parity/checks/test_operators.py::test_operator[amax-int64-noncontiguous-eager]

@@ -58,7 +58,7 @@ class Perturbation(TorchDispatchMode):
         return result
 
 
-class _InexactErf(TorchDispatchMode):
+class _InexactErf(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Computes gelu and its gradient with an erf that is off by a valid amount.
 
     Both contain `args[0] / 2 * (1 + erf(...))`, which cancels for negative inputs. That happens inside one
