@@ -9,7 +9,9 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).resolve().parent
-PYTEST = ("-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup")
+# Many tests wait for a server or a time limit, so one worker more than cores keeps the cores busy.
+WORKERS = str(min(8, (os.cpu_count() or 1) + 1))
+PYTEST = ("-m", "pytest", "-n", WORKERS, "--dist", "loadgroup")
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "typecheck", "tests"]

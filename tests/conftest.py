@@ -23,6 +23,9 @@ def isolated(session_folder):
         for name in list(os.environ):
             if name.startswith(("AWS_", "GITHUB_")) or name == "KUBECONFIG":
                 patch.delenv(name)
+        if not os.environ.get("NIGHTRIG_TEST_COVER_COMMANDS"):
+            # Measuring coverage in every process that a test starts makes the tests too slow for CI.
+            patch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
