@@ -7,6 +7,7 @@ import pytest
 from filelock import FileLock
 
 from support import services
+from support.browser import chromium
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +74,13 @@ def s3(minio, monkeypatch):
     for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
     return minio
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """One page of headless Chromium. Its tests are in the xdist group `browser`, so that it starts once."""
+    with chromium(services.need("chromium")) as page:
+        yield page
 
 
 @pytest.fixture(scope="session")

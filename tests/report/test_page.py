@@ -2,15 +2,9 @@ import pytest
 
 from nightrig.report import write_reports
 from nightrig.report.text import label
-from support.browser import chromium
 from support.example_runs import HOSTILE, job_of, night, passing, run_of, saturated
-from support.services import need
 
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium(need("chromium")) as page:
-        yield page
+pytestmark = pytest.mark.xdist_group("browser")
 
 
 @pytest.fixture

@@ -54,7 +54,8 @@ class Page:
     def seen(self, *methods):
         return [event["params"] for event in self.events if event.get("method") in methods]
 
-    def open(self, path, width=1280, height=900, scheme="light"):
+    def open(self, address, width=1280, height=900, scheme="light"):
+        """Loads a file or a URL as a new document, as when a reader follows a link in a message."""
         self.call(
             "Emulation.setDeviceMetricsOverride",
             width=width,
@@ -63,10 +64,28 @@ class Page:
             mobile=False,
         )
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+        self.load("Page.navigate", url="about:blank")
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.seen("Page.loadEventFired"):
+        self.load("Page.navigate", url=address if isinstance(address, str) else address.as_uri())
+
+    def load(self, method, **params):
+        """Calls a method that loads a document, and waits until that is painted."""
+        loads = len(self.seen("Page.loadEventFired"))
+        self.call(method, **params)
+        while len(self.seen("Page.loadEventFired")) == loads:
             self.receive()
+        self.settle()
+
+    def reload(self):
+        self.load("Page.reload")
+
+    def follow(self, selector):
+        """Clicks a link to another document."""
+        self.load("Runtime.evaluate", expression=f"document.querySelector({json.dumps(selector)}).click()")
+
+    def back(self):
+        """Goes back one step within the document."""
+        self.evaluate("new Promise(done => { addEventListener('popstate', () => done()); history.back(); })")
         self.settle()
 
     def evaluate(self, expression):

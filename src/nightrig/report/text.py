@@ -8,6 +8,7 @@ _UNUSUAL = re.compile(r"[^\t\n -~]+")
 _LEADING_COMMAND = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
 _TICKED = re.compile(r"`([^`\n]+)`")
 _WORDS = re.compile(r"\S[^\n]*")
+_ESCAPE = re.compile(r"\\(?:\\|x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 OUTCOMES = (
     "crashed",
@@ -53,6 +54,22 @@ def disarm(text: str) -> str:
 def label(name: str, limit: int = 400) -> str:
     """Returns a name on one line, of about `limit` characters at most."""
     return visible(clip(name, limit)).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def decoded_id(test: str) -> str:
+    """Returns a test id for a reader: pytest's escapes in its parameters become the characters again.
+
+    Commands, baselines and addresses need the id as it is. An escape of an unprintable character stays.
+    """
+    if "\\" not in test:
+        return test
+    name, bracket, parameters = test.partition("[")
+    return name + bracket + _ESCAPE.sub(_unescaped, parameters)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    character = chr(int(escape[0][2:] or "0", 16))
+    return character if character.isprintable() and not character.isascii() else escape[0]
 
 
 def headline(message: str, limit: int = 240) -> str:
