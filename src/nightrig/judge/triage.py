@@ -1,6 +1,7 @@
 """Groups failures by signature, and names each group's cause by rules."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -56,6 +57,11 @@ def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
     return _signature(test, {crash.name: crash for crash in crashes if crash.name == test.crash})
 
 
+def cause_id(signature: str) -> str:
+    """Returns the id of the cause that has this signature. Links and issues keep it, so it must not change."""
+    return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
+
+
 def _crash_of(test: TestResult, crashes: Mapping[str, Crash]) -> Crash | None:
     """Returns the test's crash. A poisoned device does not count, as the test's own error says more."""
     crash = crashes.get(test.crash)
@@ -92,7 +98,8 @@ def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules:
     for (key, rule, hint), members in alike.items():
         members.sort(key=lambda test: test.status != "new")
         new = sum(test.status == "new" for test in members)
-        groups.append(Group(rule.category, tuple(test.id for test in members), key, rule.name, hint, new))
+        ids = tuple(test.id for test in members)
+        groups.append(Group(rule.category, ids, key, rule.name, hint, new, id=cause_id(key)))
     return tuple(sorted(groups, key=lambda group: (-group.new, -len(group.tests), group.signature)))
 
 

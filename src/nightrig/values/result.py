@@ -51,6 +51,27 @@ class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The error that the test's teardown raised."""
 
 
+class Change(Value, frozen=True):
+    """Holds one difference between two locks, or between their hosts."""
+
+    name: str
+    before: str
+    after: str
+
+
+class FirstBad(Value, frozen=True):
+    """Describes the night on which a cause began in a job."""
+
+    run: str
+    date: str
+    """YYYY-MM-DD, in UTC. Empty if it is not known, like `torch`."""
+    torch: str = ""
+    changes: tuple[Change, ...] = ()
+    """What changed from `previous` to this night."""
+    previous: str = ""
+    """The job's last complete run before it. Empty if none is known."""
+
+
 class Group(Value, frozen=True):
     """Lists failures that have one cause."""
 
@@ -67,14 +88,12 @@ class Group(Value, frozen=True):
     """What bisecting found. It names the tests for which that was proved, unless it was for all."""
     bisect_notes: tuple[str, ...] = ()
     """What limits that answer, or why there is none."""
-
-
-class Change(Value, frozen=True):
-    """Holds one difference between two locks, or between their hosts."""
-
-    name: str
-    before: str
-    after: str
+    id: str = ""
+    """The id of the cause. It depends only on the signature, so it is the same in every job and night."""
+    first_bad: FirstBad | None = None
+    """The first night of the unbroken series in which the job had this cause. None without history."""
+    new_first_bad: FirstBad | None = None
+    """The first bad night of the new failures, if they began later than the known ones."""
 
 
 class Night(Value, frozen=True):

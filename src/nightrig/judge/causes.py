@@ -1,0 +1,166 @@
+"""Joins the failures of a run's jobs into causes, and compares a night's causes with those of earlier nights.
+
+A list of nights always starts with the oldest.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from nightrig.judge.triage import cause_id
+from nightrig.values.causes import Cause, JobSummary, NightChanges, NightSummary
+from nightrig.values.result import CHECK_PREFIX, FirstBad, Group, JobResult, RunResult
+
+_PROBLEM_LIMIT = 300
+
+
+def causes_of(run: RunResult) -> tuple[Cause, ...]:
+    """Returns the run's causes. Those with the most new failures come first, and then the larger ones."""
+    places: dict[str, list[tuple[JobResult, Group]]] = {}
+    for job in run.jobs:
+        for group in job.groups:
+            places.setdefault(_id_of(group), []).append((job, group))
+    causes = (_cause(id, each) for id, each in places.items())
+    return tuple(sorted(causes, key=lambda cause: (-cause.new, -cause.tests, cause.id)))
+
+
+def _id_of(group: Group) -> str:
+    """Returns the id of the group's cause. A run of the first release has stored none."""
+    return group.id or cause_id(group.signature)
+
+
+def _cause(id: str, places: list[tuple[JobResult, Group]]) -> Cause:
+    places.sort(key=lambda place: (not place[1].new, _first_bad_run(place[1])))
+    groups = [group for _, group in places]
+    operators: list[str] = []
+    for job, group in places:
+        members = set(group.tests) if job.explanations else set()
+        operators += (name for each in job.explanations if each.test in members for name in each.operators)
+    return Cause(
+        id=id,
+        title=groups[0].signature,
+        category=groups[0].category,
+        jobs=tuple(dict.fromkeys(job.id for job, _ in places)),
+        tests=sum(len(group.tests) for group in groups),
+        new=sum(group.new for group in groups),
+        first_bad=groups[0].new_first_bad or groups[0].first_bad,
+        operators=tuple(dict.fromkeys(operators)),
+        culprit=next((group.culprit for group in groups if group.culprit), ""),
+        example=groups[0].tests[0],
+    )
+
+
+def _first_bad_run(group: Group) -> tuple[bool, str]:
+    """Returns a key that sorts the earliest night first, and a group with no history last."""
+    night = group.new_first_bad or group.first_bad
+    return (False, night.run) if night else (True, "")
+
+
+def summary_of(run: RunResult) -> NightSummary:
+    """Returns the run without its tests."""
+    return NightSummary(
+        id=run.id,
+        location=run.location,
+        started=run.started,
+        verdict=run.verdict,
+        counts=run.counts,
+        jobs=tuple(map(_job_summary, run.jobs)),
+        causes=causes_of(run),
+    )
+
+
+def _job_summary(job: JobResult) -> JobSummary:
+    causes: Counter[str] = Counter()
+    for group in job.groups:
+        causes[_id_of(group)] += group.new
+    gap = _why_unanswered(job)
+    return JobSummary(
+        id=job.id,
+        axes=job.axes,
+        verdict=job.verdict,
+        counts=job.counts,
+        torch=job.torch,
+        answered=not gap,
+        problem=next(iter(job.reasons), gap).partition("\n")[0][:_PROBLEM_LIMIT] or gap,
+        simulated=job.simulated,
+        causes=dict(causes),
+    )
+
+
+def _why_unanswered(job: JobResult) -> str:
+    """Returns why the job does not show the state of its whole suite, or nothing if it does."""
+    checks = (test for group in job.groups for test in group.tests if test.startswith(CHECK_PREFIX))
+    if check := next(checks, ""):
+        return f"the set-up check {check.removeprefix(CHECK_PREFIX)} failed"
+    if job.verdict == "error" or job.interrupted or job.partial or "not_run" in job.counts or not job.counts:
+        return "not all of its tests ran"
+    return ""
+
+
+def _last_states(nights: Sequence[NightSummary]) -> dict[str, JobSummary]:
+    """Returns each job as it last ran. A job with no answer keeps the causes that it had before."""
+    states: dict[str, JobSummary] = {}
+    for night in nights:
+        for job in night.jobs:
+            before = states[job.id].causes if job.id in states and not job.answered else {}
+            causes = before | {id: max(new, before.get(id, 0)) for id, new in job.causes.items()}
+            states[job.id] = replace(job, causes=causes)
+    return states
+
+
+def open_causes(nights: Sequence[NightSummary]) -> tuple[Cause, ...]:
+    """Returns the causes that some job of these nights still has, each as it was last seen.
+
+    `jobs` also names the jobs that have given no answer since. A cause whose jobs keep no history gets the
+    first of these nights as its first bad night.
+    """
+    latest: dict[str, Cause] = {}
+    states: dict[str, JobSummary] = {}
+    for night in nights:
+        states = _last_states([replace(night, jobs=tuple(states.values())), night])
+        torches = {job.id: job.torch for job in night.jobs}
+        for cause in night.causes:
+            tonight = FirstBad(night.id, night.started[:10], torches.get(cause.jobs[0], ""))
+            earlier = latest[cause.id].first_bad if cause.id in latest else None
+            latest[cause.id] = replace(cause, first_bad=cause.first_bad or earlier or tonight)
+        still_open = {id for job in states.values() for id in job.causes}
+        latest = {id: cause for id, cause in latest.items() if id in still_open}
+    causes = (
+        replace(cause, jobs=tuple(dict.fromkeys((*cause.jobs, *_jobs_with(id, states)))))
+        for id, cause in latest.items()
+    )
+    return tuple(sorted(causes, key=lambda cause: (-cause.new, -cause.tests, cause.id)))
+
+
+def _jobs_with(cause: str, states: dict[str, JobSummary]) -> list[str]:
+    return [job.id for job in states.values() if cause in job.causes]
+
+
+def changes_between(earlier: Sequence[NightSummary], night: NightSummary) -> NightChanges:
+    """Returns what is different tonight. Each job is compared with the last night on which it ran."""
+    before, after = _last_states(earlier), _last_states([*earlier, night])
+    had_new = {id for job in before.values() for id, new in job.causes.items() if new}
+    last = {job.id: before[job.id] for job in night.jobs if job.id in before}
+    grown = {
+        id
+        for job in night.jobs
+        for id, new in job.causes.items()
+        if new > (last[job.id].causes.get(id, 0) if job.id in last else 0)
+    }
+    ended = {id for job in last.values() for id in job.causes}
+    ended -= {id for job in night.jobs for id in after[job.id].causes}
+    last_seen = {cause.id: cause for each in earlier for cause in each.causes if cause.id in ended}
+    return NightChanges(
+        new=tuple(cause for cause in night.causes if cause.id in grown and cause.id not in had_new),
+        spread=tuple(cause for cause in night.causes if cause.id in grown and cause.id in had_new),
+        fixed=tuple(last_seen.values()),
+        troubled=tuple(job for job in night.jobs if job.problem and _is_new_problem(job, last.get(job.id))),
+        recovered=tuple(
+            job for job in night.jobs if not job.problem and job.id in last and last[job.id].problem
+        ),
+    )
+
+
+def _is_new_problem(job: JobSummary, before: JobSummary | None) -> bool:
+    return before is None or not before.problem or before.answered != job.answered
