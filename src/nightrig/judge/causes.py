@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from nightrig.judge.triage import cause_id
-from nightrig.values.causes import Cause, JobSummary, NightChanges, NightSummary
-from nightrig.values.result import CHECK_PREFIX, FirstBad, Group, JobResult, RunResult
+from nightrig.values.causes import JobSummary, NightChanges, NightSummary
+from nightrig.values.result import CHECK_PREFIX, Cause, FirstBad, Group, JobResult, RunResult
 
 _PROBLEM_LIMIT = 300
 

@@ -58,7 +58,7 @@ def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
 
 
 def cause_id(signature: str) -> str:
-    """Returns the id of the cause that has this signature. Links and issues keep it, so it must not change."""
+    """Returns the id of the cause that has this signature. Links hold it, so it must never change."""
     return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
 
 

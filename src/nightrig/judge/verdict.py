@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from nightrig.errors import ExitCode
 from nightrig.judge import minimums, shards
 from nightrig.judge.attempts import AttemptLog, attempt_logs, merge_facts, merge_tables, wall_time
 from nightrig.judge.baselines.reading import KnownFailures, has_teardown_error
+from nightrig.judge.causes import causes_of
 from nightrig.judge.control import with_control
 from nightrig.judge.coverage import (
     apply_coverage,
@@ -144,7 +147,7 @@ def judge_run(
         counts.update(job.counts)
     verdicts = {job.verdict for job in results}
     verdict: Verdict = "pass" if verdicts == {"pass"} and not cancelled else "error"
-    return RunResult(
+    run = RunResult(
         id=id,
         verdict="fail" if "fail" in verdicts else verdict,
         counts=dict(counts),
@@ -154,6 +157,7 @@ def judge_run(
         notes=tuple(notes) if results else (*notes, "this run has no jobs"),
         jobs=results,
     )
+    return replace(run, causes=causes_of(run))
 
 
 def exit_code(run: RunResult) -> ExitCode:

@@ -1,29 +1,8 @@
-"""Defines a cause of failures across a run's jobs, and the small summary that the store keeps of a night."""
+"""Defines the small summary that the store keeps of a night, and how two nights differ."""
 
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.job import Axes
-from nightrig.values.result import Category, FirstBad, Verdict
-
-
-class Cause(Value, frozen=True, kw_only=True):
-    """Holds one cause of failures, in all jobs of a run that have it."""
-
-    id: str
-    title: str
-    """The failures' signature. It comes from a test, so it must be escaped wherever it is shown."""
-    category: Category
-    jobs: tuple[str, ...]
-    tests: int
-    """How many results fail in this way. A test counts once for each job."""
-    new: int = 0
-    """How many of them no baseline knows."""
-    first_bad: FirstBad | None = None
-    """The earliest first bad night among the jobs. New failures count before known ones."""
-    operators: tuple[str, ...] = ()
-    """The operators that were proved to be at fault."""
-    culprit: str = ""
-    example: str = ""
-    """The id of one failed test of the first job."""
+from nightrig.values.result import Cause, Verdict
 
 
 class JobSummary(Value, frozen=True, kw_only=True):

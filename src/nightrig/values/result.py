@@ -169,6 +169,27 @@ class JobResult(Value, frozen=True):
     tests: tuple[TestResult, ...] = ()
 
 
+class Cause(Value, frozen=True, kw_only=True):
+    """Holds one cause of failures, in all jobs of a run that have it."""
+
+    id: str
+    title: str
+    """The failures' signature. It comes from a test, so it must be escaped wherever it is shown."""
+    category: Category
+    jobs: tuple[str, ...]
+    tests: int
+    """How many results fail in this way. A test counts once for each job."""
+    new: int = 0
+    """How many of them no baseline knows."""
+    first_bad: FirstBad | None = None
+    """The earliest first bad night among the jobs. New failures count before known ones."""
+    operators: tuple[str, ...] = ()
+    """The operators that were proved to be at fault."""
+    culprit: str = ""
+    example: str = ""
+    """The id of one failed test of the first job."""
+
+
 class RunResult(Value, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str
@@ -182,4 +203,6 @@ class RunResult(Value, frozen=True, kw_only=True):
     location: str = ""
     """What `nightrig repro` takes as RUN: the store URL, else the folder."""
     notes: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
+    """The groups of all jobs, joined by their ids."""
     jobs: tuple[JobResult, ...] = ()
