@@ -55,6 +55,20 @@ def test_a_crash_gets_stacks_logs_and_one_core_for_each_signature(run, tools):
     assert not [*done.source.rglob("core*"), *done.tmp.rglob("core*")]
 
 
+def test_the_last_test_s_output_lacks_the_summary_even_if_the_agent_is_slow(run):
+    source = """
+    import os, signal, threading
+    def test_last():
+        print("its own words")
+        os.kill(os.getppid(), signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (os.getppid(), signal.SIGCONT)).start()
+        assert False
+    """
+    done = run({FILE: source})
+    assert done.result(f"{FILE}::test_last").output.strip() == "its own words"
+    assert "short test summary info" in done.log
+
+
 @needs_cores
 def test_cores_of_children_are_taken_and_a_strangers_is_not(attempt, tools):
     body = f"""

@@ -255,6 +255,9 @@ class _Runner:
         self._context.output.say(f"--- {note}")
         return _with_note(result, note)
 
+    def _on_waiting(self, message: Message) -> None:
+        self._answer("go")
+
     def _on_probed(self, message: Message) -> None:
         self._write_result(message["problem"])
 

@@ -15,6 +15,7 @@ from typing import Any
 from nightrig_startup import Unpatched  # type: ignore[import-not-found]
 
 from nightrig.agent.device_probe import probe_device
+from nightrig.agent.events import FAILING
 from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, RunnerSettings, device
 from nightrig.agent.runners.identity import CollectedTests
 from nightrig.agent.runners.outcomes import Outcome, error_summary
@@ -93,8 +94,13 @@ class Channel:
         self._exit_if_forked(outcome.outcome != "passed")
         probing = outcome.outcome in _PROBED_OUTCOMES and self._settings["probes"] and device.may_be_open()
         self.send("result", probing=probing, aborts=aborts, **outcome.fields())
+        if outcome.outcome in FAILING:
+            self._wait_for_supervisor()
         if probing:
             self.send("probed", problem=probe_device(device.DEVICE))
+
+    def _wait_for_supervisor(self) -> None:
+        """Waits until the supervisor has taken the test's output, which must not get pytest's summary too."""
 
     def finished(self, status: int) -> None:
         self.send("finished", status=status)
@@ -146,6 +152,9 @@ class _SupervisedChannel(Channel):
             if (answer := _decode(line.decode())) != "check":
                 return answer
             self.send("checked", **device.check_without_opening()._asdict())
+
+    def _wait_for_supervisor(self) -> None:
+        self._ask("waiting")
 
     def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
         fields = {"tests": list(found.tests), "parameters": found.parameters, "marks": found.marks}
