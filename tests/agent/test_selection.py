@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 import re
 
@@ -6,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nightrig.agent.claims import Claims
 from nightrig.agent.matching import Disabled, Patterns, owners
 from nightrig.agent.runners.identity import Distinct
 from nightrig.agent.selection import split
 from nightrig.values.attempt import Selection, Shard, Skips
-from nightrig.values.events import Collected
+from nightrig.values.events import Collected, Taken
 from nightrig.values.suite import Command
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -89,10 +91,9 @@ def test_a_real_list_of_disabled_tests(shared):
 @given(st.dictionaries(st.text("abc", max_size=4), st.none() | st.floats(0, 100)), st.integers(1, 5))
 def test_shards_part_the_tests_in_any_order_of_collection(timed, count):
     tests, durations = list(timed), {test: time for test, time in timed.items() if time is not None}
-    shards = [{"index": index + 1, "count": count} for index in range(count)]
-    shares = [split(tests, durations, shard) for shard in shards]
-    assert sorted(test for share in shares for test in share) == sorted(tests)
-    assert [split(tests[::-1], durations, shard)[::-1] for shard in shards] == shares
+    homes = split(tests, durations, count)
+    assert list(homes) == tests and set(homes.values()) <= set(range(1, count + 1))
+    assert split(tests[::-1], durations, count) == homes
 
 
 @quick
@@ -127,3 +128,14 @@ def test_only_collects_just_its_files_and_can_name_a_file(run):
     files = {"test_x.py": CASES, "test_mended.py": "", "test_bad.py": "import os; os._exit(0)"}
     done = run(files, selection=Selection(only=("test_mended.py", IDS[0])))
     assert done.outcomes == {"test_mended.py": "passed", IDS[0]: "passed"}
+
+
+def test_a_shard_takes_only_the_unclaimed_tests_of_shards_that_have_started(run, tmp_path):
+    (folder := tmp_path / "claims").mkdir()
+    digest = hashlib.sha256("\0".join(IDS).encode()).hexdigest()
+    Claims(str(folder), 2, digest)
+    Claims(str(folder), 3, digest).claim(IDS[2])
+    Claims(str(folder), 4, "it collected other tests")
+    selection = Selection(shards=(Shard(1, 4),))
+    done = run({"test_x.py": CASES}, selection=selection, inherited={"NIGHTRIG_CLAIMS": str(folder)})
+    assert (list(done.tries), done.one(Taken).id) == (IDS[:2], IDS[1])

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from nightrig.agent import process_tree, runners
+from nightrig.agent.claims import CLAIMS_VARIABLE
 from nightrig.agent.crashes.investigator import CrashInvestigator
 from nightrig.agent.events import FAILING, Events, Result
 from nightrig.agent.order import Order
@@ -20,7 +21,7 @@ from nightrig.agent.process_log import DeviceLog, ProcessLog
 
 _AGENT = Path(__file__).absolute().parent
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
-_NOT_INHERITED = ("NIGHTRIG_LIFELINE", "NIGHTRIG_TOOLS", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+_NOT_INHERITED = (CLAIMS_VARIABLE, "NIGHTRIG_LIFELINE", "NIGHTRIG_TOOLS", "TORCH_DEVICE_BACKEND_AUTOLOAD")
 
 
 class CheckFailed(Exception):

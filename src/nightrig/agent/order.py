@@ -49,6 +49,7 @@ class Selection(TypedDict):
     only: list[str] | None
     collect_all: bool
     done: list[str]
+    taken: list[str]
     retries_left: dict[str, int]
     shards: list[Shard]
     durations: dict[str, float]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
+from collections import OrderedDict
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+from nightrig.agent.claims import CLAIMS_VARIABLE, Claims
 from nightrig.agent.context import AttemptContext, CheckFailed
 from nightrig.agent.events import FAILING, Result
 from nightrig.agent.keywords import keyword_matcher
@@ -20,8 +23,16 @@ class PendingTests:
     def __init__(self, context: AttemptContext) -> None:
         self._context = context
         self.opened = False
-        self.waiting: dict[str, None] = {}
-        """The tests of this round that have no result yet, in the order in which they run."""
+        self.waiting: OrderedDict[str, None] = OrderedDict()
+        """The tests of this round that have no result yet, in the order in which they run.
+
+        Where shards share their tests, those of the other shards come last.
+        """
+        self._claims_folder = os.environ.get(CLAIMS_VARIABLE, "")
+        self.is_shared = bool(self._claims_folder)
+        self._claims: Claims | None = None
+        self._of_others: dict[str, int] = {}
+        """The tests of other shards that this one has not taken, each with its shard's index."""
         self.reported: set[str] = set()
         self._retry: dict[str, None] = {}
         self._crashes = 0
@@ -60,7 +71,11 @@ class PendingTests:
         )
         done = set(selection["done"])
         self.opened = True
-        self.waiting = dict.fromkeys(self._pacer.in_order([t for t in share.tests if t not in done]))
+        self.waiting = OrderedDict.fromkeys(self._pacer.in_order([t for t in share.tests if t not in done]))
+        if self.is_shared:
+            self._claims = Claims(self._claims_folder, selection["shards"][-1]["index"], share.digest)
+            self._of_others = {test: shard for test, shard in share.others.items() if test not in done}
+            self.waiting.update(dict.fromkeys(self._of_others))
         self._retry = {test: None for test in share.tests if test in selection["retries_left"]}
         self.reported.update(self._retry)
         for test, reason in share.skipped.items():
@@ -69,12 +84,43 @@ class PendingTests:
 
     def may_start(self, test: str = "") -> bool:
         """Returns whether this test, or else the next one, may start. If not, it leaves out all that wait."""
+        if not test:
+            self._drop_taken()
+            test = self.claim_next()
         if not self.waiting:
             return False
-        test = test or next(iter(self.waiting))
         if reason := self._pacer.reason_to_stop(test, is_retry=bool(self._round)):
             self._leave_out(reason)
         return not reason
+
+    def claim_next(self, running: str = "") -> str:
+        """Returns the test that runs next, or an empty string. No other shard can take that test any more."""
+        while test := next((each for each in self.waiting if each != running), ""):
+            if test in self._of_others:
+                self._take(test)
+            if self.claim_own(test):
+                break
+        return test
+
+    def claim_own(self, test: str) -> bool:
+        """Claims a waiting test of this shard. Returns False, and stops waiting, if it is another shard's."""
+        is_ours = test not in self._of_others and (self._claims is None or self._claims.claim(test))
+        if not is_ours:
+            del self.waiting[test]
+        return is_ours
+
+    def _take(self, test: str) -> None:
+        """Makes another shard's test one of this shard's, unless it is claimed or must stay there."""
+        assert self._claims
+        if not self._claims.is_taken(test) and self._claims.has_started(self._of_others[test]):
+            # The event comes first. So a resume finds every claimed test, whenever the agent is killed.
+            self._context.events.write("taken", id=test)
+            del self._of_others[test]
+
+    def _drop_taken(self) -> None:
+        """Stops waiting for the tests that other shards have claimed."""
+        for test in self._claims.taken_among(self.waiting) if self._claims else ():
+            del self.waiting[test]
 
     def deadline(self) -> float:
         """Returns the time at which a test that starts now must end."""
@@ -95,7 +141,8 @@ class PendingTests:
 
     def _leave_out(self, reason: str, **fields: object) -> None:
         """Ends this round. A test that was only waiting for a retry keeps the result that it has."""
-        if tests := [test for test in self.waiting if test not in self.reported]:
+        self._drop_taken()
+        if tests := [t for t in self.waiting if t not in self.reported and t not in self._of_others]:
             self._context.events.write("stopped", reason=reason, tests=tests, **fields)
             self._context.output.say(f"--- stopping before {len(tests)} test(s): {reason}")
         self.waiting.clear()
@@ -150,7 +197,7 @@ class PendingTests:
 
     def abandon(self, tests: Sequence[str], reason: str) -> None:
         """Gives up on these tests. One that was only waiting for a retry keeps the result that it has."""
-        for test in tests:
+        for test in filter(self.claim_own, tests):
             if test not in self.reported:
                 self._context.events.result(Result(test, "not_run", message=reason))
                 self.reported.add(test)
@@ -165,6 +212,6 @@ class PendingTests:
             if not self._retry or self.reason_to_stop():
                 return
             self._round += 1
-            self.waiting, self._retry, self._crashes = self._retry, {}, 0
+            self.waiting, self._retry, self._crashes = OrderedDict(self._retry), {}, 0
             self._context.output.say(f"--- trying {len(self.waiting)} failed test(s) again")
             yield

@@ -90,6 +90,7 @@ class _Runner:
             excluded=self._excluded(),
             parameters=tests.parameters,
             continues=tests.opened,
+            is_shared=tests.is_shared,
             wants_marks=bool(context.order.selection["keywords"]),
         ) as self._process:
             context.output.searches.append(self._fatal)
@@ -169,7 +170,7 @@ class _Runner:
             selection = self._context.order.selection
             tests.open(list(names), selection, message["parameters"], message["marks"], unloadable)
         collected, files = set(message["tests"]), set(message["files"])
-        for test in [test for test in tests.waiting if test not in collected]:
+        for test in filter(tests.claim_own, [test for test in tests.waiting if test not in collected]):
             if test in self._unloadable:
                 tests.report(self._unloadable[test])
             elif test in files:
@@ -212,6 +213,9 @@ class _Runner:
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
         self._tests.start(message["id"])
         self._failures = []
+
+    def _on_following(self, message: Message) -> None:
+        self._answer(self._tests.claim_next(running=self._subject))
 
     def _on_failing(self, message: Message) -> None:
         self._failures.append(message)

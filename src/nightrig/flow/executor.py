@@ -134,11 +134,13 @@ class Executor:
         previous: Sequence[Table] = (),
         inputs: Sequence[Path] = (),
         stop: threading.Event | None = None,
+        claims: str = "",
     ) -> AttemptExit:
         """Leases chips, runs the attempt and seals it. A failure is in the sealed events, and is not raised.
 
         The agent receives the `previous` night's tables and the files `inputs`, which are moved.
         `stop` ends this attempt. It must also be set by the executor's own `cancel`.
+        `claims` is the folder through which the job's shards share their tests.
         """
         lock, stop = prepared.lock, stop or self.cancel
         begin = Begin(
@@ -150,7 +152,7 @@ class Executor:
         )
         with contextlib.ExitStack() as held:
             try:
-                attempt, facts = self._lease(Attempt(run, lock, order), held, stop)
+                attempt, facts = self._lease(Attempt(run, lock, order, claims=claims), held, stop)
                 ports = held.enter_context(self._ports(attempt))
             except NightrigError as error:
                 folder.begin(replace(begin, time=time.time()))

@@ -3,11 +3,13 @@
 `run`, `repro` and `bisect` all use it. It does not judge: its callers give `events()` to the judge.
 """
 
+import contextlib
 import itertools
 import os
+import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.pacing import JobPacer
 from nightrig.judge.attempts import attempt_logs, progress_of
 from nightrig.judge.outcomes import is_placeholder
+from nightrig.judge.shards import as_recorded, done_by_others, taken_by
 from nightrig.values.attempt import Order, Pace, Prepared, Selection, Shard, Skips
 from nightrig.values.events import Begin, Check, Collected, Crash, Event, Exit, Infrastructure, Table
 from nightrig.values.lock import Lock
@@ -97,6 +100,7 @@ class JobRunner:
         self._recorded_events = recorded_events
         self._pacer = pacer
         self._try_offset = 0
+        self._claims = ""
 
     def recover(self) -> bool:
         """Seals the attempts that a killed nightrig left. Returns True if it rejoined one that still ran."""
@@ -160,17 +164,25 @@ class JobRunner:
     def run_suite(
         self, skips: Skips, durations: dict[str, float], *, shards: int = 0, at_once: int = 0
     ) -> None:
-        """Runs the tests that the current try has not finished, by default with all shards at once."""
+        """Runs the tests that the current try has not finished, by default with all shards at once.
+
+        A shard that has run its own tests takes those of the others. With `recorded_events`, each shard
+        runs what it ran then.
+        """
         paths = self.unfinished_shards(shards)
 
         def run_shard(path: ShardPath) -> None:
             selection = Selection(shards=path, durations=durations if path else {}, skips=skips)
+            if self._recorded_events and len(path) > len(self._root):
+                selection = as_recorded(selection, self._recorded_events)
             if self._pacer:
                 self._run_paced(self._pacer, selection, len(paths))
             else:
                 self._run_to_end(selection, self.lock.suite.retries, len(paths))
 
-        in_parallel(run_shard, paths, at_once or len(paths))
+        may_share = len(paths) > 1 and not (self._executor.runtime.schedules or self._recorded_events)
+        with self._sharing_tests() if may_share else contextlib.nullcontext():
+            in_parallel(run_shard, paths, at_once or len(paths))
 
     def record_stop(self, reason: str) -> None:
         """Records that the tests which have no result yet are left out on purpose, for this reason."""
@@ -204,6 +216,16 @@ class JobRunner:
             cores=replace(order.cores, keep="none"),
         )
         self._executor.run(self.prepared, order, self._folder, self._run_id, control=True)
+
+    @contextlib.contextmanager
+    def _sharing_tests(self) -> Iterator[None]:
+        """Gives the attempts that start inside the block one folder in which they claim tests."""
+        with tempfile.TemporaryDirectory(prefix="nightrig-claims-", ignore_cleanup_errors=True) as folder:
+            self._claims = folder
+            try:
+                yield
+            finally:
+                self._claims = ""
 
     def _shard_count(self) -> int:
         suite = self.lock.suite
@@ -252,6 +274,7 @@ class JobRunner:
                 previous=self._previous_tables,
                 inputs=inputs,
                 stop=stop,
+                claims=self._claims,
             )
             if not ending.resumable:
                 return
@@ -262,10 +285,13 @@ class JobRunner:
     def _next_order(self, selection: Selection, retries: int, shard_count: int, on_cpu: bool) -> Order:
         """Returns the order for the tests that are left, with this shard's part of the budget for cores."""
         events, path = self.events(), selection.shards
+        if len(path) > len(self._root) and not self._executor.runtime.schedules:
+            done, taken = done_by_others(events, path), taken_by(events, path)
+            selection = replace(selection, done=selection.done + done, taken=selection.taken + taken)
         if progress := progress_of(events).get(path):
             selection = replace(
                 selection,
-                done=progress.done,
+                done=selection.done + progress.done,
                 retries_left=retries_left(events, path, retries),
                 parameters=selection.parameters | collected_parameters(events),
             )

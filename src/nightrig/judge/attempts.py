@@ -25,6 +25,7 @@ from nightrig.values.events import (
     Start,
     Stopped,
     Table,
+    Taken,
 )
 from nightrig.values.result import FAILING
 
@@ -98,8 +99,10 @@ class AttemptLog:
         return [event for event in self.others if isinstance(event, kind)]
 
     def collected(self) -> Iterator[str]:
+        """Yields the tests that the attempt is responsible for, including those of other shards it took."""
         for event in self.all(Collected):
             yield from event.tests
+        yield from (event.id for event in self.all(Taken))
 
     def met(self) -> list[Met | End]:
         """Returns the events that tell of device use and `expect`, even if the attempt did not finish."""

@@ -36,7 +36,7 @@ def apply_coverage(
         return tests, None
     reported = {result.id for attempt in attempts for result in attempt.results}
     stopped = [test for test in _stopped_before(attempts) if test not in reported]
-    covered = len(reported.intersection(test for each in collections for test in each.tests))
+    covered = len(reported.intersection(test for attempt in attempts for test in attempt.collected()))
     total = collections[-1].total + len(unmatched) if collections else 0
     if collections and covered == total and all(attempt.end for attempt in _last_attempts(attempts)):
         return tests, None
@@ -64,7 +64,7 @@ def _stopped_before(attempts: Sequence[AttemptLog]) -> list[str]:
         elif attempt.all(Collected):
             unfinished[attempt.path] = [] if attempt.end else list(attempt.collected())
     stopped = (attempt for attempt in _last_attempts(attempts) if attempt.stop_reason)
-    return [test for attempt in stopped for test in unfinished.get(attempt.path, ())]
+    return list(dict.fromkeys(test for attempt in stopped for test in unfinished.get(attempt.path, ())))
 
 
 def unresolved_pause(attempts: Sequence[AttemptLog]) -> list[str]:

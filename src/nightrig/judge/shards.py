@@ -1,15 +1,19 @@
 """Checks that a job's attempts, taken together, cover all of its tests.
 
 A shard can be split again, so shards form a tree. A shard is covered if it has a finished attempt of its
-own, or if all parts of one of its splits are covered.
+own, or if all parts of one of its splits are covered. The shards of one host also take tests from each
+other, and this module says which ones.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nightrig.judge.attempts import AttemptLog
-from nightrig.values.attempt import Shard
-from nightrig.values.events import Collected, Problem
+from msgspec.structs import replace
+
+from nightrig.judge.attempts import AttemptLog, attempt_logs, progress_of
+from nightrig.judge.outcomes import is_placeholder
+from nightrig.values.attempt import Selection, Shard
+from nightrig.values.events import Collected, Event, Problem, Taken
 
 ShardPath = tuple[Shard, ...]
 
@@ -66,6 +70,28 @@ def collection_errors(attempts: Sequence[AttemptLog], whole: bool) -> list[str]:
     if taken < lists[0].total:
         return [f"{lists[0].total - taken} of the {lists[0].total} selected tests were in no shard"]
     return []
+
+
+def taken_by(events: Sequence[Event], path: ShardPath) -> tuple[str, ...]:
+    """Returns the tests that this shard took from others. It stays responsible for them after a restart."""
+    own = (attempt for attempt in attempt_logs(events) if attempt.path == path)
+    return tuple(event.id for attempt in own for event in attempt.all(Taken))
+
+
+def done_by_others(events: Sequence[Event], path: ShardPath) -> tuple[str, ...]:
+    """Returns the tests to which the other shards of the same split have given a result.
+
+    A file that could not be collected is not among them, because it never moves to another shard.
+    """
+    shards = progress_of(events)
+    others = (shards[other] for other in shards if other and other != path and other[:-1] == path[:-1])
+    return tuple(test for other in others for test in other.done if not is_placeholder(test))
+
+
+def as_recorded(selection: Selection, events: Sequence[Event]) -> Selection:
+    """Returns the selection with which a shard runs the same tests, in the same order, as in these events."""
+    own = progress_of(events).get(selection.shards)
+    return replace(selection, taken=own.done if own else (), done=done_by_others(events, selection.shards))
 
 
 def _label(path: ShardPath) -> str:

@@ -52,6 +52,7 @@ class JobPaths:
     models: str
     ca_bundle: str
     wheelhouses: tuple[str, ...] = ()
+    claims: str = ""
 
 
 def command(attempt: Attempt, paths: JobPaths, *, in_container: bool = False) -> list[str]:
@@ -83,6 +84,7 @@ def environment(attempt: Attempt, paths: JobPaths, host: Host, inherited: dict[s
         "NIGHTRIG_ROOT": paths.root,
         "NIGHTRIG_SOURCE": f"{paths.work}/source",
         "NIGHTRIG_TOOLS": f"{paths.root}/tools",
+        **({"NIGHTRIG_CLAIMS": paths.claims} if attempt.claims else {}),
     }
 
 

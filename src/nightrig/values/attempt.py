@@ -60,6 +60,8 @@ class Selection(Value, frozen=True):
     """With `only`: also imports the suite's other files, as a whole run does."""
     done: tuple[str, ...] = ()
     """Tests that an earlier attempt finished. They count for the split into shards, but do not run."""
+    taken: tuple[str, ...] = ()
+    """Tests that belong to this shard wherever the split puts them. They run first, in this order."""
     shards: tuple[Shard, ...] = ()
     """The splits, first over machines and then over chips. Each divides the share of the one before."""
     durations: dict[str, float] = {}
@@ -122,6 +124,8 @@ class Attempt(Value, frozen=True):
     """The leased chips' ids on the host. Empty on the CPU, and where the runtime does the scheduling."""
     devices: int = 0
     """How many chips the attempt needs."""
+    claims: str = ""
+    """The folder on this host in which the job's shards claim tests. It is empty if they share none."""
 
 
 class Prepared(Value, frozen=True):

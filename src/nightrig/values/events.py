@@ -75,6 +75,12 @@ class Collected(_Event, frozen=True, tag="collected"):
     """The tests that `-k` left out. They are not part of `total`."""
 
 
+class Taken(_Event, frozen=True, tag="taken"):
+    """Makes the attempt responsible for a test of another shard too. It is written before the claim."""
+
+    id: str
+
+
 class Stopped(_Event, frozen=True, tag="stopped"):
     """Lists the tests that the agent left out on purpose."""
 
@@ -189,6 +195,7 @@ Event = (
     | Facts
     | RunnerStarted
     | Collected
+    | Taken
     | Stopped
     | Start
     | Result

@@ -27,6 +27,8 @@ class RunnerSettings(TypedDict):
     """What the ids of an earlier process meant. See `identity.py`."""
     continues: bool
     """True if an earlier runner of this attempt has run a part of the suite."""
+    is_shared: bool
+    """True if other shards may take tests, so that the runner must ask which test follows."""
     wants_marks: bool
     selection: Selection
     """This is given only to a runner that a user starts, with no supervisor."""

@@ -8,7 +8,8 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from threading import Lock
 from typing import Any
 
@@ -44,6 +45,9 @@ class Channel:
         self._pid = os.getpid()
         self._failures = 0
         self.meter = device.UseMeter()
+        self.is_shared = settings.get("is_shared", False)
+        self._left: deque[str] = deque()
+        self._following_is_claimed = False
 
     def send(self, kind: str, **fields: object) -> None:
         pass
@@ -73,6 +77,25 @@ class Channel:
 
         share = choose(list(found.tests), self._settings["selection"], found.parameters)
         return [test for test in share.tests if test in found.tests and test not in share.skipped]
+
+    def in_turn(self, tests: Sequence[str]) -> Iterator[str]:
+        """Yields each of these tests that no other shard has taken when its turn comes."""
+        self._left = deque(tests)
+        while self._left:
+            self._following_is_claimed = False
+            yield self._left.popleft()
+            self.following()
+
+    def likely_following(self) -> str:
+        """Returns the test after the current one, which another shard may still take, or an empty string."""
+        return self._left[0] if self._left else ""
+
+    def following(self) -> str:
+        """Returns the test that really runs after the current one, or an empty string.
+
+        No other shard can take that test afterwards. So a runner asks as late as it can.
+        """
+        return self.likely_following()
 
     def start(self, test: str) -> bool:
         """Waits until the test may start. Returns False if no further test must run."""
@@ -159,6 +182,13 @@ class _SupervisedChannel(Channel):
     def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
         fields = {"tests": list(found.tests), "parameters": found.parameters, "marks": found.marks}
         return list(self._ask("collected", files=files, **fields))
+
+    def following(self) -> str:
+        if self.is_shared and not self._following_is_claimed and Unpatched.getpid() == self._pid:
+            claimed, self._following_is_claimed = self._ask("following"), True
+            while self._left and self._left[0] != claimed:
+                self._left.popleft()
+        return self.likely_following()
 
     def start(self, test: str) -> bool:
         return super().start(test) and self._ask("start", id=test) != "stop"

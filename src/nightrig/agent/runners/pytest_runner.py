@@ -62,14 +62,17 @@ class _Loop:
             return True
         self._failures_reported = session.testsfailed
         forked = _take_over_forking(session)
-        for test, following in zip(tests, [*session.items[1:], None]):
+        unforked = {test: item for test, item in items.items() if item not in forked}
+        if self._channel.is_shared:
+            _choose_next_at_teardown(session, lambda: unforked.get(self._channel.following()))
+        for test in self._channel.in_turn(tests):
             if not self._channel.start(test):
                 break
             self._test, self._item = test, items[test]
             if self._item in forked:
                 self._run_forked(self._item)
             else:
-                self._run(self._item, None if following in forked else following)
+                self._run(self._item, unforked.get(self._channel.likely_following()))
             self._item = None
             if reason := session.shouldfail or session.shouldstop:
                 raise session.Failed(reason)  # A plugin has failed the session. The next runner goes on.
@@ -217,6 +220,22 @@ def _requested_fixtures(item: Any) -> list[str]:
         for definition in info.name2fixturedefs.get(name, ()):
             names += [other for other in definition.argnames if other not in names]
     return names
+
+
+def _choose_next_at_teardown(session: pytest.Session, choose: Callable[[], pytest.Item | None]) -> None:
+    """Makes pytest keep the fixtures of the test that `choose` returns when the current test is torn down.
+
+    pytest wants to know the next test before the current one starts. If it were claimed so early, it would
+    wait behind a long test while other shards are idle.
+    """
+    state = session._setupstate
+    tear_down = state.teardown_exact
+
+    def teardown_exact(nextitem: pytest.Item | None) -> None:
+        __tracebackhide__ = True
+        tear_down(nextitem and choose())
+
+    vars(state)["teardown_exact"] = teardown_exact
 
 
 def _take_over_forking(session: pytest.Session) -> set[pytest.Item]:

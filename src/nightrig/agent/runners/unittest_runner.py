@@ -11,7 +11,7 @@ import sys
 import traceback
 import unittest
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,11 +48,11 @@ def run(settings: RunnerSettings, channel: Channel) -> int:
     cases = collector.found.tests
     tests = channel.collected(collector.found, collector.files)
     recorder, status = _Recorder(channel, options.pdb), 0
-    for test, following in zip(tests, [*tests[1:], ""]):
+    for test in channel.in_turn(tests):
         if not channel.start(test):
             status = int(not recorder.tear_down_early())
             break
-        outcome = recorder.run(cases.pop(test), cases.get(following))
+        outcome = recorder.run(cases.pop(test), lambda: cases.get(channel.following()))
         channel.result(outcome)
         if not channel.supervised:
             status |= outcome.outcome in ("failed", "error")
@@ -233,7 +233,7 @@ class _Recorder(unittest.TestResult):
         # With this flag, a suite of one test leaves its class and module set up, as inside a larger suite.
         self._testRunEntered = True
 
-    def run(self, case: unittest.TestCase, following: unittest.TestCase | None) -> Outcome:
+    def run(self, case: unittest.TestCase, next_case: Callable[[], unittest.TestCase | None]) -> Outcome:
         self._outcomes, self._ran, self._tearing_down = [], False, False
         unittest.TestSuite([case]).run(self)
         if not self._outcomes:
@@ -241,7 +241,7 @@ class _Recorder(unittest.TestResult):
             shared = getattr(case, "_classSetupFailed", False) or getattr(self, "_moduleSetUpFailed", False)
             self._outcomes = [self._previous if shared else _NOT_RUN]
         self._previous = self._outcomes[0]
-        if type(following) is not type(case):
+        if type(following := next_case()) is not type(case):
             module = type(case).__module__
             self._tear_down(next_module=module if type(following).__module__ == module else __name__)
         return self._combined()._replace(ran=self._ran, used_device=self._channel.meter.take())

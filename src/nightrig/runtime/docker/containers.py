@@ -63,6 +63,7 @@ def job_paths(host: Host) -> launch.JobPaths:
         inbox=f"{ROOT}/in",
         outbox=f"{ROOT}/out",
         models=f"{ROOT}/models",
+        claims=f"{ROOT}/claims",
         ca_bundle=CA_BUNDLE if variables.ca_bundle(host) else "",
     )
 
@@ -88,6 +89,7 @@ def for_attempt(
         Mount(str(outbox), inside.outbox, writable=True),
         Mount(str(models), inside.models, writable=True),
         Mount(str(bytecode), _BYTECODE, writable=True),
+        *([Mount(attempt.claims, inside.claims, writable=True)] if attempt.claims else []),
         *ca_mounts(host),
         # Without a chip, as in a rerun on the CPU, a backend may still need its driver's libraries.
         *(Mount(path, path) for path in access.mounts if chips or os.path.exists(path)),

@@ -71,6 +71,7 @@ class LocalRuntime(Runtime):
                         models=str(launch.model_cache(self.host, self.cache.folder)),
                         ca_bundle=variables.ca_bundle(self.host),
                         wheelhouses=tuple(str(path.absolute()) for path in self.cache.wheels.wheelhouses()),
+                        claims=attempt.claims,
                     )
                     env = {
                         **variables.of_this_machine(),
