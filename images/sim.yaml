@@ -2,7 +2,7 @@ type: sim
 description: A simulated accelerator that computes on the CPU
 simulated: true
 axes:
-  faults: ""  # such as scale:gelu_backward; see docs/devices.md
+  faults: ""  # such as scale:gelu_backward; see docs/sim.md
   ulps: "0"
 variant: cpu
 default_index: "*"

@@ -29,3 +29,11 @@ def test_shipped_files_fit_their_schema_and_a_typo_does_not(name):
         data = json.loads(json.dumps(yaml.safe_load(file.read_text())))
         assert [error.message for error in validator.iter_errors(data)] == [], file
         assert not validator.is_valid(data | {"tiemout": 1})
+
+
+def test_a_key_shows_its_default():
+    suite = schema_of("suite")["properties"]
+    assert (suite["min_tests"]["default"], suite["uses_device"]["default"]) == (1, True)
+    assert suite["timeout"]["properties"]["test"]["default"] == 1800
+    assert "default" not in suite["install"]
+    assert "HF_*" in schema_of("nightrig")["properties"]["forward"]["default"]

@@ -1,6 +1,11 @@
 """Reads a JUnit file: one that a suite's command wrote, or one that is given to `nightrig report`.
 
-JUnit XML has no standard, so each writer has a dialect. docs/reports.md lists what is read, and how.
+JUnit XML has no standard, so each writer has a dialect. Every `testcase` counts once, at any depth. `error`
+decides before `failure`, `failure` before `skipped`, and these before the `status` and `result` attributes.
+
+Some failures never reach the file: CTest's failed tries under `--repeat`, a failure in GoogleTest's
+`SetUpTestSuite` or `TearDownTestSuite`, and the tests that pytest leaves out after `-x`. nightrig's own files
+carry no baseline, so a known failure in them reads as new.
 """
 
 from __future__ import annotations

@@ -35,6 +35,14 @@ def schema_of(name: str) -> Schema:
     }
 
 
+def _field_schema(field: inspect.Field) -> Schema:
+    """Returns the field's schema, with its default unless that is empty or has fields of its own."""
+    schema, default = _schema(field.type), field.default
+    if isinstance(default, str | int | float | tuple) and default not in ("", ()):
+        schema["default"] = list(default) if isinstance(default, tuple) else default
+    return schema
+
+
 def _schema(kind: inspect.Type) -> Schema:
     match kind:
         case inspect.Metadata():
@@ -51,7 +59,7 @@ def _schema(kind: inspect.Type) -> Schema:
         case inspect.StructType():
             return {
                 "type": "object",
-                "properties": {field.encode_name: _schema(field.type) for field in kind.fields},
+                "properties": {field.encode_name: _field_schema(field) for field in kind.fields},
                 "required": [field.encode_name for field in kind.fields if field.required],
                 "additionalProperties": False,
             }

@@ -1,7 +1,12 @@
 """Finds the operators that must leave the device for a test to pass. It starts no process itself.
 
 An operator is named only if the test fails while it is watched, passes twice when that operator runs on the
-CPU, and needs every named operator there. docs/explaining.md gives the reasons.
+CPU, and needs every named operator there.
+
+Comparing calls with the CPU only picks the suspects. Moving them is the proof, because a wrong operator need
+not be the cause of this failure. If the suspects do not cure the test, every call is compared. If that finds
+nothing more, all operators are moved and the set is halved. No comparison speaks against an operator that is
+found in that way, so it needs more tries to exclude chance.
 """
 
 from collections.abc import Callable, Iterable, Sequence

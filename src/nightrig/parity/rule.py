@@ -1,6 +1,23 @@
-"""The rule that decides whether a device's tensor is right. docs/parity.md gives the reasons.
+"""The rule that decides whether a device's tensor is right. docs/parity.md has its calibration.
 
-It uses only torch, because `explain` applies it in jobs that may not have numpy.
+Each output is compared with a reference: the same call on the CPU in float64. Shape and dtype must be the
+CPU's, and integers must be equal. NaN and infinity must be where the CPU or the reference has them. A
+floating-point element may be off by
+
+    4 * (the CPU's largest error at this dtype) + u * (2 * the largest value + the element's movement)
+
+- `u` is the dtype's epsilon in half precision, and 6 epsilons otherwise.
+- The movement is how far the element moves, for each unit of error, when the reference's inputs and
+  intermediate results get tiny random errors. It allows for cancellation, where the CPU may be right by luck.
+  A jump, as in `round` at 2.5, does not count.
+- Small values must not hide behind large ones. So each element is also held to a multiple of the same sum,
+  taken over only the elements that are no larger than itself. This spares exact zeros, errors under two
+  float32 roundings, and digits that the CPU itself loses, as in `gelu` below -4.
+- Subnormal numbers may be flushed to zero.
+
+`reference.py` adds allowances for kinks and for the erf inside `gelu`.
+
+This module uses only torch, because `explain` applies it in jobs that may not have numpy.
 """
 
 import itertools

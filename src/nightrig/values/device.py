@@ -15,12 +15,14 @@ class Backend(Value, frozen=True):
     package: Annotated[str, doc("The distribution's name.")] = ""
     module: Annotated[str, doc("The module that registers the device.")] = ""
     git: Annotated[str, doc("Its repository, for a torch that no release fits.")] = ""
-    ref: str = ""
+    ref: Annotated[str, doc("A branch, tag or commit of `git`.")] = ""
     path: Annotated[str, doc("A source folder, relative to matrix.yaml or to the built-in files.")] = ""
     build: Annotated[str, doc("A bash command, run in the source, that leaves a wheel in dist/.")] = ""
     build_requires: Annotated[tuple[str, ...], doc("Requirements of that command.")] = ()
     source_torch: Annotated[str, doc("The torch versions that the source accepts, as a specifier.")] = ""
-    skip_submodules: Annotated[tuple[str, ...], doc("Paths of submodules that `build` does not read.")] = ()
+    skip_submodules: Annotated[
+        tuple[str, ...], doc("Submodules that `build` does not read; not inherited with a new `build`.")
+    ] = ()
 
     def source_accepts(self, torch: str) -> bool:
         """Returns whether the source can be built against this release of torch."""
@@ -68,7 +70,7 @@ class Release(Value, frozen=True):
 class Reading(Value, frozen=True):
     """Says how to read a fact about the host from a file or from a command's output."""
 
-    file: str = ""
+    file: Annotated[str, doc("A file to read; `{chip}` stands for the chip's id.")] = ""
     command: Annotated[
         tuple[str, ...], doc("`{chip}` stands for the chip's id. With `file`, it runs if that is missing.")
     ] = ()
@@ -100,7 +102,7 @@ class Access(Value, frozen=True):
     optional_mounts: Annotated[tuple[str, ...], doc("Paths or globs, mounted where they exist.")] = ()
     groups: Annotated[tuple[str, ...], doc("Host groups that the container's user joins.")] = ()
     gpus: Annotated[bool, doc("Ask the engine for the chips, as `docker run --gpus` does.")] = False
-    security_opt: tuple[str, ...] = ()
+    security_opt: Annotated[tuple[str, ...], doc("The engine's security options for containers.")] = ()
     resource: Annotated[str, doc("The Kubernetes resource, such as nvidia.com/gpu.")] = ""
     runner_labels: Annotated[tuple[str, ...], doc("GitHub runner labels for this device.")] = ()
     runner_container: Annotated[bool, doc("Run GitHub jobs in a job container of the base image.")] = False
@@ -122,20 +124,22 @@ class Access(Value, frozen=True):
 class Device(Value, frozen=True):
     extends: Annotated[str, doc("Another profile, whose settings this one starts from.")] = ""
     type: Annotated[str, doc("torch's device type.")] = ""
-    description: str = ""
-    simulated: bool = False
+    description: Annotated[str, doc("One line on the device.")] = ""
+    simulated: Annotated[bool, doc("Label its results as simulated, and never take it as the host's.")] = (
+        False
+    )
     axes: Annotated[dict[str, str], doc("This device's own axes, and `python`, with their defaults.")] = {}
     variant: Annotated[str, doc("The folder of PyTorch's index: cpu, cu130, ...")] = "cpu"
     default_index: Annotated[
         tuple[str, ...], doc("Variants of a release that may come from a wheelhouse or PyPI; `*` is any.")
     ] = ()
-    base_image: str = ""
+    base_image: Annotated[str, doc("The image on which containers are built.")] = ""
     template: Annotated[str, doc("The Dockerfile template, in images/.")] = "Dockerfile.j2"
     package_manager: Annotated[str, doc("apt or yum.")] = "apt"
     system: Annotated[tuple[str, ...], doc("System packages for every job.")] = ()
     install: Annotated[tuple[str, ...], doc("Requirements for every job.")] = ()
     activate: Annotated[tuple[str, ...], doc("Scripts sourced before every build step and test.")] = ()
-    env: Env = {}
+    env: Annotated[Env, doc("Variables for every job, and for the backend's build.")] = {}
     cpu_env: Annotated[Env, doc("Variables that hide the accelerator, for a rerun on the CPU.")] = {}
     backend: Backend | None = None
     contract: Contract = Contract()

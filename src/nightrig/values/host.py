@@ -63,7 +63,7 @@ class Host(Value, frozen=True):
     )
     secrets: Annotated[tuple[str, ...], doc("Variables that jobs inherit, masked in all output.")] = ()
     model_cache: Annotated[str, doc("The folder that jobs share for downloaded models.")] = ""
-    shm_size: Bytes = 2 << 30
+    shm_size: Annotated[Bytes, doc("The size of a container's /dev/shm.")] = 2 << 30
     memory: Annotated[Bytes, doc("A container's memory limit; 0 is none.")] = 0
     cores: Cores = Cores()
     kubernetes: Kubernetes = Kubernetes()

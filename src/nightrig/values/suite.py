@@ -97,5 +97,8 @@ class Suite(Value, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"], doc("Split the tests over this many leases.")
     ] = 1
     by_device: Annotated[
-        dict[str, Variation], doc("Changes for a device profile, or for `accelerator`: all but cpu.")
+        dict[str, Variation],
+        doc(
+            "Changes for a profile, or for `accelerator`. `system`, `install` and `env` add; others replace."
+        ),
     ] = {}

@@ -1,4 +1,21 @@
-"""Opens a recording of either format, and reads nightrig's own, which docs/recording.md describes."""
+"""Opens a recording of either format, and reads nightrig's own.
+
+That is a folder. Its `recording.json` holds `{"format": 1}`. Each process appends to its own
+`calls-TIME-PID.jsonl`, and a last line that was cut short is ignored. Each line is one call:
+
+    {"op": "aten.gelu.default", "phase": "forward", "where": "model.py:12", "kwargs": {"approximate": "tanh"},
+     "args": [{"tensor": {"dtype": "float32", "device": "npu", "shape": [2], "strides": [1], "offset": 0,
+                          "values": [0.5, -1.0]}}]}
+
+Numbers may be `NaN`, `Infinity` or `-Infinity`. A tensor has one of these:
+
+- `values`;
+- `file`, a name in `tensors/` that holds its elements as raw bytes in row-major order;
+- `quantiles`, `extremes` and optionally `ascending`.
+
+Dimensions of stride 0 are stored once. The other tagged arguments are `dtype`, `layout`, `memory_format`,
+`device`, `complex`, and `opaque` for what was not kept. `recorded_calls.py` has the limits of size.
+"""
 
 import hashlib
 import json

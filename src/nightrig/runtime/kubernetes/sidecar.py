@@ -1,5 +1,8 @@
 """Runs in the pod, on the job's Python. It receives the input, and sends the output as that grows.
 
+One `exec` stream carries both, because a ConfigMap cannot hold a large input, and a pod's log loses lines
+when it is rotated.
+
 The orchestrator sends this file's text first, so both ends have the same version. Lines of JSON follow:
 
     in    {path: size}                  what it already has of the output
