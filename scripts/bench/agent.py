@@ -1,16 +1,12 @@
 """Measures what supervision costs in wall time and CPU time: on 2,000 trivial tests, and for each crash."""
 
-import resource
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-from measure import medians, row
+from measure import Seconds, medians, row
 
 from nightrig.values.host import Cores
 
@@ -39,30 +35,13 @@ def plain(job: Attempt, *arguments: str) -> None:
     subprocess.run(command, cwd=job.source, env=job.env, stdout=subprocess.DEVNULL, check=True)
 
 
-def wall_and_cpu(*actions: Callable[[], object], rounds: int) -> list[tuple[float, float]]:
-    """Returns each action's median wall time, and the median CPU time of all the processes that it ran."""
-    samples: list[list[tuple[float, float]]] = [[] for _ in actions]
-    for _ in range(rounds):
-        for action, own in zip(actions, samples, strict=True):
-            wall, cpu = time.perf_counter(), children_cpu()
-            action()
-            own.append((time.perf_counter() - wall, children_cpu() - cpu))
-    return [(statistics.median(w for w, _ in own), statistics.median(c for _, c in own)) for own in samples]
-
-
-def children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def main(folder: Path) -> None:
     trivial = Attempt(folder / "trivial", TRIVIAL, cores=Cores())
-    ours, capturing, not_capturing = wall_and_cpu(
-        lambda: supervised(trivial, 2000), lambda: plain(trivial), lambda: plain(trivial, "-s"), rounds=15
+    ours, capturing, not_capturing = medians(
+        lambda: supervised(trivial, 2000), lambda: plain(trivial), lambda: plain(trivial, "-s"), rounds=9
     )
-    for peer, theirs in (("pytest --junitxml", capturing), ("pytest -s --junitxml", not_capturing)):
-        row(f"2,000 trivial tests, wall time, against {peer}", ours[0], theirs[0], 1.15)
-        row(f"2,000 trivial tests, CPU time, against {peer}", ours[1], theirs[1], 1.15)
+    row("2,000 trivial tests, against `pytest --junitxml`", ours, capturing, 1.15)
+    row("the same, against `pytest -s --junitxml`", ours, not_capturing, 1.15)
 
     broken = Attempt(folder / "broken", crashing("ctypes.string_at(0)"), cores=Cores())
     sound = Attempt(folder / "sound", crashing("pass"))
@@ -71,8 +50,8 @@ def main(folder: Path) -> None:
         lambda: supervised(sound, 2 * CRASHES),
         lambda: plain(sound, "test_0.py"),
     )
-    name = "recovery from a segfault (no stack tools), against one start of pytest"
-    row(name, (with_crashes - without) / CRASHES, start, 1.5)
+    each = Seconds((with_crashes - without) / CRASHES, (with_crashes.cpu - without.cpu) / CRASHES)
+    row("recovery from a segfault (no stack tools), against one start of pytest", each, start, 1.5)
 
 
 if __name__ == "__main__":

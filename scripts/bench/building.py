@@ -1,14 +1,12 @@
 """Builds a small C++ backend: cold, after a change of one file, and for a second host. It needs ccache."""
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-from measure import row
+from measure import Seconds, row, timed
 from scratch import nightrig, project
 
 FILES = 12
@@ -39,18 +37,15 @@ def test_the_last_edit_is_in_the_wheel():
 BACKEND = {"package": "torch-acme", "module": "torch_acme", "path": "backend"}
 
 
-def build(folder: Path) -> tuple[float, float]:
-    """Returns the wall and CPU seconds from an edited source to a wheel in the store."""
+def build(folder: Path) -> Seconds:
+    """Returns the time from an edited source to a wheel in the store."""
 
-    def cpu() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
+    def plan_and_build() -> None:
+        nightrig("plan", "--out", "plan", cwd=folder)
+        nightrig("build", "--plan", "plan", "--runtime", "local", cwd=folder)
 
     shutil.rmtree(folder / "plan", ignore_errors=True)
-    wall_before, cpu_before = time.perf_counter(), cpu()
-    nightrig("plan", "--out", "plan", cwd=folder)
-    nightrig("build", "--plan", "plan", "--runtime", "local", cwd=folder)
-    return time.perf_counter() - wall_before, cpu() - cpu_before
+    return timed(plan_and_build)
 
 
 def write_kernel(folder: Path, number: int, edit: int = 0) -> None:
@@ -82,8 +77,7 @@ def main() -> None:
         cold = build(folder)
         write_kernel(folder, 0, edit=1)
         warm = build(folder)
-        for kind, ours, peer in zip(("wall", "CPU"), warm, cold, strict=True):
-            row(f"a change of one file in {FILES}, {kind} time, against a cold build", ours, peer, 0.3)
+        row(f"a change of one file in {FILES}, against a cold build", warm, cold, 0.3)
 
         os.environ["NIGHTRIG_CACHE"] = str(folder / "second-host")
         nightrig("run", "--plan", "plan", "--runtime", "local", cwd=folder)

@@ -2,8 +2,9 @@
 
     python scripts/bench/environments.py [local] [docker]
 
-Both sides read the same wheels from a folder, so no download is timed. The Docker half needs the engine and
-base image of scripts/services.
+Both sides read the same wheels from a folder, so no download is timed. Both clocks stop at the first result
+of a test that imports torch, so both sides compile only the modules that it imports. The Docker half needs
+the engine and base image of scripts/services.
 """
 
 import functools
@@ -38,7 +39,7 @@ TEST = "import torch\n\n\ndef test_sum():\n    assert torch.ones(4).sum() == 4\n
 ONE_STAGE = """\
 FROM {base}
 COPY wheels /wheels
-RUN python3 -m venv /env && /env/bin/pip install -q --no-index --find-links /wheels {requirements}
+RUN python3 -m venv /env && /env/bin/pip install -q --no-compile --no-index -f /wheels {requirements}
 COPY source /source
 """
 
@@ -132,6 +133,7 @@ def docker(work: Path) -> None:
 
     def one_stage() -> None:
         engine.images.build(path=str(context), tag=name, rm=True, forcerm=True)
+        engine.containers.run(name, ["/env/bin/pytest", "/source"], remove=True, network_mode="none")
 
     job = next_night()
     try:
@@ -141,8 +143,8 @@ def docker(work: Path) -> None:
         for folder in ("wheels", "source"):
             shutil.copytree(work / folder, context / folder)
         (context / "Dockerfile").write_text(ONE_STAGE.format(base=base, requirements=" ".join(REQUIREMENTS)))
-        peer, ours = medians(one_stage, job.prepare, rounds=1)
-        row("the image for a new nightly, against a one-stage Dockerfile with pip", ours, peer, 0.3)
+        peer, ours = map(float, medians(one_stage, job.test, rounds=1))  # A container's CPU time is unknown.
+        row("a new nightly's image, to the first result, against a Dockerfile with pip", ours, peer, 0.3)
     finally:
         job.runtime.prune(0, lambda _: None)
         if engine.api.images(name):

@@ -1,10 +1,13 @@
-"""Which faults plain pytest, pytest with xdist, and nightrig's agent get right.
+"""Counts the faults that plain pytest, pytest with xdist, and `nightrig run` report correctly.
 
-A peer is right if its exit status gives the verdict, and its JUnit file holds every test as good or bad,
-as it should be. It need not name the cause. It gets pytest-timeout and pytest-rerunfailures.
+The cases are this project's own regression tests, so nightrig was written to pass them. It is right if its
+exit status gives the verdict and `run.json` has each test's exact outcome. A peer is right if its exit status
+gives the verdict and its JUnit file has each test on the right side of pass and fail. It need not name the
+cause. It gets the options that nightrig sets for itself, retries, and two kinds of time limit.
 """
 
 import contextlib
+import json
 import os
 import resource
 import signal
@@ -15,26 +18,43 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from junitparser import JUnitXml
-
-from nightrig.values.suite import Timeouts
+from scratch import project
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from support.agent import GOOD, Attempt
 from support.faults import FAULTS, HANG_LIMIT, PLUGIN_MODULES, Fault
 
-PATIENCE = 15
+PATIENCE = 20
+NO_FAULTS = ("nothing", "everyday outcomes")
+OUR_OPTIONS = ("--maxfail=0", "--continue-on-collection-errors", "--tb=short", "--capture=no")
 
 
-def ours(folder: Path, fault: Fault) -> bool:
-    limits = Timeouts(test=HANG_LIMIT) if fault.hangs else Timeouts()
-    job = Attempt(folder, fault.files, pytest=fault.arguments, retries=fault.retries, timeout=limits).run()
-    return (job.outcomes, job.verdict) == (fault.outcomes, fault.verdict)
+def ours(fault: Fault) -> bool:
+    files = {f"suite/{name}": text for name, text in fault.files.items()}
+    files["matrix.yaml"] = {"matrix": {"cpu": {"torch": "none", "suite": "fault"}}}
+    files["nightrig.yaml"] = {"cores": {"keep": "none"}}
+    files["pipelines/fault.yaml"] = {
+        "source": {"path": "suite"},
+        "pytest": fault.arguments,
+        "retries": fault.retries,
+        "timeout": {"test": f"{HANG_LIMIT}s"} if fault.hangs else {},
+        "env": {"FAULT_TMP": "."},
+    }
+    with project(files) as folder:
+        command = [sys.executable, "-m", "nightrig", "run", "--runtime", "local", "--json"]
+        done = subprocess.run(command, cwd=folder, capture_output=True)
+    (job,) = json.loads(done.stdout)["jobs"]
+    outcomes = {test["id"]: test["outcome"] for test in job["tests"]}
+    return (outcomes, done.returncode) == (fault.outcomes, int(fault.verdict != "pass"))
 
 
 def peer(folder: Path, fault: Fault, *options: str) -> bool:
     job = Attempt(folder, fault.files)
     command = [sys.executable, "-m", "pytest", f"--junitxml={job.out}/junit.xml", *options, *fault.arguments]
-    command += [f"--reruns={fault.retries}", f"--timeout={HANG_LIMIT * fault.hangs}"]
+    command += [*OUR_OPTIONS, f"--reruns={fault.retries}"]
+    if fault.hangs:  # pytest-timeout ends one test. faulthandler ends the process, also in a hang in C.
+        command += [f"--timeout={HANG_LIMIT}", "-o", f"faulthandler_timeout={2 * HANG_LIMIT}"]
+        command += ["-o", "faulthandler_exit_on_timeout=true"]
     env = {**job.env, "PYTEST_PLUGINS": ",".join(PLUGIN_MODULES.values())}
     quiet = subprocess.DEVNULL
     process = subprocess.Popen(
@@ -69,13 +89,13 @@ def compare(fault: Fault) -> tuple[bool, bool, bool]:
         return (
             peer(folder / "plain", fault),
             peer(folder / "xdist", fault, "-n1"),
-            ours(folder / "ours", fault),
+            ours(fault),
         )
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    faults = {title: fault for title, fault in FAULTS.items() if not fault.plugins}
+    faults = {title: fault for title, fault in FAULTS.items() if not (fault.plugins or title in NO_FAULTS)}
     with ThreadPoolExecutor(2) as pool:
         rows = dict(zip(faults, pool.map(compare, faults.values()), strict=True))
     print("| fault | pytest | xdist | nightrig |\n| --- | --- | --- | --- |")

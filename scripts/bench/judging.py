@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measure import medians, row
+from measure import Seconds, medians, row
 
 RESULTS = 1_000_000
 SHARDS = 100
@@ -72,13 +72,13 @@ def with_junitparser(folder: Path) -> None:
     merged.write(str(folder / "merged"))
 
 
-def measured(side: str, folder: Path) -> tuple[float, float]:
-    """Seconds and peak MiB."""
+def measured(side: str, folder: Path) -> tuple[Seconds, float]:
+    """Returns the time and the peak memory in MiB."""
     start = time.perf_counter()
     child = subprocess.Popen([sys.executable, __file__, side, folder])
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return Seconds(time.perf_counter() - start, usage.ru_utime + usage.ru_stime), usage.ru_maxrss / 1024
 
 
 def baselines() -> None:
@@ -101,13 +101,11 @@ def baselines() -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        whole, tenth = Path(scratch, "whole"), Path(scratch, "tenth")
-        write_inputs(whole, RESULTS)
-        write_inputs(tenth, RESULTS // 10)
-        ours, peer, small = measured("ours", whole), measured("peer", whole), measured("ours", tenth)
+        folder = Path(scratch, "results")
+        write_inputs(folder, RESULTS)
+        ours, peer = measured("ours", folder), measured("peer", folder)
     row(f"judge and report {RESULTS:,} results, against junitparser's merge", ours[0], peer[0], 2)
     row("the same, peak memory", ours[1], peer[1], 1, "MiB")
-    row("the same, against ten times a tenth of the results", ours[0], 10 * small[0], 1.25)
     baselines()
 
 

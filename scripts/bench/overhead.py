@@ -46,8 +46,9 @@ def unchanged(runtime: str, allowance: float) -> None:
         quietly(sys.executable, "-m", "uv", "pip", "install", "--python", "bare", "pytest", cwd=folder)
         peer = partial(quietly, folder / "bare/bin/pytest", "--junitxml=out.xml", "tests", cwd=folder)
         warm, bare = medians(ours, peer, rounds=9)
+    wall = warm if runtime == "local" else float(warm)  # The CPU time of a container is not measured.
     row(
-        f"an unchanged job, {runtime}, against bare pytest (+{allowance} s)", warm, bare, 1 + allowance / bare
+        f"an unchanged job, {runtime}, against bare pytest (+{allowance} s)", wall, bare, 1 + allowance / bare
     )
 
 

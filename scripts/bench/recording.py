@@ -5,14 +5,13 @@ MSPROBE_PYTHON may name another interpreter that has mindstudio-probe and the sa
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from measure import row
+from measure import Seconds, median, row
 
 STEPS = 4
 ROUNDS = 2
@@ -61,7 +60,7 @@ MODELS = {"ResNet-18": resnet18, "6-layer transformer": transformer}
 
 
 def train(dump_path=None):
-    """Prints the seconds of each model's steps."""
+    """Prints the wall and CPU seconds of each model's steps."""
     import torch
 
     debugger = None
@@ -73,7 +72,7 @@ def train(dump_path=None):
     for name, build in MODELS.items():
         model, optimizer, inputs, labels = build()
         for _ in range(STEPS):
-            start = time.perf_counter()
+            start, cpu = time.perf_counter(), time.process_time()
             if debugger:
                 debugger.start()
             optimizer.zero_grad()
@@ -82,7 +81,7 @@ def train(dump_path=None):
             if debugger:
                 debugger.stop()
                 debugger.step()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append((time.perf_counter() - start, time.process_time() - cpu))
     print("\n" + json.dumps(seconds))
 
 
@@ -104,15 +103,15 @@ def main():
             if has_peer:
                 runs["msprobe"].append(timed(peer, *program[1:], Path(folder, "theirs")))
 
-    def median(kind, name, steps):
-        return statistics.median(step for run in runs[kind] for step in run[name][steps])
+    def typical(kind, name, steps):
+        return median([Seconds(*step) for run in runs[kind] for step in run[name][steps]])
 
     for name in MODELS:
         for label, steps in (("first step", slice(1)), ("later steps", slice(1, None))):
-            ours = median("recorded", name, steps)
-            row(f"recording {name}, {label}, against none", ours, median("plain", name, steps), 2)
+            ours = typical("recorded", name, steps)
+            row(f"recording {name}, {label}, against none", ours, typical("plain", name, steps), 2)
             if has_peer:
-                row(f"recording {name}, {label}, against msprobe", ours, median("msprobe", name, steps), 1)
+                row(f"recording {name}, {label}, against msprobe", ours, typical("msprobe", name, steps), 1)
 
 
 if __name__ == "__main__":

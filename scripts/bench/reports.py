@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from judging import with_nightrig, write_inputs
-from measure import medians, row
+from measure import Seconds, medians, row
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
@@ -40,7 +40,12 @@ def linearity() -> None:
         write_inputs(small, 35_000)
         write_inputs(large, 350_000)
         tenth, whole = medians(lambda: with_nightrig(small), lambda: with_nightrig(large), rounds=3)
-    row("judge and report 350,000 results, against ten times 35,000", whole, 10 * tenth, 1.25)
+    row(
+        "judge and report 350,000 results, against ten times 35,000",
+        whole,
+        Seconds(10 * tenth, 10 * tenth.cpu),
+        1.25,
+    )
 
 
 def opening() -> None:
@@ -54,7 +59,7 @@ def opening() -> None:
             assert page.texts("#count") == ["1 of 200,000 tests"]
             row(
                 f"open report.html: {TESTS:,} tests, {1 / every:.0%} failing (peer: the target)",
-                seconds,
+                float(seconds),  # The browser's CPU time is not measured.
                 2,
                 1,
             )

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from measure import row
+from measure import Seconds, row
 from scratch import nightrig, project
 
 JOBS = 20
@@ -26,8 +26,8 @@ with open("cases.xml", "w") as file:
 """
 
 
-def measured(times: int) -> tuple[float, float]:
-    """Seconds, and the largest process's peak MiB."""
+def measured(times: int) -> tuple[Seconds, float]:
+    """Returns the time, and the largest process's peak memory in MiB."""
     command = {"run": f"python write.py {35_000 * times // JOBS} {50 * times / JOBS}", "junit": "cases.xml"}
     files = {
         "matrix.yaml": {"matrix": {"cpu": {"torch": "none", "suite": "big", "n": list(range(JOBS))}}},
@@ -40,7 +40,7 @@ def measured(times: int) -> tuple[float, float]:
         start = time.perf_counter()
         child = subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
+        seconds = Seconds(time.perf_counter() - start, usage.ru_utime + usage.ru_stime)
         (summary,) = folder.glob("store/*/summary.md")
         assert os.waitstatus_to_exitcode(status) == 1 and f"{700 * times:,} failed" in summary.read_text()
     return seconds, usage.ru_maxrss / 1024

@@ -11,7 +11,11 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def project(files: dict[str, object]) -> Iterator[Path]:
+    """Yields a folder with these files. Its jobs take torch from pip's own index or wheelhouses."""
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
+        if isinstance(matrix := files.get("matrix.yaml"), dict):
+            indexes = dict.fromkeys(("nightly", "release"), Path(name, "no-index").as_uri())
+            files = files | {"matrix.yaml": {"indexes": indexes} | matrix}
         write_files(Path(name), files)
         yield Path(name)
 
@@ -33,3 +37,13 @@ def quietly(*command: object, cwd: Path) -> str:
 
 def nightrig(*words: object, cwd: Path) -> str:
     return quietly(sys.executable, "-m", "nightrig", *words, cwd=cwd)
+
+
+def job_python(folder: Path, suite: str) -> Path:
+    """Runs the project's only job in the local runtime, and returns the interpreter of its environment."""
+    file, answer = folder / f"pipelines/{suite}.yaml", folder / "python.txt"
+    settings = file.read_text()
+    file.write_text(json.dumps(json.loads(settings) | {"setup": [f"command -v python >{answer}"]}))
+    nightrig("run", "--runtime", "local", cwd=folder)
+    file.write_text(settings)
+    return Path(answer.read_text().strip())

@@ -1,16 +1,17 @@
 """Sleeping tests with skewed durations on 8 simulated chips, against the best split that there can be.
 
-The first run records the durations and the second is measured. Both are checked for a chip leased twice.
+A run whose tests do not sleep prepares the environments, and its history is then deleted. So the first night
+has no history, and the second has that of the first. Both are checked for a chip that is leased twice.
 """
 
 import itertools
 import json
 import random
-import time
+import shutil
 from pathlib import Path
 
-from measure import row
-from scratch import nightrig, project
+from measure import Seconds, row, timed
+from scratch import nightrig, project, write_files
 
 CHIPS = 8
 BEST = 60
@@ -39,27 +40,25 @@ def durations() -> list[float]:
     return pieces
 
 
-def run(folder: Path) -> tuple[float, float]:
-    """Seconds for the whole command, and from the first test's start to the last one's end."""
-    (folder / "spans").write_text("")
-    start = time.perf_counter()
-    nightrig("run", "--runtime", "local", cwd=folder)
-    wall = time.perf_counter() - start
+def run(folder: Path, seconds: list[float]) -> tuple[Seconds, float]:
+    """Returns the time of the whole command, and that from the first test's start to the last one's end."""
+    env = {"DURATIONS": json.dumps(seconds), "SPANS": str(folder / "spans")}
+    suite = {"source": {"path": "tests"}, "pytest": [], "shards": "auto", "uses_device": False, "env": env}
+    write_files(folder, {"pipelines/sleeps.yaml": suite, "spans": ""})
+    wall = timed(lambda: nightrig("run", "--runtime", "local", "--store", "store", cwd=folder))
     spans = sorted(map(json.loads, (folder / "spans").read_text().splitlines()))
-    assert len({chip for chip, _, _ in spans}) == CHIPS
+    assert len(spans) == len(seconds)
     assert not any(a[0] == b[0] and b[1] < a[2] for a, b in itertools.pairwise(spans)), (
         "a chip was leased twice"
     )
     return wall, max(end for _, _, end in spans) - min(begin for _, begin, _ in spans)
 
 
-with project({"tests/test_sleeps.py": SUITE}) as folder:
-    env = {"DURATIONS": json.dumps(durations()), "SPANS": str(folder / "spans")}
-    suite = {"source": {"path": "tests"}, "pytest": [], "shards": "auto", "uses_device": False, "env": env}
-    (folder / "pipelines").mkdir()
-    (folder / "pipelines" / "sleeps.yaml").write_text(json.dumps(suite))
-    (folder / "matrix.yaml").write_text("matrix: {sim: {torch: 2.13.0, suite: sleeps}}")
-    run(folder)
-    wall, testing = run(folder)
-row("8 chips, first test to last, against the best split", testing, BEST, 1.1)
-row("the same, with start-up and each shard's preflight", wall, BEST, 1.1)
+matrix = {"matrix": {"sim": {"torch": "2.13.0", "suite": "sleeps"}}}
+with project({"tests/test_sleeps.py": SUITE, "matrix.yaml": matrix}) as folder:
+    run(folder, [0] * CHIPS)
+    shutil.rmtree(folder / "store")
+    for night in ("without history", "with history"):
+        wall, testing = run(folder, durations())
+        row(f"{CHIPS} chips {night}, first test to last, against the best split", testing, BEST, 1.1)
+        row("the same, the whole command", wall, BEST, 1.1)
