@@ -5,6 +5,7 @@ import shutil
 import signal
 import stat
 import threading
+import time
 import urllib.parse
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,23 @@ def test_objects_come_back_and_a_prefix_is_a_whole_folder_name(store, tmp_path):
     assert (store.get("none"), store.exists("run"), store.keys("none")) == (None, False, [])
     assert not store.download("none", tmp_path / "none")
     assert not (tmp_path / "none").exists()
+
+
+def test_objects_are_described_streamed_and_deleted(store):
+    for key in ("a/b/c", "a/d"):
+        store.put(key, b"one")
+    before = store.objects("a/b")["a/b/c"]
+    store.put("a/b/c", b"two")
+    after, stream = store.objects()["a/b/c"], store.stream("a/b/c")
+    assert (after.size, after.version != before.version, abs(after.modified - time.time()) < 600) == (
+        3,
+        True,
+        True,
+    )
+    assert (stream.size, b"".join(stream.chunks), store.stream("a/b")) == (3, b"two", None)
+    for key in ("a/b/c", "a/b/c"):
+        store.delete(key)
+    assert (store.keys(), store.at("a").folders()) == (["a/d"], [])
 
 
 def test_a_large_core_goes_in_parts_and_stays_private(store, tmp_path):
@@ -176,6 +194,7 @@ def test_a_zip_is_opened_once_and_its_links_are_left_out(tmp_path):
     run = open_store(str(tmp_path / "a.zip" / "run"), S3())
     (tmp_path / "a.zip").unlink()
     assert (run.keys(), run.get("file"), run.get("link")) == (["file"], b"text", None)
+    assert (list(run.stream("file").chunks), run.objects()["file"].size) == ([b"text"], 4)
     with pytest.raises(ConfigError, match="read-only"):
         run.put("file", b"")
 

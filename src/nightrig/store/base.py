@@ -2,11 +2,34 @@
 
 import abc
 import io
+import mimetypes
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from nightrig.errors import ConfigError
 from nightrig.values.base import replacing
+
+CHUNK_BYTES = 1 << 20
+
+_TEXT = (".log", ".jsonl", ".txt", ".md")
+
+
+class StoredObject(NamedTuple):
+    """Describes one object of a listing."""
+
+    size: int
+    modified: float
+    """When it was written, as a `time.time()`."""
+    version: str
+    """Changes whenever the content changes."""
+
+
+class ObjectStream(NamedTuple):
+    """Holds an object that is being read."""
+
+    size: int
+    chunks: Iterator[bytes]
 
 
 class Store(abc.ABC):
@@ -19,8 +42,12 @@ class Store(abc.ABC):
         """Returns the part of this store under `prefix`."""
 
     @abc.abstractmethod
+    def objects(self, prefix: str = "") -> dict[str, StoredObject]:
+        """Returns every object under the folder `prefix`, sorted by key."""
+
     def keys(self, prefix: str = "") -> list[str]:
         """Returns every key under the folder `prefix`, sorted."""
+        return list(self.objects(prefix))
 
     def folders(self) -> list[str]:
         """Returns the names of the folders at the top of the store, sorted."""
@@ -36,6 +63,14 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def read_into(self, key: str, file: IO[bytes]) -> bool:
         """Copies the object into `file`. Returns False if there is no such object."""
+
+    @abc.abstractmethod
+    def stream(self, key: str) -> ObjectStream | None:
+        """Starts to read the object, or returns None if there is none. A broken transfer is not repeated."""
+
+    @abc.abstractmethod
+    def delete(self, key: str) -> None:
+        """Removes the object, if it exists."""
 
     @abc.abstractmethod
     def write_from(self, key: str, file: IO[bytes]) -> None:
@@ -70,6 +105,15 @@ class Store(abc.ABC):
 def file_mode(name: str) -> int:
     """Returns the permissions for a new file. Only its owner may read a core, which is a copy of memory."""
     return 0o600 if name.endswith(".zst") else 0o666
+
+
+def content_type(key: str) -> str:
+    """Returns the type that the object is served with. A browser must never run what a job wrote."""
+    if key.endswith(_TEXT):
+        return "text/plain; charset=utf-8"
+    if "jobs" in key.split("/") and not key.endswith(".json"):
+        return "application/octet-stream"
+    return mimetypes.guess_type(key)[0] or "application/octet-stream"
 
 
 def checked(key: str) -> str:

@@ -8,6 +8,7 @@ import re
 import secrets
 import shutil
 import stat
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,7 +16,15 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.store.base import Store, checked, file_mode, folder_prefix
+from nightrig.store.base import (
+    CHUNK_BYTES,
+    ObjectStream,
+    Store,
+    StoredObject,
+    checked,
+    file_mode,
+    folder_prefix,
+)
 from nightrig.values.base import replacing, write_atomically
 
 MAX_ZIP_ENTRIES = 200_000
@@ -39,16 +48,16 @@ class FolderStore(Store):
     def at(self, prefix: str) -> Store:
         return FolderStore(self._root, self._prefix + folder_prefix(prefix))
 
-    def keys(self, prefix: str = "") -> list[str]:
+    def objects(self, prefix: str = "") -> dict[str, StoredObject]:
         if self._link_in(prefix):
-            return []
-        keys = []
+            return {}
+        found = {}
         with self._reporting_errors():
             for top, _, names in os.walk(self.folder / prefix, onerror=_raise_unless_missing):
                 for file in (Path(top, name) for name in names if not _UNFINISHED.fullmatch(name)):
-                    if file.is_file() and not file.is_symlink():
-                        keys.append(file.relative_to(self.folder).as_posix())
-        return sorted(keys)
+                    if described := _plain_file(file):
+                        found[file.relative_to(self.folder).as_posix()] = described
+        return dict(sorted(found.items()))
 
     def folders(self) -> list[str]:
         with self._reporting_errors():
@@ -70,6 +79,22 @@ class FolderStore(Store):
         with self._reporting_errors(), (self.folder / key).open("rb") as source:
             shutil.copyfileobj(source, file)
         return True
+
+    def stream(self, key: str) -> ObjectStream | None:
+        if not self.exists(key):
+            return None
+        with self._reporting_errors():
+            source = (self.folder / key).open("rb")
+            return ObjectStream(os.fstat(source.fileno()).st_size, _chunks(source, self._reporting_errors()))
+
+    def delete(self, key: str) -> None:
+        """Also removes the folders that become empty."""
+        path = self._path_to_write(key)
+        with self._reporting_errors():
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for parent in path.relative_to(self._root).parents[:-1]:
+                (self._root / parent).rmdir()
 
     def write_from(self, key: str, file: IO[bytes]) -> None:
         with self._reporting_errors(), replacing(self._path_to_write(key), file_mode(key)) as target:
@@ -111,6 +136,22 @@ class FolderStore(Store):
             raise InfrastructureError(f"the store {self.url} failed: {error}") from None
 
 
+def _plain_file(path: Path) -> StoredObject | None:
+    """Describes a file. Returns None for a link, a special file, or one that was removed meanwhile."""
+    with contextlib.suppress(FileNotFoundError):
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode):
+            version = f"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"
+            return StoredObject(status.st_size, status.st_mtime, version)
+    return None
+
+
+def _chunks(source: IO[bytes], reporting: contextlib.AbstractContextManager[None]) -> Iterator[bytes]:
+    with reporting, source:
+        while chunk := source.read(CHUNK_BYTES):
+            yield chunk
+
+
 def _raise_unless_missing(error: OSError) -> None:
     """Makes an unreadable folder an error. `os.walk` would leave its files out without a word."""
     if not isinstance(error, FileNotFoundError):
@@ -148,9 +189,15 @@ class ZipStore(Store):
     def at(self, prefix: str) -> Store:
         return ZipStore(self._archive, self._names, self._prefix + folder_prefix(prefix))
 
-    def keys(self, prefix: str = "") -> list[str]:
+    def objects(self, prefix: str = "") -> dict[str, StoredObject]:
         start = self._prefix + folder_prefix(prefix)
-        return [name.removeprefix(self._prefix) for name in self._names if name.startswith(start)]
+        entries = (self._archive.getinfo(name) for name in self._names if name.startswith(start))
+        return {
+            entry.filename.removeprefix(self._prefix): StoredObject(
+                entry.file_size, time.mktime((*entry.date_time, 0, 0, -1)), str(entry.CRC)
+            )
+            for entry in entries
+        }
 
     def exists(self, key: str) -> bool:
         name = self._prefix + checked(key)
@@ -163,6 +210,18 @@ class ZipStore(Store):
         with _reporting_damage(self.url), self._archive.open(self._prefix + key) as source:
             shutil.copyfileobj(source, file)
         return True
+
+    def stream(self, key: str) -> ObjectStream | None:
+        if not self.exists(key):
+            return None
+        entry = self._archive.getinfo(self._prefix + checked(key))
+        with _reporting_damage(self.url):
+            return ObjectStream(
+                entry.file_size, _chunks(self._archive.open(entry), _reporting_damage(self.url))
+            )
+
+    def delete(self, key: str) -> None:
+        self.check()
 
     def check(self) -> NoReturn:
         raise ConfigError(f"{self.url} is a zip, which is read-only: store results in a folder or in S3")

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import io
-import mimetypes
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -16,7 +15,15 @@ from botocore.config import Config
 
 from nightrig.errors import ConfigError, InfrastructureError
 from nightrig.retry import with_backoff
-from nightrig.store.base import Store, checked, folder_prefix
+from nightrig.store.base import (
+    CHUNK_BYTES,
+    ObjectStream,
+    Store,
+    StoredObject,
+    checked,
+    content_type,
+    folder_prefix,
+)
 from nightrig.values.host import S3
 
 if TYPE_CHECKING:
@@ -34,10 +41,12 @@ _silent_endpoints: set[str] = set()
 
 _TRANSFER = TransferConfig(multipart_threshold=16 << 20, multipart_chunksize=16 << 20, max_concurrency=4)
 _NO_ANSWER = (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError, exceptions.ConnectionClosedError)
-_TEXT = (".log", ".jsonl", ".txt", ".md")
+_FOLDER = StoredObject(0, 0, "")
+_REWRITTEN = (".html", "latest.json")
+"""These files change at a fixed address, so a browser must not show them from its cache."""
 _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
-    "AccessDenied": "allow these keys to get, put and list objects under this prefix",
+    "AccessDenied": "allow these keys to get, put and list objects under this prefix; `clean` also deletes",
     "403": "check the keys, and that they may get and list objects under this prefix",
     "ExpiredToken": "the temporary keys have expired: get new ones that last as long as the run",
     "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL if the store is not AWS",
@@ -74,29 +83,32 @@ class S3Store(Store):
     def at(self, prefix: str) -> Store:
         return S3Store(self._client, self._settings, self._bucket, self._prefix + checked(prefix))
 
-    def keys(self, prefix: str = "") -> list[str]:
-        return [key for key in self._list(prefix) if key and not key.endswith("/")]
+    def objects(self, prefix: str = "") -> dict[str, StoredObject]:
+        return {key: each for key, each in self._list(prefix).items() if key and not key.endswith("/")}
 
     def folders(self) -> list[str]:
         return sorted(key[:-1] for key in self._list("", Delimiter="/") if key.endswith("/"))
 
-    def _list(self, prefix: str, **options: Any) -> list[str]:
+    def _list(self, prefix: str, **options: Any) -> dict[str, StoredObject]:
         """Lists with version 1 of ListObjects, in which the last key tells where the next page starts.
 
         Version 2 needs a token from the server, and Huawei OBS has been seen to leave it out.
         """
         start = self._prefix + folder_prefix(prefix)
         list_page = functools.partial(self._client.list_objects, Bucket=self._bucket, Prefix=start, **options)
-        keys: set[str] = set()
+        keys: dict[str, StoredObject] = {}
         markers = [""]
         while True:
             page = self._call(functools.partial(list_page, Marker=markers[-1]))
             found = [item["Key"] for item in page.get("Contents", [])]
             if folders := [item["Prefix"] for item in page.get("CommonPrefixes", [])]:
                 found = sorted(found + folders)
-            keys.update(found)
+            keys |= dict.fromkeys(folders, _FOLDER)
+            for item in page.get("Contents", []):
+                modified = item["LastModified"].timestamp() if "LastModified" in item else 0
+                keys[item["Key"]] = StoredObject(item.get("Size", 0), modified, item.get("ETag", ""))
             if not page.get("IsTruncated"):
-                return sorted(key.removeprefix(self._prefix) for key in keys)
+                return {key.removeprefix(self._prefix): keys[key] for key in sorted(keys)}
             marker = found[-1] if found and not folders else page.get("NextMarker") or max(found, default="")
             if marker in markers:
                 raise InfrastructureError(
@@ -120,12 +132,34 @@ class S3Store(Store):
             file.seek(0)
             file.truncate()
             body = self._client.get_object(Bucket=self._bucket, Key=self._key(key))["Body"]
-            file.writelines(body.iter_chunks(1 << 20))
+            file.writelines(body.iter_chunks(CHUNK_BYTES))
 
         return self._found(fetch)
 
+    def stream(self, key: str) -> ObjectStream | None:
+        answers = []
+        if not self._found(
+            lambda: answers.append(self._client.get_object(Bucket=self._bucket, Key=self._key(key)))
+        ):
+            return None
+
+        def chunks() -> Iterator[bytes]:
+            try:
+                with contextlib.closing(answers[0]["Body"]) as body:
+                    yield from body.iter_chunks(CHUNK_BYTES)
+            except exceptions.BotoCoreError as error:
+                raise InfrastructureError(f"the store {self.url} failed: {error}") from None
+
+        return ObjectStream(answers[0]["ContentLength"], chunks())
+
+    def delete(self, key: str) -> None:
+        """A request to delete several objects is not used: it needs a checksum that some servers refuse."""
+        self._found(lambda: self._client.delete_object(Bucket=self._bucket, Key=self._key(key)))
+
     def write_from(self, key: str, file: IO[bytes]) -> None:
-        extra = {"ContentType": _content_type(key)}
+        extra = {"ContentType": content_type(key)}
+        if key.endswith(_REWRITTEN):
+            extra["CacheControl"] = "no-cache"
 
         def send() -> None:
             file.seek(0)
@@ -141,7 +175,7 @@ class S3Store(Store):
             Bucket=self._bucket,
             Key=self._key(key),
             Body=data,
-            ContentType=_content_type(key),
+            ContentType=content_type(key),
         )
 
         def send() -> None:
@@ -205,15 +239,6 @@ class _KeptOpen(io.BufferedIOBase):
 
     def readable(self) -> bool:
         return True
-
-
-def _content_type(key: str) -> str:
-    """Returns the type that the object is served with. A browser must never run what a job wrote."""
-    if key.endswith(_TEXT):
-        return "text/plain; charset=utf-8"
-    if "jobs" in key.split("/") and not key.endswith(".json"):
-        return "application/octet-stream"
-    return mimetypes.guess_type(key)[0] or "application/octet-stream"
 
 
 def _connect(settings: S3, timeout: float = 0) -> "S3Client":
