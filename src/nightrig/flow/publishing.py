@@ -20,10 +20,13 @@ from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow.culprits import with_culprits
 from nightrig.flow.run_folder import RunFolder
+from nightrig.flow.site import counts_as_night, save_entry, update_site
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.judge import exit_code, judge_run
 from nightrig.judge.explanations import with_explanations
 from nightrig.judge.history import record_of
+from nightrig.judge.nights import listed_run
+from nightrig.judge.overview import entry_of
 from nightrig.report import REPORT_FILES, write_job_junit, write_reports
 from nightrig.store import Store
 from nightrig.store.records import try_names, write_history
@@ -102,7 +105,31 @@ class Publisher:
         for name in ("plan.json", *REPORT_FILES):
             if self._place:
                 self._place.upload(name, self._folder.path / name)
+        return self._add_to_site(run)
+
+    def _add_to_site(self, run: RunResult) -> RunResult:
+        """Stores the run's entry and updates the site. A failure becomes a note, and changes no verdict.
+
+        A project with no store has no site, but keeps the entries beside its history.
+        """
+        if not self._store or self._plan.part:
+            return run
+        folder = self._place.url.rpartition("/")[2] if self._place else run.id
+        try:
+            save_entry(self._store, entry_of(folder, self._plan, run))
+            if self._place:
+                update_site(self._store)
+        except Exception as error:  # Not even a bug may turn a stored result into an error.
+            why = str(error) if isinstance(error, NightrigError) else repr(error)
+            again = self._command("report")
+            note = f"the site was not updated: {why}. No result is lost; try again with: {again}"
+            return replace(run, notes=(*run.notes, note))
         return run
+
+    def _is_night(self, run: RunResult) -> bool:
+        """Returns whether the site counts this run as a night. It may read the store."""
+        listed = listed_run(run.id, self._plan, run)
+        return counts_as_night(self._store, listed) if self._store else listed.kind == "night"
 
     def _write_reports(
         self, jobs: Sequence[JobResult], cancel: threading.Event, error: str = "", uploaded: bool = False
