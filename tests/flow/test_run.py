@@ -5,9 +5,11 @@ import shlex
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 from junitparser import JUnitXml
 
+from nightrig.report.json_schema import run_schema
 from support.project import finish, outcomes
 from support.services import wait_for
 
@@ -28,6 +30,7 @@ def test_a_run_leaves_the_folder_of_the_contract(project, runtime):
     ]
     out = project.path / "out"
     assert json.loads((out / "run.json").read_text()) == run.json
+    jsonschema.validate(run.json, run_schema())
     assert {"junit.xml", "summary.md", "report.html"} < {file.name for file in out.iterdir()}
     job = out / "jobs" / "cpu-none-bad"
     files = {"lock.json", "history.json", "events.jsonl", "output.log", "junit.xml"}

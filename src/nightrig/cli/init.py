@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: the current one")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--backend", metavar="MODULE", help="write a device profile for your own backend")
-    forms.add_argument("--schemas", action="store_true", help="write only schemas/*.json, for editors")
+    forms.add_argument(
+        "--schemas", action="store_true", help="write only schemas/*.json, for editors and scripts"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -67,10 +69,11 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> list[str]:
 
 def _write_schemas(folder: Path) -> None:
     from nightrig.config.schema import FILES, schema_of
+    from nightrig.report.json_schema import run_schema
     from nightrig.values.base import encode, write_atomically
 
-    for name in FILES:
-        write_atomically(folder / f"{name}.schema.json", encode(schema_of(name)))
+    for name, schema in ({name: schema_of(name) for name in FILES} | {"run": run_schema()}).items():
+        write_atomically(folder / f"{name}.schema.json", encode(schema))
         say(f"wrote {folder / name}.schema.json")
 
 

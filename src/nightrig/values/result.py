@@ -25,16 +25,26 @@ CHECK_PREFIX = "nightrig::"
 
 
 class TestResult(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Holds a test's last try, and how it compares with the baseline and history."""
+
     __test__ = False
 
     id: str
+    """pytest's node id, with its escapes, or the name of a command."""
     outcome: Outcome
+    """`flaky` is a test that failed, and then passed when it was tried again."""
     message: str
+    """The error, or the reason for a skip."""
     duration: float = 0
+    """In seconds."""
     status: Status = ""
+    """Empty unless the test fails, was fixed or is flaky. Only `new` fails the job."""
     detail: str = ""
+    """The traceback."""
     output: str = ""
+    """The start and the end of what the test printed, if it failed."""
     crash: str = ""
+    """The `name` of its entry in the job's `crashes`."""
     reason: str = ""
     """The baseline's reason and link, for a known or fixed failure."""
     since: str = ""
@@ -55,8 +65,11 @@ class Change(Value, frozen=True):
     """Holds one difference between two locks, or between their hosts."""
 
     name: str
+    """A package, a source, the driver or the toolkit."""
     before: str
+    """Empty if it was added."""
     after: str
+    """Empty if it was removed."""
 
 
 class FirstBad(Value, frozen=True):
@@ -77,13 +90,17 @@ class Group(Value, frozen=True):
 
     category: Category
     tests: tuple[str, ...]
+    """The ids of the tests."""
     signature: str = ""
+    """The part of the failures' text that is the same wherever this cause occurs."""
     cause: str = ""
     """The name of the triage rule, such as `missing library`."""
     hint: str = ""
+    """The triage rule's advice."""
     new: int = 0
     """How many of the tests are new failures. They come first."""
     control: Literal["", "fails on CPU too", "only on the device"] = ""
+    """The result of running new failures again on the CPU. Empty if that gave no answer."""
     culprit: str = ""
     """What bisecting found. It names the tests for which that was proved, unless it was for all."""
     bisect_notes: tuple[str, ...] = ()
@@ -113,9 +130,12 @@ class Comparison(Value, frozen=True):
     """Compares a job with its previous run."""
 
     previous: str
+    """The id of that run."""
     changes: tuple[Change, ...] = ()
     vanished: tuple[str, ...] = ()
+    """The tests that it had, and that this run does not have."""
     newly_skipped: tuple[str, ...] = ()
+    """The tests that it executed, and that this run skips."""
     trend: tuple[Night, ...] = ()
     """Earlier nights, oldest first."""
     expected: int = 0
@@ -137,9 +157,14 @@ class Coverage(Value, frozen=True):
 
 
 class JobResult(Value, frozen=True):
+    """Holds the result of one combination of the matrix."""
+
     id: str
+    """It is also the name of the job's folder under `jobs/`."""
     axes: Axes
+    """The job's values in the matrix, such as `device`, `torch` and `suite`."""
     verdict: Verdict
+    """`fail` blames the tested code. `error` means that the job gave no answer."""
     counts: dict[str, int] = {}
     """By outcome; only those that occur."""
     passed_on_device: int | None = None
@@ -147,14 +172,23 @@ class JobResult(Value, frozen=True):
     reasons: tuple[str, ...] = ()
     """Why the job is not green, other than its failed tests."""
     notes: tuple[str, ...] = ()
+    """Remarks that do not change the verdict."""
     torch: str = ""
+    """The exact version of torch."""
     simulated: bool = False
+    """The job ran on a simulated device."""
     duration: float = 0
+    """In seconds."""
     facts: dict[str, str] = {}
+    """What was found about the environment, such as `python`, `driver` and `device_name`."""
     groups: tuple[Group, ...] = ()
+    """The failures, by cause. Groups with new failures come first."""
     crashes: tuple[Crash, ...] = ()
+    """Every crash and hang, also those that failed no test."""
     tables: tuple[Table, ...] = ()
+    """The tables that the suite wrote."""
     comparison: Comparison | None = None
+    """None without history."""
     reproducible: bool = True
     """False for a job with no lock: another tool's JUnit file, or a job that did not resolve."""
     interrupted: bool = False
@@ -166,7 +200,9 @@ class JobResult(Value, frozen=True):
     explanations: tuple[Explanation, ...] = ()
     """Why some of the tests fail. They are added after the verdict, and never change it."""
     coverage: Coverage | None = None
+    """None unless an option left tests out."""
     tests: tuple[TestResult, ...] = ()
+    """One result for each test."""
 
 
 class Cause(Value, frozen=True, kw_only=True):
@@ -191,18 +227,27 @@ class Cause(Value, frozen=True, kw_only=True):
 
 
 class RunResult(Value, frozen=True, kw_only=True):
+    """Holds the result of a whole run."""
+
     format: int = FORMAT
+    """The version of this format. A new key does not raise it."""
     id: str
+    """Starts with the time at which the run began, so ids sort by age."""
     verdict: Verdict
+    """`fail` if a job failed. `pass` only if every job passed, and the run was finished and stored."""
     counts: dict[str, int]
+    """The number of tests with each outcome that occurs, in all jobs."""
     started: str = ""
     """ISO 8601, in UTC."""
     cancelled: bool = False
+    """The run was stopped before its end."""
     store_failed: bool = False
     """Some results did not reach the store. A run that would have passed is then an error."""
     location: str = ""
-    """What `nightrig repro` takes as RUN: the store URL, else the folder."""
+    """The run's place in the store, which `nightrig repro` takes as RUN. Empty if it was not stored."""
     notes: tuple[str, ...] = ()
+    """Remarks about the whole run."""
     causes: tuple[Cause, ...] = ()
     """The groups of all jobs, joined by their ids."""
     jobs: tuple[JobResult, ...] = ()
+    """One result for each job."""
