@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": "list the jobs; resolve and save them for `run --plan`",
     "build": "build a plan's wheels once, and put them in the store",
     "report": "merge, judge and publish run folders and JUnit files",
+    "open": "show the site or a report in a browser, also from a private bucket",
     "diff": "compare two runs or two jobs; exit 1 if the second is worse",
     "name": "keep a run under a name, such as a release's",
     "repro": "run a recorded job or test again, exactly",
@@ -25,7 +26,7 @@ COMMANDS = {
     "parity": "check operators against the CPU; record and replay a model",
     "init": "write a matrix, a suite and a workflow to start from",
     "doctor": "check this host, and say how to fix what is missing",
-    "clean": "remove orphans, and old images, environments and runs",
+    "clean": "remove orphans, and old images, environments and runs; or a store's old runs",
 }
 
 _EPILOG = """\

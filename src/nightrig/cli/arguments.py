@@ -88,11 +88,11 @@ def add_store(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--store", default="", metavar="URL", help="s3://bucket/prefix, or a folder")
 
 
-def run_location(text: str, project: "Project", store: str) -> str:
-    """Returns the folder, zip or URL of the run that a RUN argument names."""
-    from nightrig.flow.named_runs import locate
+def run_location(text: str, project: "Project", store: str, job: str = "") -> str:
+    """Returns the folder, zip or URL of the run that a RUN argument names. `latest` must have `job`."""
+    from nightrig.flow.named_runs import locate_for_job
 
-    return locate(text, project.host(), store, say)
+    return locate_for_job(text, project.host(), store, say, job)
 
 
 def choice_of(args: argparse.Namespace) -> "Choice":

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nightrig.agent.matching import Patterns
-from nightrig.cli.arguments import RUN_HELP, say
+from nightrig.cli.arguments import RUN_HELP, add_store, say
 from nightrig.config.jobs import find_jobs
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (updating, check):
         each.add_argument("--matrix", type=Path, metavar="F", help="the project's matrix.yaml")
         each.add_argument("--file", type=Path, metavar="F", help="the baseline (default: each suite's own)")
+        add_store(each)
     add = updating.add_argument
     add("--reason", default="", metavar="TEXT", help="for new entries, and for the chosen tests")
     add("--link", default="", metavar="URL", help="for new entries, and for the chosen tests")
@@ -220,7 +221,7 @@ def _export(args: argparse.Namespace) -> int:
 def _jobs_by_file(args: argparse.Namespace) -> dict[Path, list[ReviewedJob]]:
     """Returns the run's jobs, grouped by their baseline. Refuses a run whose results are not complete."""
     project = Project.find(args.matrix)
-    stored = open_run(args.run, project.host(), "", say)
+    stored = open_run(args.run, project.host(), args.store, say)
     if (run := stored.result()) is None:
         raise ConfigError(f"{args.run} has no run.json: finish it with `nightrig run --resume`")
     if run.cancelled:

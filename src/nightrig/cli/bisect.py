@@ -44,10 +44,10 @@ def main(args: argparse.Namespace) -> int:
 
     def end(text: str) -> str:
         is_torch_or_run_id = torch_named(text) or RUN_ID.fullmatch(text)  # History is asked for an id.
-        return text if is_torch_or_run_id else arguments.run_location(text, project, args.store)
+        return text if is_torch_or_run_id else arguments.run_location(text, project, args.store, args.job)
 
     request = BisectRequest(
-        run=arguments.run_location(args.run, project, args.store),
+        run=arguments.run_location(args.run, project, args.store, args.job),
         job=args.job,
         test=args.test,
         good=end(args.good),

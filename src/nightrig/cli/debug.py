@@ -23,6 +23,6 @@ def main(args: argparse.Namespace) -> int:
     from nightrig.repro.session import RecordedRequest
 
     project = Project.find(args.matrix)
-    run = run_location(args.run, project, args.store)
+    run = run_location(args.run, project, args.store, args.job)
     request = RecordedRequest(run=run, job=args.job, runtime=args.runtime, store=args.store, trust=args.trust)
     return debug(project, request, args.crash)

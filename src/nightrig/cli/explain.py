@@ -33,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
 
     project = Project.find(args.matrix)
     request = ExplainRequest(
-        run=run_location(args.run, project, args.store),
+        run=run_location(args.run, project, args.store, args.job),
         job=args.job,
         test=args.test,
         runtime=args.runtime,

@@ -68,7 +68,7 @@ def main(args: argparse.Namespace) -> int:
 
     project = Project.find(args.matrix)
     request = ReproRequest(
-        run=arguments.run_location(args.run, project, args.store),
+        run=arguments.run_location(args.run, project, args.store, args.job),
         job=args.job,
         tests=tuple(dict.fromkeys(args.test)),
         repeat=args.repeat,

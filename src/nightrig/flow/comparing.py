@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from nightrig.errors import ConfigError, suggest
-from nightrig.flow.named_runs import open_run
+from nightrig.flow.named_runs import locate_for_job, open_run
 from nightrig.flow.stored_run import StoredRun
 from nightrig.judge.diff import JobSide, diff_job, diff_missing_job, pair_jobs
 from nightrig.values.base import Say
@@ -37,7 +37,8 @@ def open_compared(text: str, host: Host, store: str, say: Say) -> ComparedRun:
     one_job = _ONE_JOB.fullmatch(text)
     if one_job and StoredRun.find(text, host):
         one_job = None  # It is a run in a folder that happens to be called `jobs`.
-    files = open_run(one_job[1] if one_job else text, host, store, say)
+    location = locate_for_job(one_job[1], host, store, say, one_job[2]) if one_job else text
+    files = open_run(location, host, store, say)
     result = files.result()
     if result is None:
         raise ConfigError(f"{files.url} has no run.json: it is a saved plan, or a run that has not ended")

@@ -4,6 +4,7 @@ Each may be written alone, or after a store's URL: `latest`, `s3://ci/nightly/la
 `names/NAME.json` in the store. A project with no store uses its folder `runs/` as one.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -19,9 +20,9 @@ from nightrig.values.base import FORMAT, Say, Value, decode, encode
 from nightrig.values.host import Host
 from nightrig.values.plan import Choice, Plan
 from nightrig.values.result import JobResult
+from nightrig.values.site import OLD_NIGHT, folder_order
 
 LATEST = "latest"
-OLD_NIGHT = timedelta(hours=36)
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[\w.-]+")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
@@ -57,6 +58,14 @@ def locate(text: str, host: Host, store_option: str, say: Say, wanted: Choice = 
     if folder and not _holds_run(store.at(folder)):
         raise ConfigError(f"{word} is the name of the run {folder}, which is no longer in {store.url}")
     return store.at(folder).url if folder else text
+
+
+def locate_for_job(text: str, host: Host, store_option: str, say: Say, job: str) -> str:
+    """Locates a run for a command about one job. `latest` is then that job's last night, if it has one."""
+    if job:
+        with contextlib.suppress(ConfigError):
+            return locate(text, host, store_option, say, Choice(only=(job,)))
+    return locate(text, host, store_option, say)
 
 
 def open_run(text: str, host: Host, store_option: str, say: Say, wanted: Choice = _ALL_JOBS) -> StoredRun:
@@ -106,7 +115,7 @@ def _nights(store: Store, wanted: Choice) -> Iterator[tuple[StoredRun, Plan]]:
     Runs that chose other jobs than the matrix's, as `--suite` does, come after all the others.
     """
     trials = []
-    for folder in sorted(filter(RUN_ID.fullmatch, store.folders()), reverse=True):
+    for folder in sorted(filter(RUN_ID.fullmatch, store.folders()), key=folder_order, reverse=True):
         run = StoredRun(store.at(folder))
         try:
             plan = run.plan()

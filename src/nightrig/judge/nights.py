@@ -67,13 +67,12 @@ def last_nights(nights: Sequence[ListedRun]) -> list[list[ListedRun]]:
 def current_runs(nights: Sequence[ListedRun]) -> dict[str, ListedRun]:
     """Returns the last run of each job, without the jobs that have left their matrix.
 
-    A job that has only stopped reporting stays, and is then overdue, for the length of the site's period.
+    A job that has only stopped reporting is overdue, and stays until the other jobs are 30 days ahead of it.
     """
     if not nights:
         return {}
-    period = datetime.fromisoformat(nights[-1].started) - timedelta(days=SHOWN_NIGHTS)
-    start = min(period.isoformat(), last_nights(nights)[0][0].started)
-    recent = [run for run in nights if run.started >= start]
+    start = datetime.fromisoformat(nights[-1].started) - timedelta(days=SHOWN_NIGHTS)
+    recent = [run for run in nights if run.started >= start.isoformat()]
     last = {job: place for place, run in enumerate(recent) for job in run.jobs}
     return {
         job: recent[place]

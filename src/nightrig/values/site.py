@@ -14,6 +14,11 @@ RunKind = Literal["night", "selection", "partial", "gate", "experiment", "import
 """A selection chose its jobs with `--only`, `--suite` or `--torch`. An imported run has only JUnit files."""
 
 
+def folder_order(folder: str) -> tuple[str, int, str]:
+    """Returns a key that sorts the folders of runs by time, and the tries of one run by their number."""
+    return folder.partition("-try")[0], len(folder), folder
+
+
 class ListedRun(Value, frozen=True, kw_only=True):
     """Holds the little that the site needs of every run in the store, however old it is."""
 
@@ -33,8 +38,7 @@ class ListedRun(Value, frozen=True, kw_only=True):
 
     @property
     def order(self) -> tuple[str, int, str]:
-        """Returns a key that sorts runs by time, and the tries of one run by their number."""
-        return self.id, len(self.folder), self.folder
+        return folder_order(self.folder)
 
 
 class NotableTests(Value, frozen=True, kw_only=True, omit_defaults=True):
