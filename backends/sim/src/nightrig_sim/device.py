@@ -132,7 +132,8 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
 
 
 def memory_allocated(device: _Device = None) -> int:
-    return usage.current
+    """Returns the memory of all tensors for the current chip, and 0 for the others."""
+    return usage.current if _index(device) == _current else 0
 
 
 def max_memory_allocated(device: _Device = None) -> int:

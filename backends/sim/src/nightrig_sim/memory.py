@@ -1,5 +1,6 @@
 """Device memory. A `sim` storage points into a CPU storage, so both devices can see the same tensor."""
 
+import os
 from typing import Any
 
 import torch
@@ -14,6 +15,19 @@ _empty_tensor = _C._acc.create_empty_tensor
 _storage_at = _C._construct_storage_from_data_pointer
 # The CPU's kernel only edits the tensor's metadata, which is the same on any device.
 _set = _C._dispatch_find_schema_or_throw("aten::set_", "source_Storage_storage_offset").redispatch_boxed
+
+_MIB = 1 << 20
+
+
+def _capacity() -> int:
+    """Returns how many bytes one process may allocate, or 0 if there is no limit."""
+    text = os.environ.get("NIGHTRIG_SIM_MEMORY_MIB", "").strip() or "0"
+    if not text.isdecimal():
+        raise ValueError(f"NIGHTRIG_SIM_MEMORY_MIB is {text!r}: give a whole number, such as 64")
+    return int(text) * _MIB
+
+
+_CAPACITY = _capacity()
 
 
 class Usage:
@@ -40,6 +54,15 @@ class Block:
 
     def __del__(self, usage: Usage = usage) -> None:  # Globals may be gone when the interpreter exits.
         usage.current -= self.size
+
+
+def _require_room(size: int) -> None:
+    """Raises an error like that of a real device if the process would pass NIGHTRIG_SIM_MEMORY_MIB."""
+    if _CAPACITY and usage.current + size > _CAPACITY:
+        raise torch.OutOfMemoryError(
+            f"sim out of memory. Tried to allocate {size / _MIB:.2f} MiB"
+            f" ({_CAPACITY / _MIB:.2f} MiB total capacity; {usage.current / _MIB:.2f} MiB already allocated)"
+        )
 
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
@@ -69,6 +92,7 @@ def on_device(host: Tensor) -> Tensor:
     """Returns a device tensor that shares the memory of a CPU tensor."""
     if host.layout is not torch.strided or host.is_quantized or host.is_nested:
         raise NotImplementedError("Sparse, quantized and nested tensors are not supported on the sim backend")
+    _require_room(host.untyped_storage().nbytes())
     tensor: Tensor = _empty_tensor((0,), host.dtype)
     storage = device_storage(host.untyped_storage())
     _set(CPU_KEY, tensor, storage, host.storage_offset(), host.shape, host.stride())
