@@ -245,6 +245,10 @@ class UseDetector:
     def prepare(self) -> None:
         """Makes the next use visible, however small it is."""
 
+    def memory_in_use(self) -> int | None:
+        """Returns the bytes that this process holds on all its chips, or None if that is not known."""
+        return None
+
 
 class _CounterDetector(UseDetector):
     """Reads the profile's `use_counter`, and goes on counting when a test sets that counter back to zero."""
@@ -295,7 +299,7 @@ class _AllocatorDetector(UseDetector):
 
     def __init__(self, module: Any, on_reset: Callable[[Any, str], None]) -> None:
         # The functions are looked up now, because a test may replace them with mocks later.
-        names = ("is_initialized", "device_count", "max_memory_allocated", "memory_stats")
+        names = ("is_initialized", "device_count", "memory_allocated", "max_memory_allocated", "memory_stats")
         self._functions = {name: getattr(module, name, None) for name in (*names, "reset_peak_memory_stats")}
         for name in dir(module):
             if name.startswith("reset_") and "memory" in name:
@@ -323,6 +327,10 @@ class _AllocatorDetector(UseDetector):
             with contextlib.suppress(Exception):
                 peak += int(self._call("max_memory_allocated", chip))
         return allocations, peak
+
+    def memory_in_use(self) -> int | None:
+        sizes = [self._call("memory_allocated", chip) for chip in self._chips()]
+        return sum(sizes) if all(isinstance(size, int) for size in sizes) else None
 
     def prepare(self) -> None:
         """Resets the peak of a backend that does not count its allocations."""

@@ -29,6 +29,7 @@ class Result(NamedTuple):
     ran: bool = True
     teardown: str = ""
     shared_teardown: bool = False
+    leak: str = ""
 
 
 class Events:

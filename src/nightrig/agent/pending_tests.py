@@ -17,6 +17,7 @@ from nightrig.agent.preflight import require_imported_torch
 from nightrig.agent.selection import choose
 
 _LONGEST_HEADLINE = 200
+_FREE_RESTARTS = 4
 
 
 class PendingTests:
@@ -35,7 +36,8 @@ class PendingTests:
         """The tests of other shards that this one has not taken, each with its shard's index."""
         self.reported: set[str] = set()
         self._retry: dict[str, None] = {}
-        self._crashes = 0
+        self._crashes = self._shortages = 0
+        self._put_back = ""
         self.parameters = context.order.selection["parameters"]
         """What the ids mean that do not show their parameters. Every runner is held to this."""
         self._round = 0
@@ -89,7 +91,7 @@ class PendingTests:
             test = self.claim_next()
         if not self.waiting:
             return False
-        if reason := self._pacer.reason_to_stop(test, is_retry=bool(self._round)):
+        if reason := self._pacer.reason_to_stop(test, is_retry=bool(self._round) or test == self._put_back):
             self._leave_out(reason)
         return not reason
 
@@ -177,6 +179,20 @@ class PendingTests:
             self._retry[result.id] = None
         else:
             self._retry.pop(result.id, None)
+
+    def put_back(self, test: str) -> None:
+        """Makes a test that has a result the first one of the next runner. This uses none of its retries."""
+        self._put_back, self.waiting[test] = test, None
+        self.waiting.move_to_end(test, last=False)
+
+    def count_shortage(self, *, lacked: bool) -> bool:
+        """Counts the tries in a row that lacked a resource. Returns whether a fresh process is worth a try.
+
+        If the first few did not help, as on a chip that another program has filled, only the 8th, the 16th
+        and so on get one.
+        """
+        self._shortages = self._shortages + 1 if lacked else 0
+        return lacked and (self._shortages <= _FREE_RESTARTS or bin(self._shortages).count("1") == 1)
 
     def count(self, *, crashed: bool) -> None:
         """Counts the crashes in a row. After each one, the device must be checked again."""

@@ -74,19 +74,20 @@ def left_running(since: int, runner: int, spared: Collection[int]) -> list[int]:
     """Returns the processes that started at the tick `since` or later, and do not end within a moment."""
     deadline = time.monotonic() + _EXIT_GRACE
     found = [pid for pid in descendants(spared) if pid != runner]
-    while (found := [pid for pid in found if _is_leftover(pid, since)]) and time.monotonic() < deadline:
+    while (found := [pid for pid in found if start_tick(pid) >= since]) and time.monotonic() < deadline:
         time.sleep(0.02)
     return found
 
 
-def _is_leftover(pid: int, since: int) -> bool:
+def start_tick(pid: int) -> int:
+    """Returns when the process started, or -1 if it has ended or is the helper of a library."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
     except OSError:
-        return False
+        return -1
     state, started = fields[0], int(fields[19])
-    return state != b"Z" and started >= since and not _LIBRARY_HELPERS.search(command)
+    return -1 if state == b"Z" or _LIBRARY_HELPERS.search(command) else started
 
 
 def kill(spared: Collection[int] = ()) -> None:

@@ -10,7 +10,7 @@ import json
 import re
 import time
 
-from nightrig.agent import preflight, process_tree
+from nightrig.agent import leaks, preflight, process_tree
 from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.evidence import CrashInfo
 from nightrig.agent.crashes.investigator import CrashSummary
@@ -66,6 +66,10 @@ class _Runner:
         self._start_tick = 0
         self._has_leftovers = False
         """Whether a failed test has left processes running. They may hold a port or a chip."""
+        self._is_used_up = False
+        """Whether a test has lacked a resource. The runner then ends normally before the next test."""
+        self._leak_victim = ""
+        """That test, if it is to be tried again because earlier tests hold the resource."""
         self._failures: list[Message] = []
         """The exceptions that the running test has raised so far."""
         self._held_result: Result | None = None
@@ -93,6 +97,7 @@ class _Runner:
             is_shared=tests.is_shared,
             wants_marks=bool(context.order.selection["keywords"]),
         ) as self._process:
+            self._holdings = leaks.Holdings(self._process.pid, context.services)
             context.output.searches.append(self._fatal)
             while not self._must_end:
                 step = self._process.next(self._deadline)
@@ -101,6 +106,8 @@ class _Runner:
                     break
                 getattr(self, f"_on_{step['kind']}")(step)
             context.output.searches.remove(self._fatal)
+        if self._leak_victim:
+            tests.put_back(self._leak_victim)
         self._write_problem_and_check_device()
         return "" if self._made_progress else tests.reason_to_stop() or "the runner ended before any test"
 
@@ -194,14 +201,15 @@ class _Runner:
             tests.abandon([test], f"this process did not collect it: {reason}")
 
     def _on_start(self, message: Message) -> None:
-        if self._has_leftovers and message["id"] in self._tests.waiting:
+        # A test that no longer waits is being run again by a plugin, which cannot be interrupted.
+        is_new = message["id"] in self._tests.waiting
+        if is_new and self._has_leftovers:
             # The runner ends with them, since one of them may be a server that a shared fixture still uses.
             self._must_end = True
             return
-        if self._ask_for_check():
+        if not (is_new and self._is_used_up) and self._ask_for_check():
             return
-        # A test that no longer waits is being run again by a plugin, which cannot be interrupted.
-        if message["id"] in self._tests.waiting and not self._tests.may_start(message["id"]):
+        if is_new and (self._is_used_up or not self._tests.may_start(message["id"])):
             self._made_progress = True
             self._become_idle()
             self._answer("stop")
@@ -210,6 +218,7 @@ class _Runner:
         self._enter("testing", self._context.order.timeout["test"], message["id"])
         self._deadline = self._tests.deadline()
         self._start_tick = process_tree.ticks()
+        self._holdings.before(message["id"], self._start_tick, message["memory"])
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
         self._tests.start(message["id"])
         self._failures = []
@@ -233,6 +242,8 @@ class _Runner:
                 result = _with_note(result, "A process was killed during this test: out of memory.")
         if outcome in (*FAILING, "xfailed"):
             result = self._note_leftovers(result)
+        if outcome != "skipped":
+            result = self._note_shortage(result)
         if crash or outcome in ("crashed", "timeout"):
             context.device.doubt()
         self._aborted = message["aborts"]
@@ -259,6 +270,23 @@ class _Runner:
         self._context.output.say(f"--- {note}")
         return _with_note(result, note)
 
+    def _note_shortage(self, result: Result) -> Result:
+        """Has the runner replaced if the test lacked a resource, and returns its result with the cause."""
+        lacked, self._leak_victim = leaks.lacked_resource(result), ""
+        if not self._tests.count_shortage(lacked=bool(lacked)):
+            return result
+        self._is_used_up = True
+        if lacked == leaks.FILES:
+            self._holdings.allow_more_files()
+        found = self._holdings.diagnose(lacked, result.message)
+        if found.is_leak:
+            self._leak_victim, result = result.id, result._replace(leak=found.text)
+            note = f"This test lacked {lacked}: {found.text}. It is tried again in a fresh process."
+        else:
+            note = f"This test lacked {lacked}, and {found.text}. The rest runs in a fresh process."
+        self._context.output.say(f"--- {note}")
+        return _with_note(result, note)
+
     def _on_waiting(self, message: Message) -> None:
         self._answer("go")
 
@@ -268,7 +296,9 @@ class _Runner:
     def _write_result(self, device_problem: str) -> None:
         result, self._held_result = self._held_result, None
         assert result is not None
-        if device_problem:
+        if self._is_used_up and leaks.resource_in(device_problem) == leaks.MEMORY:
+            self._context.device.doubt()  # The device is only full, but nothing has shown that it works.
+        elif device_problem:
             self._must_end = self._poisoned = True
             self._context.device.doubt()
             note = f"This test left the device unusable in its process ({device_problem}). "

@@ -11,6 +11,7 @@ from nightrig.values.history import HistorySummary
 from nightrig.values.result import CHECK_PREFIX, FAILING, PASSING, TestResult
 
 _REAL_FAILURES = FAILING - {"not_run"}
+_MOST_LEAK_NOTES = 5
 
 
 def fold_tests(attempts: Sequence[AttemptLog]) -> list[TestResult]:
@@ -125,6 +126,18 @@ def set_statuses(
                 tests[index] = replace(test, status="known", since=since, reason=reason)
             else:
                 tests[index] = replace(test, status="new", since=since, was=known.was(test, crashes))
+
+
+def leak_notes(tests: Iterable[TestResult]) -> list[str]:
+    """Names each leak that made a test fail, if that test then passed in a fresh process."""
+    flaky = (test for test in tests if test.outcome == "flaky")
+    leaks = {test.id: each.leak for test in flaky for each in test.earlier if each.leak}
+    notes = [f"a leak: {leak}. So {test} passed only in a fresh process" for test, leak in leaks.items()]
+    if more := notes[_MOST_LEAK_NOTES:]:
+        notes[_MOST_LEAK_NOTES:] = [
+            f"a leak made {len(more)} more test(s) flaky; the first try of each names it"
+        ]
+    return notes
 
 
 def failed_checks(checks: Iterable[Check]) -> list[TestResult]:

@@ -110,6 +110,14 @@ rules:
     category: environment
     match: ['\b40[134] Client Error', 'HTTP Error 40[134]\b', "Client error '40[134] ", GatedRepoError|RepositoryNotFoundError]
     hint: The server answered, but did not give the file. Check its name, and pass a token such as HF_TOKEN by `secrets` in nightrig.yaml.
+  - name: port in use
+    category: environment
+    match: '[Aa]ddress already in use|EADDRINUSE|Failed to bind the IP port|_Bind_IP_Port'
+    hint: Another program, another shard or the test itself holds the port. Take it from MASTER_PORT, or let the system choose one.
+  - name: too many open files
+    category: environment
+    match: Too many open files
+    hint: The process reached its limit on open files. Look for files, sockets or DataLoaders that stay open, or raise `ulimit -n`.
   - name: network
     category: environment
     match: ['ConnectionError|ConnectionRefusedError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|URLError|HTTPError|LocalEntryNotFoundError|OfflineModeIsEnabled', "Max retries exceeded|failure in name resolution|Name or service not known|Network is unreachable|couldn't connect to"]
@@ -142,8 +150,8 @@ rules:
   # The device
   - name: device out of memory
     category: device
-    match: ['(?i)\b(?:NPU|CUDA|HIP|XPU|sim) (?:error: )?out of memory', OutOfMemoryError, 'ERR0\d006']
-    hint: Use a smaller batch or model, or look for a test before this one that keeps its tensors.
+    match: ['(?i)\b(?:NPU|CUDA|HIP|XPU|sim) (?:error: )?out of memory', OutOfMemoryError, 'ERR0\d006', '\bEL0004\b|(?:error code is|ret is) 207001\b', '_STATUS_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY', 'RESOURCE_EXHAUSTED: (?:Out of memory|Error allocating)']
+    hint: Use a smaller batch or model, and check that no other program uses the chip.
   - name: unsupported operator
     category: device
     match: ["Could not run '(?P<operator>[^']+)' with arguments from", "[Oo]perator '(?P<operator>[^']+)' is not (?:currently )?(?:implemented|supported)"]

@@ -118,6 +118,8 @@ class Result(_Event, frozen=True, tag="result"):
     """The error that the test's teardown raised, whatever the outcome of the test itself."""
     shared_teardown: bool = False
     """That teardown belongs to a class, a module or the session, so other tests may have caused its error."""
+    leak: str = ""
+    """What earlier tests kept of a resource that this try lacked. A try in a fresh process follows."""
 
 
 class Check(_Event, frozen=True, tag="check"):

@@ -191,7 +191,7 @@ class _SupervisedChannel(Channel):
         return self.likely_following()
 
     def start(self, test: str) -> bool:
-        return super().start(test) and self._ask("start", id=test) != "stop"
+        return super().start(test) and self._ask("start", id=test, memory=device.memory_in_use()) != "stop"
 
 
 def connect(settings: RunnerSettings) -> Channel:

@@ -105,6 +105,11 @@ def may_be_open() -> bool:
     return device_use.detector is not None and device_use.detector.is_open() is not False
 
 
+def memory_in_use() -> int | None:
+    """Returns the bytes that this process holds on the device, or None if the backend does not tell."""
+    return device_use.detector.memory_in_use() if device_use.detector else None
+
+
 def check_without_opening() -> DeviceStatus:
     """Checks the device without being the first to open it in this process.
 
