@@ -86,6 +86,7 @@ class Order:
     toolkit: str
     log_variable: str
     fatal: list[str]
+    uses_collectives: bool
     cores: CorePolicy
     known_signatures: list[str]
     interactive: str

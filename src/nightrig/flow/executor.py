@@ -98,6 +98,7 @@ class Executor:
             for key, command in (suite.commands or {}).items()
         }
         torch_wheels = (wheel for wheel in lock.wheels if wheel.layer == "torch" and not wheel.built)
+        uses_collectives = suite.devices > 1 if suite.uses_collectives is None else suite.uses_collectives
         return Order(
             attempt=name,
             pytest=suite.pytest,
@@ -120,6 +121,7 @@ class Executor:
             toolkit=device.toolkit,
             log_variable=device.log_variable,
             fatal=() if on_cpu else device.fatal,
+            uses_collectives=uses_collectives and not on_cpu and device.type != "cpu",
             cores=cores,
         )
 

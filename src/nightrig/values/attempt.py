@@ -105,6 +105,8 @@ class Order(Value, frozen=True, kw_only=True):
     toolkit: str = ""
     log_variable: str = ""
     fatal: tuple[str, ...] = ()
+    uses_collectives: bool = False
+    """Whether a test fails if it skips for too few chips, or if its ranks use only gloo."""
     cores: Cores = Cores()
     known_signatures: tuple[str, ...] = ()
     """Crash signatures whose core an earlier attempt kept."""

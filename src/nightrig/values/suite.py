@@ -93,6 +93,13 @@ class Suite(Value, frozen=True):
     baseline: Annotated[str, doc("Known failures, relative to matrix.yaml.")] = ""
     uses_device: Annotated[bool, doc("Fail an accelerator job that never touches the device.")] = True
     devices: Annotated[int, Meta(ge=1), doc("Chips for the job, or for each shard.")] = 1
+    uses_collectives: Annotated[
+        bool | None,
+        doc(
+            "On an accelerator, fail a test that skips for too few chips, falls back to gloo or passes with "
+            "a crashed rank. By default this is on if `devices` is 2 or more."
+        ),
+    ] = None
     shards: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"], doc("Split the tests over this many leases.")
     ] = 1
