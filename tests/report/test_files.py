@@ -62,7 +62,12 @@ def test_json_is_written_last(tmp_path):
     (tmp_path / "report.html").mkdir()
     with pytest.raises(IsADirectoryError):
         write_reports(night(), tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"junit.xml", "summary.md", "report.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "junit.xml",
+        "summary.md",
+        "issues.md",
+        "report.html",
+    }
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

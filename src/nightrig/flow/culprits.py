@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from nightrig.errors import short_list
+from nightrig.judge.first_bad import SOME_TESTS
 from nightrig.values.base import FORMAT, Value
 from nightrig.values.result import Group, JobResult
 
@@ -56,9 +57,8 @@ def _with_culprit(group: Group, culprits: Culprits) -> Group:
     found: list[str] = []
     notes: list[str] = []
     for answer, tests in answers.items():
-        prefix = (
-            "" if set(tests) >= set(group.tests[: group.new]) else f"for {short_list(tests, _NAMED_TESTS)}: "
-        )
+        is_for_all = set(tests) >= set(group.tests[: group.new])
+        prefix = "" if is_for_all else f"{SOME_TESTS}{short_list(tests, _NAMED_TESTS)}: "
         found += [prefix + answer.culprit] if answer.culprit else []
         notes += [prefix + note for note in answer.notes]
     if found and (unproved := [test for test in group.tests[: group.new] if not culprits.has_culprit(test)]):
@@ -66,4 +66,6 @@ def _with_culprit(group: Group, culprits: Culprits) -> Group:
     if not found and (old := culprits.by_signature.get(group.signature)):
         found.append(old)
         notes += ["The culprit was proved for only one test of this group."] if len(group.tests) > 1 else []
+    if not found:  # An earlier night's culprit stays.
+        return replace(group, bisect_notes=tuple(dict.fromkeys((*group.bisect_notes, *notes))))
     return replace(group, culprit="; ".join(found), bisect_notes=tuple(notes))

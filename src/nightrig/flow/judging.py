@@ -108,6 +108,7 @@ class FolderJudge:
             part=self._plan.shard,
             rerun_disabled=self._plan.rerun_disabled,
             is_gate=is_gate,
+            run=self._plan.id,
         )
 
 

@@ -18,15 +18,18 @@ from nightrig.flow.run_folder import RunFolder, new_run
 from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.flow.stores import chosen_store, history_store, remember_store
 from nightrig.judge.forecast import FORECAST_NIGHTS, forecast_from
-from nightrig.judge.history import durations, summarise
+from nightrig.judge.history import durations, first_bad_nights, join_tries, summarise
 from nightrig.runtime import AUTO, open_runtime
 from nightrig.store import Store
 from nightrig.store.records import read_history
 from nightrig.values.base import Say
+from nightrig.values.history import HistorySummary
 from nightrig.values.host import Host
 from nightrig.values.job import Job
 from nightrig.values.lock import Lock
 from nightrig.values.plan import Choice, Plan, Planned
+
+_OLD_NIGHTS = 30
 
 
 def open_cache(host: Host, run: Store | None = None, store: Store | None = None) -> Cache:
@@ -141,8 +144,23 @@ def save_history(
     if with_durations:
         folder.store.put(job_key(job.id, "durations.json"), msgspec.json.encode(durations(records)))
     if records or not saved:
-        folder.store.put(key, msgspec.json.encode(summarise(records, lock)))
+        folder.store.put(key, msgspec.json.encode(_with_old_nights(summarise(records, lock), store)))
     return replace(job, history="store" if plan.store else "local")
+
+
+def _with_old_nights(history: HistorySummary, store: Store) -> HistorySummary:
+    """Reads the records of first bad nights that are older than the summary, after the first release.
+
+    Later records repeat these nights, so they are read only once.
+    """
+    if history.previous is None or history.previous.causes is not None:
+        return history
+    found = dict(history.first_bad)
+    undescribed = {run for run in history.since.values() if run not in found or not found[run].previous}
+    for run in sorted(undescribed)[:_OLD_NIGHTS]:
+        # "~" sorts after the run's own id, and before the id of the next run.
+        found |= first_bad_nights(join_tries(read_history(store, history.previous.job, f"{run}~", 2)), {run})
+    return replace(history, first_bad=found)
 
 
 def save_history_or_say(

@@ -5,11 +5,12 @@ A list of records always starts with the oldest.
 
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from nightrig.judge.changes import between
+from nightrig.judge.first_bad import date_of, seen_causes
 from nightrig.judge.outcomes import count_executed, is_placeholder
 from nightrig.templates import suite_for
 from nightrig.values.base import Value
@@ -21,6 +22,7 @@ from nightrig.values.result import (
     PASSING,
     Change,
     Comparison,
+    FirstBad,
     JobResult,
     Night,
     Outcome,
@@ -47,6 +49,7 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
     complete = set_up and bool(tests) and not (job.interrupted or job.partial or "not_run" in job.counts)
     executed = count_executed(job.tests)
     expected = job.comparison.expected if job.comparison else 0
+    first_bad = (night for group in job.groups for night in (group.first_bad, group.new_first_bad) if night)
     return Record(
         run=run_id,
         job=job.id,
@@ -62,6 +65,8 @@ def record_of(run_id: str, job: JobResult, lock: Lock | None) -> Record:
         tables=job.tables,
         tests=tests,
         explanations=job.explanations,
+        causes=seen_causes(run_id, job.groups),
+        first_bad={night.run: night for night in first_bad},
     )
 
 
@@ -112,12 +117,32 @@ def summarise(records: Sequence[Record], lock: Lock | None) -> HistorySummary:
     nights = join_tries(records)
     if not nights:
         return HistorySummary()
+    since = _failing_since(nights)
+    causes = {id: seen for night in nights for id, seen in (night.causes or {}).items()}
     return HistorySummary(
-        previous=next((night for night in reversed(nights) if night.complete), nights[-1]),
-        since=_failing_since(nights),
+        previous=_last_complete(nights),
+        since=since,
+        causes=causes,
+        first_bad=first_bad_nights(nights, {*since.values(), *(seen.first for seen in causes.values())}),
         trend=tuple(map(night_of, nights[-_TREND_NIGHTS:])),
         expected=_expected(nights, lock) if lock else 0,
     )
+
+
+def _last_complete(nights: Sequence[Record]) -> Record:
+    return next((night for night in reversed(nights) if night.complete), nights[-1])
+
+
+def first_bad_nights(nights: Sequence[Record], runs: Container[str]) -> dict[str, FirstBad]:
+    """Describes those of the `runs` that are among the nights, or that a record describes."""
+    found = {run: first for night in nights for run, first in night.first_bad.items() if run in runs}
+    for place, night in enumerate(nights):
+        if night.run in runs and night.run not in found:
+            previous = _last_complete(nights[:place]) if place else None
+            changes = changes_since(previous, night.lock, night.facts) if previous else ()
+            before = previous.run if previous else ""
+            found[night.run] = FirstBad(night.run, date_of(night.run), night.torch, changes, before)
+    return found
 
 
 def durations(records: Sequence[Record]) -> dict[str, float]:

@@ -20,6 +20,7 @@ from nightrig.judge.coverage import (
     unresolved_pause,
     without_replaced_stops,
 )
+from nightrig.judge.first_bad import with_first_bad
 from nightrig.judge.history import compare, summarise
 from nightrig.judge.outcomes import failed_checks, fold_tests, set_statuses
 from nightrig.judge.triage import group_failures
@@ -30,7 +31,7 @@ from nightrig.values.events import Check, Collected, Crash, Event, Problem
 from nightrig.values.history import HistorySummary, Record
 from nightrig.values.job import Axes
 from nightrig.values.lock import Lock
-from nightrig.values.result import JobResult, RunResult, TestResult, Verdict
+from nightrig.values.result import FirstBad, JobResult, RunResult, TestResult, Verdict
 from nightrig.values.rules import Rules
 from nightrig.values.suite import Suite
 
@@ -51,12 +52,14 @@ def judge_job(
     whole: bool = True,
     rerun_disabled: bool = False,
     is_gate: bool = False,
+    run: str = "",
 ) -> JobResult:
     """Returns the result of one job. It depends on nothing but the arguments.
 
     The rules that need the whole suite are left out for one machine's `part`, for chosen tests
     (`whole=False`), and when only disabled tests ran. A gate may excuse a new failure later, so there
-    a failure does not make any other rule needless.
+    a failure does not make any other rule needless. With the id of the `run`, and with history, each group
+    gets its first bad night.
     """
     if not isinstance(history, HistorySummary):
         history = summarise(history, lock)
@@ -107,6 +110,11 @@ def judge_job(
 
     verdict: Verdict = "error" if errors or no_result else "pass"
     facts = merge_facts(attempts)
+    torch = lock.torch if lock else facts.get("torch", "")
+    comparison = compare(history, lock, facts, tests if ran_to_end and not partial else None)
+    if run and comparison:
+        tonight = FirstBad(run, today.isoformat(), torch, comparison.changes, comparison.previous)
+        groups = with_first_bad(groups, tests, history, tonight)
     return JobResult(
         id=job_id,
         axes=axes,
@@ -115,14 +123,14 @@ def judge_job(
         passed_on_device=minimums.passed_on_device(tests, lock),
         reasons=tuple(dict.fromkeys(errors + no_result + failures)),
         notes=tuple(dict.fromkeys(notes)),
-        torch=lock.torch if lock else facts.get("torch", ""),
+        torch=torch,
         simulated=bool(lock and lock.device.simulated),
         duration=wall_time(everything),
         facts=facts,
         groups=with_control(groups, controls, lock, rules) if lock else groups,
         crashes=crashes,
         tables=merge_tables(attempts),
-        comparison=compare(history, lock, facts, tests if ran_to_end and not partial else None),
+        comparison=comparison,
         reproducible=lock is not None,
         interrupted=bool(errors),
         partial=partial,

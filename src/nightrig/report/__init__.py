@@ -10,6 +10,7 @@ from nightrig.values.result import JobResult, RunResult
 REPORT_FILES = {
     "junit.xml": "junit",
     "summary.md": "markdown",
+    "issues.md": "issue_text",
     "report.html": "page",
     "run.json": "json_output",
 }

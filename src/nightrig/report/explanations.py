@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nightrig.report.text import counted, label
+from nightrig.report.text import counted, decoded_id, label
 from nightrig.values.explanation import BUGS, FAULT_WORDS, Explanation, OperatorEvidence
 from nightrig.values.result import JobResult, TestResult
 
@@ -59,20 +59,24 @@ def summary_of(explanation: Explanation) -> str:
     return explanation.summary + ruled_out + origin
 
 
+def of_tests(job: JobResult, tests: Sequence[TestResult]) -> list[Explanation]:
+    """Returns the job's explanations of these tests."""
+    members = {test.id for test in tests} if job.explanations else set()
+    return [each for each in job.explanations if each.test in members]
+
+
 def group_summaries(job: JobResult, tests: Sequence[TestResult]) -> Iterator[str]:
     """Yields each explanation of a group's tests. One that holds for only some of them says for which."""
-    members = {test.id for test in tests}
     explained: dict[str, list[str]] = {}
-    for each in job.explanations:
-        if each.test in members:
-            explained.setdefault(summary_of(each), []).append(each.test)
+    for each in of_tests(job, tests):
+        explained.setdefault(summary_of(each), []).append(each.test)
     for summary, ids in sorted(explained.items(), key=lambda pair: -len(pair[1]))[:_SUMMARIES_PER_GROUP]:
-        yield summary if len(ids) == len(members) else f"for {named_tests(ids)}: {summary}"
+        yield summary if len(ids) == len(tests) else f"for {named_tests(ids)}: {summary}"
 
 
 def named_tests(ids: Sequence[str]) -> str:
     more = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
-    return label(ids[0], 200) + more
+    return label(decoded_id(ids[0]), 200) + more
 
 
 def evidence_details(evidence: OperatorEvidence) -> list[tuple[str, str]]:

@@ -4,9 +4,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nightrig.report.explanations import group_summaries
-from nightrig.report.text import counted, headline, label, tally
+from nightrig.report.text import counted, decoded_id, headline, label, tally
 from nightrig.values.events import Crash
-from nightrig.values.result import FAILING, Change, Coverage, Group, JobResult, RunResult, TestResult
+from nightrig.values.result import (
+    FAILING,
+    Change,
+    Coverage,
+    FirstBad,
+    Group,
+    JobResult,
+    RunResult,
+    TestResult,
+)
+
+_NAMED_CHANGES = 5
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,10 @@ class FailureGroup:
     job: JobResult
     group: Group
     tests: Sequence[TestResult]
+    run: str = ""
+    """The id of the run that is reported."""
+    job_has_older: bool = False
+    """Some of the job's new failures began before tonight."""
 
     @property
     def title(self) -> str:
@@ -40,10 +55,40 @@ class FailureGroup:
         count = sum(test.since == first for test in self.tests)
         return first if count == len(self.tests) else f"{first} ({count:,} of them; the rest began later)"
 
-    def remarks(self) -> Iterator[tuple[str, str]]:
+    @property
+    def first_bad(self) -> FirstBad | None:
+        """The night on which these failures began. None without history."""
+        later = None if self.tests[0].status == "known" else self.group.new_first_bad
+        return later or self.group.first_bad
+
+    @property
+    def began_tonight(self) -> bool:
+        return self.first_bad is not None and self.first_bad.run == self.run
+
+    def history_remarks(self) -> Iterator[tuple[str, str]]:
+        """Yields when the failures began, and what changed then, unless the job's own list shows that."""
+        night, comparison = self.first_bad, self.job.comparison
+        if night is None:
+            yield from [("since", self.since)] if self.since else []
+        elif self.began_tonight:
+            other_way = f"; it failed in another way since {self.since}" if self.since else ""
+            yield "since", f"first seen tonight{other_way}"
+            if self.job_has_older:
+                yield "changed", changes_text(night.changes)
+        else:
+            yield "since", first_bad_text(night)
+            if night.previous:
+                yield "changed that night", changes_text(night.changes)
+            added = sum(not test.since and test.outcome != "not_run" for test in self.tests)
+            if comparison and added:
+                changes = changes_text(comparison.changes)
+                yield "tonight", f"first seen in {counted(added, 'more test')}. Changed: {changes}"
+
+    def remarks(self, with_history: bool = True) -> Iterator[tuple[str, str]]:
         """Yields the name and text of each thing that is known about the cause."""
         culprit = self._if_new(self.group.culprit)
-        known = {"hint": self.group.hint, "control": self.control, "since": self.since, "culprit": culprit}
+        history = dict(self.history_remarks() if with_history else ())
+        known = {"hint": self.group.hint, "control": self.control, **history, "culprit": culprit}
         caveats = (("bisect", self._if_new(note)) for note in self.group.bisect_notes)
         explained = (("explained", summary) for summary in group_summaries(self.job, self.tests))
         return ((name, text) for name, text in (*explained, *known.items(), *caveats) if text)
@@ -77,7 +122,13 @@ class JobView:
 
     @property
     def changes(self) -> Sequence[Change]:
+        """What changed since the last run."""
         return self.job.comparison.changes if self.job.comparison else ()
+
+    @property
+    def shows_changes(self) -> bool:
+        """Whether `changes` belongs above the new failures. It would be blamed for those that are older."""
+        return bool(self.changes) and not (self.new and self.new[0].job_has_older)
 
 
 def _crash_names(tests: Iterable[TestResult]) -> set[str]:
@@ -85,7 +136,7 @@ def _crash_names(tests: Iterable[TestResult]) -> set[str]:
     return {name for test in tests for name in (test.crash, *(each.crash for each in test.earlier))}
 
 
-def view(job: JobResult) -> JobView:
+def view(job: JobResult, run: str = "") -> JobView:
     """Sorts a job's results into new, known, fixed and flaky ones."""
     notable = [
         test for test in job.tests if test.status or test.outcome in FAILING or test.outcome == "flaky"
@@ -93,10 +144,12 @@ def view(job: JobResult) -> JobView:
     failing = {test.id: test for test in notable if test.outcome in FAILING and not _interrupted(test, job)}
     members = [(group, [failing.pop(id) for id in group.tests if id in failing]) for group in job.groups]
     members.append((Group("unknown", tuple(failing)), list(failing.values())))
+    nights = (group.new_first_bad or group.first_bad for group in job.groups if group.new)
+    has_older = any(night and night.run != run for night in nights)
 
     def findings(known: bool) -> list[FailureGroup]:
         split = ((group, [t for t in tests if (t.status == "known") == known]) for group, tests in members)
-        return [FailureGroup(job, group, tests) for group, tests in split if tests]
+        return [FailureGroup(job, group, tests, run, has_older) for group, tests in split if tests]
 
     fixed = [test for test in notable if test.status == "fixed"]
     flaky = [test for test in notable if test.outcome == "flaky" or test.status == "flaky"]
@@ -111,7 +164,8 @@ def _interrupted(test: TestResult, job: JobResult) -> bool:
 def views(run: RunResult) -> list[JobView]:
     """Returns a view of each job: failed jobs first, then those with an error, then the rest."""
     return [
-        view(job) for job in sorted(run.jobs, key=lambda job: ("fail", "error", "pass").index(job.verdict))
+        view(job, run.id)
+        for job in sorted(run.jobs, key=lambda job: ("fail", "error", "pass").index(job.verdict))
     ]
 
 
@@ -168,7 +222,7 @@ def crash_line(crash: Crash) -> str:
     """Returns what died, and in which test, in one line."""
     process = "a child process" if crash.child else "the runner"
     line = f"{label(crash.cause)} in {process}"
-    return f"{line}, at {label(crash.test)}" if crash.test else line
+    return f"{line}, at {label(decoded_id(crash.test))}" if crash.test else line
 
 
 def verdict_word(run: RunResult) -> str:
@@ -239,3 +293,15 @@ def _first_failure(test: TestResult) -> str:
 def change_text(change: Change) -> str:
     """Returns a change as `name before -> after`."""
     return label(f"{change.name} {change.before or '(none)'} -> {change.after or '(none)'}")
+
+
+def changes_text(changes: Sequence[Change], limit: int = _NAMED_CHANGES) -> str:
+    """Returns the first changes in one line."""
+    more = [f"and {len(changes) - limit:,} more"] if len(changes) > limit else []
+    return ", ".join([*map(change_text, changes[:limit]), *more]) or "nothing recorded"
+
+
+def first_bad_text(night: FirstBad) -> str:
+    """Returns a night as its date and torch version, with its run."""
+    known = ", ".join(filter(None, [night.date, night.torch and f"torch {night.torch}"]))
+    return label(f"{known} (run {night.run})" if known else night.run)

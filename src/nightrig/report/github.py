@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nightrig.report import commands, findings
-from nightrig.report.text import clip, counted, disarm, label, plain, readable
+from nightrig.report.text import clip, counted, decoded_id, disarm, label, plain, readable
 from nightrig.values.result import JobResult, RunResult
 
 _LOG_HEAD = 64 * 1024
@@ -72,7 +72,8 @@ def _job_errors(run: RunResult, view: findings.JobView) -> Iterator[tuple[str, s
     for finding in view.new:
         first, others = finding.tests[0], len(finding.tests) - 1
         lines = [
-            f"{first.outcome.upper()} {label(first.id)}" + (f" and {others:,} more" if others else ""),
+            f"{first.outcome.upper()} {label(decoded_id(first.id))}"
+            + (f" and {others:,} more" if others else ""),
             findings.failure_line(first),
             commands.repro(run, view.job, first.id),
             *(f"{name}: {remark}" for name, remark in finding.remarks()),
@@ -84,7 +85,7 @@ def _warnings(jobs: list[findings.JobView]) -> Iterator[tuple[str, str]]:
     for view in jobs:
         if view.flaky:
             title = f"{findings.job_name(view.job)}: {counted(len(view.flaky), 'flaky test')}"
-            yield title, "\n".join(label(test.id) for test in view.flaky[:20])
+            yield title, "\n".join(label(decoded_id(test.id)) for test in view.flaky[:20])
         if crashes := view.stray_crashes:
             title = f"{findings.job_name(view.job)}: a crash outside the failed tests"
             yield title, "\n".join(map(findings.crash_line, crashes[:20]))

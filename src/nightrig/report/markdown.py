@@ -6,7 +6,7 @@ from pathlib import Path
 from nightrig.report import commands, explanations, findings, support
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, prose, table
-from nightrig.report.text import counted, elapsed, ends, headline, label
+from nightrig.report.text import counted, decoded_id, elapsed, ends, headline, label
 from nightrig.values.events import Crash
 from nightrig.values.result import JobResult, RunResult
 
@@ -107,7 +107,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[str]:
             yield _bullets([prose(reason, 1000) for reason in job.reasons])
         if not view.new and job.reproducible:
             yield block(commands.repro(run, job), "sh")
-        if job.comparison and view.changes:
+        if job.comparison and view.shows_changes:
             yield f"Changed since {code(job.comparison.previous)}:"
             yield _bullets([code(findings.change_text(change)) for change in view.changes])
         yield from _operators(job)
@@ -131,12 +131,13 @@ def _operators(job: JobResult) -> Iterator[str]:
 
 
 def _finding(run: RunResult, finding: FailureGroup) -> Iterator[str]:
-    yield f"#### {escape(finding.title)} ({counted(len(finding.tests), 'test')})"
+    cause = f", cause {code(finding.group.id)}" if finding.group.id else ""
+    yield f"#### {escape(finding.title)} ({counted(len(finding.tests), 'test')}){cause}"
     if remarks := [f"**{name.capitalize()}:** {prose(text, 600)}" for name, text in finding.remarks()]:
         yield _bullets(remarks)
     for test in finding.tests[:_TESTS]:
         message = code(findings.failure_line(test), 600)
-        yield f"**{test.outcome}** {code(test.id)}<br>{message}".removesuffix("<br>")
+        yield f"**{test.outcome}** {code(decoded_id(test.id))}<br>{message}".removesuffix("<br>")
         if command := commands.repro(run, finding.job, test.id):
             yield block(command, "sh")
     if len(finding.tests) > _TESTS:
@@ -157,7 +158,8 @@ def _lists(jobs: Sequence[JobView]) -> Iterator[str]:
     for title, entries in findings.lists(jobs).items():
         if entries:
             lines = [
-                f"{code(id)} in {_name(job)} {code(remark)}".rstrip() for job, id, remark in entries[:_LISTED]
+                f"{code(decoded_id(id))} in {_name(job)} {code(remark)}".rstrip()
+                for job, id, remark in entries[:_LISTED]
             ]
             yield f"## {title}\n\n{_bullets(lines, len(entries))}"
     if known := sorted(

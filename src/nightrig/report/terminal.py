@@ -11,7 +11,7 @@ from rich.text import Text
 
 from nightrig.report import commands, explanations, findings
 from nightrig.report.findings import FailureGroup, JobView
-from nightrig.report.text import counted, disarm, elapsed, headline, label, readable
+from nightrig.report.text import counted, decoded_id, disarm, elapsed, headline, label, readable
 from nightrig.values.events import Crash, Table
 from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult, TestResult
 
@@ -96,7 +96,7 @@ def _failures(run: RunResult, jobs: Sequence[JobView]) -> Iterator[Text]:
         yield from _listed([Text(f"  {_indented(reason)}", "yellow") for reason in job.reasons])
         if job.verdict != "pass" and not new:
             yield from _command(commands.repro(run, job))
-        if job.comparison and view.changes:
+        if job.comparison and view.shows_changes:
             yield Text(f"  changed since {label(job.comparison.previous)}:")
             yield from _listed([Text(f"    {findings.change_text(change)}") for change in view.changes])
         yield from _operators(job)
@@ -126,11 +126,16 @@ def _operators(job: JobResult) -> Iterator[Text]:
 
 def _finding(run: RunResult, finding: FailureGroup, limit: int) -> Iterator[Text]:
     yield Text()
-    yield Text.assemble("  ", (finding.title, "bold"), f" ({counted(len(finding.tests), 'test')})")
+    yield Text.assemble(
+        "  ",
+        (finding.title, "bold"),
+        f" ({counted(len(finding.tests), 'test')})",
+        (f"  cause {finding.group.id}" if finding.group.id else "", "dim"),
+    )
     for name, remark in finding.remarks():
         yield Text.assemble((f"    {name}: ", "dim"), _indented(remark))
     for test in finding.tests[:limit]:
-        yield Text.assemble("    ", (test.outcome.upper(), "red"), " ", label(test.id))
+        yield Text.assemble("    ", (test.outcome.upper(), "red"), " ", label(decoded_id(test.id)))
         yield from _message(test)
         yield from _command(commands.repro(run, finding.job, test.id))
     yield from _more(len(finding.tests) - limit, "    ")
@@ -175,7 +180,7 @@ def _known(jobs: Sequence[JobView]) -> Iterator[Text]:
 def _entries(run: RunResult, entries: Sequence[tuple[JobResult, str, str]], *, repro: bool) -> Iterator[Text]:
     for job, id, remark in entries[:_LISTED]:
         where = f"  in {findings.job_name(job)}  {headline(remark, 160)}".rstrip()
-        yield Text.assemble(f"  {label(id)}", (where, "dim"))
+        yield Text.assemble(f"  {label(decoded_id(id))}", (where, "dim"))
         if repro:
             yield from _command(commands.repro(run, job, id), "    ")
     yield from _more(len(entries) - _LISTED, "  ")

@@ -4,7 +4,17 @@ from nightrig.values.base import FORMAT, Value
 from nightrig.values.events import Table
 from nightrig.values.explanation import Explanation
 from nightrig.values.lock import Lock
-from nightrig.values.result import Night, Outcome, Verdict
+from nightrig.values.result import FirstBad, Night, Outcome, Verdict
+
+
+class SeenCause(Value, frozen=True):
+    """Holds the latest unbroken series of nights on which a job had one cause."""
+
+    first: str
+    last: str
+    """The first and the last run of the series."""
+    culprit: str = ""
+    bisect_notes: tuple[str, ...] = ()
 
 
 class Record(Value, frozen=True, kw_only=True):
@@ -29,6 +39,10 @@ class Record(Value, frozen=True, kw_only=True):
     tries: int = 1
     """How many tries of the run this record covers. Each try is stored alone, and joined when it is read."""
     explanations: tuple[Explanation, ...] = ()
+    causes: dict[str, SeenCause] | None = None
+    """By the id of each cause. None in a record of the first release."""
+    first_bad: dict[str, FirstBad] = {}
+    """The first bad nights of those causes, by run."""
 
     @property
     def facts(self) -> dict[str, str]:
@@ -50,3 +64,7 @@ class HistorySummary(Value, frozen=True, kw_only=True):
     trend: tuple[Night, ...] = ()
     expected: int = 0
     """How many tests this definition of the suite executed before any sharp drop; 0 if unknown."""
+    causes: dict[str, SeenCause] = {}
+    """By the id of each cause that these nights had."""
+    first_bad: dict[str, FirstBad] = {}
+    """The nights on which these causes and the failures in `since` began, by run."""
