@@ -62,6 +62,19 @@ def test_a_file_that_a_suite_edits_is_restored_everywhere(rig, job, damage):
     assert rig.look(other, VERSION) == rig.look(job, VERSION) == {"version": "1.0"}
 
 
+def test_a_new_environment_takes_the_bytecode_of_the_same_wheel_only(rig, job):
+    look = (
+        "import importlib.util\n"
+        "was_compiled = os.path.exists(importlib.util.find_spec('alpha').cached)\n"
+        "import alpha; tell(was_compiled=was_compiled, version=alpha.__version__)"
+    )
+    assert rig.look(job, look) == {"was_compiled": False, "version": "1.0"}
+    same = rig.prepare(rig.lock(*job.lock.wheels, rig.wheel("beta")))
+    assert rig.look(same, look) == {"was_compiled": True, "version": "1.0"}
+    newer = rig.prepare(rig.lock(rig.wheel("alpha", "2.0")))
+    assert rig.look(newer, look) == {"was_compiled": False, "version": "2.0"}
+
+
 def test_processes_that_prepare_at_once_install_once(rig):
     lock = rig.lock(rig.wheel("alpha"))
     processes = [orchestrator(rig, "prepare", lock, stdout=subprocess.PIPE) for _ in range(3)]

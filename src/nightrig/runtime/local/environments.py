@@ -146,7 +146,26 @@ class Environments:
         if _edited_in_place(expected, found):
             self.cache.uv("cache", "clean", *(wheel.name for wheel in wheels + tools))
         self._install(copy.root, builder, wheels, tools, [copy.descriptor])
+        self._take_bytecode(copy.root, builder.lock.settings["python"])
         write_atomically(copy.manifest, msgspec.msgpack.encode(_list_files(copy.root)))
+
+    def _take_bytecode(self, root: Path, python: str) -> None:
+        """Links the bytecode that other copies have written for the same installed packages.
+
+        Compiling torch takes several times as long as importing it. Python checks each bytecode file against
+        its source's time and size, which are equal in all copies, since the sources are hard links.
+        """
+        inside = Path("env", "lib", f"python{python}", "site-packages")
+        wanted = {file.parent for file in (root / inside).glob("*/__init__.py")}
+        for manifest in sorted(self.folder.glob("*/*.manifest"), key=_time_of, reverse=True):
+            for package in list(wanted):
+                other = manifest.with_suffix("") / inside / package.name
+                # The other copy may be removed or installed again at this moment.
+                with contextlib.suppress(OSError):
+                    is_same = (other / "__init__.py").samefile(package / "__init__.py")
+                    if is_same and (other / "__pycache__").is_dir():
+                        wanted.remove(package)
+                        _link_bytecode(other, package, python)
 
     def _install(
         self,
@@ -225,6 +244,26 @@ def run_process(
                     (os.kill if terminal else os.killpg)(process.pid, signal.SIGKILL)
         log.seek(max(0, log.seek(0, os.SEEK_END) - steps.LOG_LIMIT))
         return steps.StepResult(process.returncode, log.read().decode(errors="replace"))
+
+
+def _time_of(file: Path) -> float:
+    """Returns when the file was last changed, or 0 if it is gone."""
+    try:
+        return file.stat().st_mtime
+    except OSError:
+        return 0
+
+
+def _link_bytecode(source: Path, target: Path, python: str) -> None:
+    """Links the interpreter's own bytecode files. Those that pytest rewrites hold their folder's path."""
+    ending = f".cpython-{python.replace('.', '')}.pyc"
+    for folder, _, names in os.walk(source):
+        cache = target / os.path.relpath(folder, source)
+        if cache.name == "__pycache__" and cache.parent.is_dir():
+            cache.mkdir(exist_ok=True)
+            for name in names:
+                if name.endswith(ending):
+                    os.link(os.path.join(folder, name), cache / name)
 
 
 def _list_files(root: Path, without: bytes = b"") -> _Files:
