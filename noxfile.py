@@ -1,5 +1,6 @@
 """Thin entry points. Those that run `nightrig` become the command itself, so they must come last."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -13,6 +14,9 @@ ROOT = Path(__file__).resolve().parent
 WORKERS = str(min(8, (os.cpu_count() or 1) + 1))
 PYTEST = ("-m", "pytest", "-n", WORKERS, "--dist", "loadgroup")
 
+# The environments are installed without bytecode, so Python must be allowed to write it.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "typecheck", "tests"]
 
@@ -22,15 +26,22 @@ def environment(session, extra):
     home = ROOT / ".nox" / (extra or "plain")
     wanted = hashlib.sha256(f"{ROOT}{sys.version}".encode() + (ROOT / "pyproject.toml").read_bytes())
     stamp = home / wanted.hexdigest()
-    if not stamp.exists():
-        session.log(f"installing nightrig into {home}")
-        target = f"{ROOT}[{extra}]" if extra else ROOT
-        install = [home / "bin" / "python", "-m", "pip", "install", "--quiet", "--editable", target]
-        for command in ([sys.executable, "-m", "venv", "--clear", home], install):
-            if subprocess.call(command, stdout=sys.stderr):
-                sys.exit(3)
-        stamp.touch()
+    home.parent.mkdir(exist_ok=True)
+    with open(f"{home}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Two jobs may start in one checkout at the same moment.
+        if not stamp.exists():
+            session.log(f"installing nightrig into {home}")
+            install(home, f"{ROOT}[{extra}]" if extra else ROOT)
+            stamp.touch()
     return home / "bin"
+
+
+def install(home, target):
+    """Makes a virtual environment. Python compiles the modules that are used, which are a small part."""
+    pip = [home / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", "--editable", target]
+    for command in ([sys.executable, "-m", "venv", "--clear", home], pip):
+        if subprocess.call(command, stdout=sys.stderr):
+            sys.exit(3)
 
 
 def become(session, command):
@@ -72,15 +83,12 @@ def cli(session):
 
 @nox.session
 def tests(session):
-    """The project's own tests."""
-    develop(session, *PYTEST, *session.posargs)
-
-
-@nox.session
-def coverage(session):
-    """The project's own tests, followed by their branch coverage."""
+    """The project's own tests. When no arguments choose some of them, their branch coverage follows."""
+    if session.posargs:
+        develop(session, *PYTEST, *session.posargs)
+        return
     develop(session, "-m", "coverage", "erase")
-    develop(session, "-m", "coverage", "run", *PYTEST, *session.posargs)
+    develop(session, "-m", "coverage", "run", *PYTEST)
     develop(session, "-m", "coverage", "combine", "--quiet")
     develop(session, "-m", "coverage", "report")
 
