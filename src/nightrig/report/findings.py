@@ -279,14 +279,16 @@ def lists(jobs: Sequence[JobView]) -> dict[str, list[tuple[JobResult, str, str]]
     compared = [(view.job, view.job.comparison) for view in jobs if view.job.comparison]
     return {
         "Fixed": [(view.job, t.id, t.reason and f"was: {t.reason}") for view in jobs for t in view.fixed],
-        "Flaky": [(view.job, t.id, _first_failure(t)) for view in jobs for t in view.flaky],
+        "Flaky": [(view.job, t.id, first_failure(t)) for view in jobs for t in view.flaky],
         "Vanished since the last run": [(job, id, "") for job, each in compared for id in each.vanished],
         "Skipped since the last run": [(job, id, "") for job, each in compared for id in each.newly_skipped],
     }
 
 
-def _first_failure(test: TestResult) -> str:
-    """Returns the message of a flaky test's failure."""
+def first_failure(test: TestResult) -> str:
+    """Returns the message of a flaky test's failure, or the leak that caused it."""
+    if leak := next((each.leak for each in test.earlier if each.leak), ""):
+        return headline(f"a leak: {leak}")
     return headline(test.earlier[0].message if test.earlier else test.message)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from nightrig.report import commands, explanations, findings
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, table
+from nightrig.report.stacks import short_paths, short_stack, without
 from nightrig.report.text import clip, counted, decoded_id, ends, headline, readable
 from nightrig.values.result import Cause, JobResult, RunResult
 
@@ -136,11 +137,14 @@ def _evidence(groups: Sequence[FailureGroup]) -> Iterator[str]:
     yield "### Evidence"
     yield _list([*explanations.group_summaries(first.job, first.tests)], 0)
     yield f"**{test.outcome}** {code(decoded_id(test.id))}"
-    if text := (test.detail or test.message or test.output).strip():
-        yield block(ends(readable(ends(text, 4000)), 4100))
-    if crash := first.crash:
-        for name, stack in (("Python", crash.python_stack), ("Native", crash.native_stack)):
-            yield f"{name} stack:\n\n{block(ends(stack.rstrip(), 3000))}" if stack.strip() else ""
+    crash = first.crash
+    detail = without(test.detail, crash.python_stack if crash else "").strip()
+    if text := (detail or test.message or test.output).strip():
+        yield block(ends(short_paths(readable(ends(text, 4000))), 4100))
+    if crash:
+        for name, whole in (("Python", crash.python_stack), ("Native", crash.native_stack)):
+            stack = short_stack(whole).strip()
+            yield f"{name} stack:\n\n{block(ends(stack, 3000))}" if stack else ""
     named = list(dict.fromkeys(each.id for group in groups[:_JOBS] for each in group.tests[: _TESTS + 1]))
     if len(named) > 1:
         yield "Among the failed tests:" if len(named) > _TESTS else "The failed tests:"

@@ -6,6 +6,7 @@ from pathlib import Path
 from nightrig.report import commands, explanations, findings, support
 from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.markup import block, code, escape, prose, table
+from nightrig.report.stacks import short_stack
 from nightrig.report.text import counted, decoded_id, elapsed, ends, headline, label
 from nightrig.values.events import Crash
 from nightrig.values.result import JobResult, RunResult
@@ -147,7 +148,7 @@ def _finding(run: RunResult, finding: FailureGroup) -> Iterator[str]:
 
 
 def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[str]:
-    parts = [crash.cause, crash.python_stack, crash.native_stack, crash.note]
+    parts = [crash.cause, short_stack(crash.python_stack), short_stack(crash.native_stack), crash.note]
     stacks = block("\n\n".join(ends(part, 3000) for part in parts if part))
     yield f"<details><summary>Stacks</summary>\n\n{stacks}\n\n</details>"
     if command := commands.debug(run, job, crash):

@@ -1,6 +1,5 @@
 """Prints the summary at the end of a run. It stays a few screens long, however many tests failed."""
 
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,12 +10,12 @@ from rich.text import Text
 
 from nightrig.report import commands, explanations, findings
 from nightrig.report.findings import FailureGroup, JobView
+from nightrig.report.stacks import short_stack
 from nightrig.report.text import counted, decoded_id, disarm, elapsed, headline, label, readable
 from nightrig.values.events import Crash, Table
 from nightrig.values.result import CHECK_PREFIX, JobResult, RunResult, TestResult
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold yellow"}
-_LIBRARY_FOLDER = re.compile(r'(?<=File ")[^"\n]*/lib/python[\d.]+/(?:(?:site|dist)-packages/)?')
 _GROUPS = 30
 _TESTS = 40
 _LISTED = 10
@@ -157,7 +156,7 @@ def _message(test: TestResult) -> Iterator[Text]:
 
 def _crash(run: RunResult, job: JobResult, crash: Crash) -> Iterator[Text]:
     for kind, stack in (("Python", crash.python_stack), ("native", crash.native_stack)):
-        if lines := _LIBRARY_FOLDER.sub("", readable(stack)).strip("\n").splitlines():
+        if lines := short_stack(readable(stack)).strip("\n").splitlines():
             yield Text(f"    {kind} stack:", "dim")
             yield from (Text(f"      {label(line, 200)}") for line in lines[:_STACK_LINES])
             yield from _more(len(lines) - _STACK_LINES, "      ")

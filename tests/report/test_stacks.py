@@ -1,0 +1,31 @@
+import pytest
+
+from nightrig.report.stacks import short_paths, short_stack
+
+
+@pytest.mark.parametrize(
+    ("line", "short"),
+    [
+        ('File "/a b/lib/python3.11/site-packages/torch/_ops.py", line 3', 'File "torch/_ops.py", line 3'),
+        ('File "/usr/lib64/python3.9/ctypes/__init__.py", line 3', 'File "ctypes/__init__.py", line 3'),
+        ('File "/work/source/docs/source/conf.py", line 3', 'File "docs/source/conf.py", line 3'),
+        ('File "/in/lib/nightrig/parity/rule.py", line 3', 'File "nightrig/parity/rule.py", line 3'),
+        ("../venv/lib/python3.11/site-packages/torch/nn.py:12: in forward", "torch/nn.py:12: in forward"),
+        ('File "docs/source/conf.py", line 3', None),
+        ("/usr/lib/python3.11/site-packages/torch/libtorch.so: undefined symbol", None),
+    ],
+)
+def test_only_the_paths_of_frames_are_shortened(line, short):
+    assert short_paths(f"first\n{line}") == f"first\n{short or line}"
+
+
+def test_each_thread_loses_only_the_runner_s_outer_frames():
+    def frames(*files):
+        return "".join(f'  File "/lib/{file}", line 1 in f\n' for file in files)
+
+    own = "Most recent call first:\n  memcpy (libc.so.6)\n" + frames("a.py", "unittest/mock.py", "test_a.py")
+    other = "\n1 other thread:\n" + frames("_pytest/main.py", "pluggy/_hooks.py")
+    stack = (
+        own + frames("_pytest/python.py", "nightrig/agent/runners/__main__.py") + "  main (python3)\n" + other
+    )
+    assert short_stack(stack) == own + "  ... and 3 of the test runner\n" + other
