@@ -23,6 +23,7 @@ on:
     secrets:
       AWS_ACCESS_KEY_ID: {required: false}
       AWS_SECRET_ACCESS_KEY: {required: false}
+      NIGHTRIG_NOTIFY: {required: false}
 
 permissions: {}
 
@@ -220,6 +221,8 @@ jobs:
     permissions:
       contents: read
       id-token: write # for the store, when NIGHTRIG_AWS_ROLE is set
+    outputs:
+      relay: ${{ steps.relay.outputs.callbacks }}
     steps:
       - name: Require a plan
         if: needs.plan.result != 'success'
@@ -256,11 +259,20 @@ jobs:
           AWS_ACCESS_KEY_ID: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ vars.NIGHTRIG_AWS_ROLE && env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
           AWS_ENDPOINT_URL: ${{ vars.NIGHTRIG_S3_ENDPOINT }}
+          NIGHTRIG_NOTIFY: ${{ secrets.NIGHTRIG_NOTIFY }} # for `notify: [$NIGHTRIG_NOTIFY]` in nightrig.yaml
+          RELAY: ${{ vars.NIGHTRIG_RELAY == 'true' && github.event_name == 'schedule' && 'relay.json' || '' }}
           RUN: ${{ needs.plan.outputs.run }}
         # The store's copy of a part comes first, because it has the cores.
         run: |
           exec "$NOX" -s cli -- report ${STORE:+"${STORE%/}/$RUN/parts"} parts --plan plan --out "run-$RUN" \
-            --matrix="$MATRIX" --store="$STORE"
+            --matrix="$MATRIX" --store="$STORE" ${RELAY:+"--relay=$RELAY"}
+      - name: Hand over the inputs for PyTorch's relay
+        id: relay
+        if: ${{ !cancelled() && vars.NIGHTRIG_RELAY == 'true' && github.event_name == 'schedule' }}
+        run: |
+          if [ -e relay.json ] && [ "$(cat relay.json)" != "[]" ]; then
+            echo "callbacks=$(cat relay.json)" >> "$GITHUB_OUTPUT"
+          fi
       - name: Keep the report, without cores
         if: always() && needs.plan.result == 'success'
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
@@ -269,3 +281,28 @@ jobs:
           path: |
             run-${{ needs.plan.outputs.run }}
             !**/*.zst
+
+  # Publishes a scheduled night on PyTorch's HUD, if NIGHTRIG_RELAY is true. It runs none of the project's code.
+  relay:
+    name: relay ${{ matrix.callback.job-name }}
+    needs: report
+    if: ${{ !cancelled() && needs.report.outputs.relay != '' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        callback: ${{ fromJSON(needs.report.outputs.relay || '[{}]') }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 5
+    permissions:
+      id-token: write # The relay knows the repository by this token.
+    steps:
+      # This commit of the action ignores triage-verdict. Move the pin forward to send the verdict too.
+      - uses: pytorch/test-infra/.github/actions/cross-repo-ci-relay-callback@61a77570f45416dc425c17d4a648376541a84732
+        with:
+          job-name: ${{ matrix.callback.job-name }}
+          event-type: ${{ matrix.callback.event-type }}
+          delivery-id: ${{ matrix.callback.delivery-id }}
+          status: ${{ matrix.callback.status }}
+          conclusion: ${{ matrix.callback.conclusion }}
+          test-results: ${{ matrix.callback.test-results }}
+          triage-verdict: ${{ matrix.callback.triage-verdict }}

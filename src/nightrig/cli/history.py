@@ -2,18 +2,21 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import asdict
 
+from nightrig.cli import arguments
 from nightrig.config.project import Project
 from nightrig.errors import ConfigError, ExitCode, suggest
 from nightrig.flow.stores import history_store
 from nightrig.judge.history import TestHistory, changes_since, history_of_test, join_tries, night_of
-from nightrig.report.findings import change_text
+from nightrig.report.findings import changes_text
 from nightrig.report.json_output import print_json
-from nightrig.report.text import plain
+from nightrig.report.text import decoded_id, elapsed, plain
+from nightrig.store import Store
 from nightrig.store.records import read_history, recorded_jobs
 from nightrig.values.base import FORMAT
 from nightrig.values.history import Record
@@ -22,6 +25,7 @@ from nightrig.values.result import Change
 EXAMPLES = """
 nightrig history
 nightrig history JOB --store s3://bucket/nightrig
+nightrig history --stale 36h
 nightrig history --test 'tests/test_models.py::test_model_backward[2-resnet18]'
 """
 
@@ -31,7 +35,14 @@ _NIGHT_COLUMNS = ("run", "verdict", "torch", "executed", "failing", "flaky", "tr
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB", nargs="?", help="a job's id (default: every recorded job)")
-    parser.add_argument("--test", metavar="ID", help="show its first bad night, flake rate and durations")
+    question = parser.add_mutually_exclusive_group()
+    question.add_argument("--test", metavar="ID", help="show its first bad night, flake rate and durations")
+    question.add_argument(
+        "--stale",
+        type=arguments.seconds,
+        metavar="TIME",
+        help="exit 1 if a job's last night began longer ago than this, such as 36h, or if there is none",
+    )
     parser.add_argument("--nights", type=int, default=30, metavar="N", help="how many runs to read (30)")
     parser.add_argument("--matrix", type=Path, metavar="F", help="the project's matrix.yaml")
     parser.add_argument("--store", metavar="URL", help="s3://bucket/prefix, or a folder")
@@ -42,6 +53,8 @@ def main(args: argparse.Namespace) -> int:
     if args.nights < 1:
         raise ConfigError("--nights takes a number from 1")
     store = history_store(Project.find(args.matrix), args.store)
+    if args.stale is not None:
+        return _check_silence(store, args.job, args.stale, args.json)
     jobs = recorded_jobs(store)
     if not jobs:
         raise ConfigError(f"{store.url} holds no history: it starts with the first `nightrig run`")
@@ -54,6 +67,23 @@ def main(args: argparse.Namespace) -> int:
     else:
         _show_jobs(filter(None, histories), args.json)
     return ExitCode.PASS
+
+
+def _check_silence(store: Store, job: str | None, limit: float, as_json: bool) -> ExitCode:
+    from nightrig.flow.silence import last_night_starts
+
+    nights = {id: began for id, began in last_night_starts(store).items() if job in (None, id)}
+    ages = {id: (datetime.now(UTC) - began).total_seconds() for id, began in nights.items()}
+    is_stale = not ages or max(ages.values()) > limit
+    if as_json:
+        jobs = [{"id": id, "started": nights[id], "stale": age > limit} for id, age in ages.items()]
+        print_json({"format": FORMAT, "stale": is_stale, "jobs": jobs})
+    elif ages:
+        rows = [("STALE" if age > limit else "ok", id, f"{elapsed(age)} ago") for id, age in ages.items()]
+        _print(_table(("state", "job", "last night began"), rows))
+    else:
+        _print([f"STALE: {store.url} holds no night" + (f" of the job {job!r}" if job else "")])
+    return ExitCode.TESTS_FAILED if is_stale else ExitCode.PASS
 
 
 def _show_jobs(histories: Iterable[list[Record]], as_json: bool) -> None:
@@ -90,22 +120,19 @@ def _show_test(test: str, histories: Iterable[list[Record]], as_json: bool) -> N
 
 
 def _test_lines(history: TestHistory) -> Iterator[str]:
-    yield f"{history.test} in {history.job}"
+    yield f"{decoded_id(history.test)} in {history.job}"
     yield f"  first bad night: {history.first_bad or 'none; it did not fail when it last ran'}"
     if history.last_good:
         yield f"  last good night: {history.last_good}"
-        yield f"  changed between: {_changes(history.changes, len(history.changes)) or 'nothing recorded'}"
+        yield f"  changed between: {changes_text(history.changes, len(history.changes))}"
     yield f"  flake rate:      {history.flake_rate:.0%}"
     yield f"  median duration: {history.median_duration:.2f}s"
     rows = [(night.run, night.outcome, night.torch, f"{night.duration:.2f}s") for night in history.nights]
     yield from _table(("run", "outcome", "torch", "duration"), rows)
 
 
-def _changes(changes: Sequence[Change], limit: int = _SHOWN_CHANGES) -> str:
-    shown = [change_text(each) for each in changes[:limit]]
-    if len(changes) > limit:
-        shown.append(f"and {len(changes) - limit} more")
-    return ", ".join(shown)
+def _changes(changes: Sequence[Change]) -> str:
+    return changes_text(changes, _SHOWN_CHANGES) if changes else ""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

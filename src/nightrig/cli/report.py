@@ -1,6 +1,7 @@
 """`nightrig report` merges, judges and publishes runs and JUnit files."""
 
 import argparse
+from pathlib import Path
 
 from nightrig.cli import arguments
 
@@ -20,11 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_matrix(parser)
     arguments.add_results(parser)
     add("--support", choices=("suite", "model"), help="print a Markdown table of support by device")
+    add("--relay", type=Path, metavar="FILE", help="write the inputs for PyTorch's cross-repository CI relay")
 
 
 def main(args: argparse.Namespace) -> int:
     from nightrig.config.project import Project
+    from nightrig.flow.relaying import write_relay_inputs
     from nightrig.flow.report import report
+    from nightrig.flow.run_folder import RunFolder
     from nightrig.report.support import support_table
 
     project = Project.find(args.matrix)
@@ -34,4 +38,6 @@ def main(args: argparse.Namespace) -> int:
         print(support_table(run, args.support))
     else:
         arguments.show_run(run, folder, args.json)
+    if args.relay:
+        write_relay_inputs(run, RunFolder(folder), args.relay, arguments.say)
     return code

@@ -19,6 +19,7 @@ from nightrig.concurrency import unless_cancelled
 from nightrig.config.project import Project
 from nightrig.errors import Cancelled, ConfigError, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow.culprits import with_culprits
+from nightrig.flow.notifying import notify
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.site import counts_as_night, save_entry, update_site
 from nightrig.flow.stored_run import StoredRun, job_key
@@ -28,6 +29,7 @@ from nightrig.judge.history import record_of
 from nightrig.judge.nights import listed_run
 from nightrig.judge.overview import entry_of
 from nightrig.report import REPORT_FILES, write_job_junit, write_reports
+from nightrig.report.commands import located
 from nightrig.store import Store
 from nightrig.store.records import try_names, write_history
 from nightrig.values.base import encode
@@ -50,7 +52,7 @@ class Publisher:
         self._cache = cache
         self._store = store
         self._upload_to = store if upload else None
-        self._keep_wheels = project.host().keep_wheels
+        self._host = project.host()
         self._place: Store | None = None
         self._uploaded: set[str] = set()
         self._refused: dict[str, str] = {}
@@ -105,7 +107,7 @@ class Publisher:
         for name in ("plan.json", *REPORT_FILES):
             if self._place:
                 self._place.upload(name, self._folder.path / name)
-        return self._add_to_site(run)
+        return self._send_message(self._add_to_site(run))
 
     def _add_to_site(self, run: RunResult) -> RunResult:
         """Stores the run's entry and updates the site. A failure becomes a note, and changes no verdict.
@@ -125,6 +127,23 @@ class Publisher:
             note = f"the site was not updated: {why}. No result is lost; try again with: {again}"
             return replace(run, notes=(*run.notes, note))
         return run
+
+    def _send_message(self, run: RunResult) -> RunResult:
+        """Tells the addresses of `notify` what changed. A failure becomes a note, and changes no verdict."""
+        notes: list[str] = []
+        try:
+            if not (self._host.notify and self._is_night(run)):
+                return run
+            if self._store:
+                folder = self._place.url.rpartition("/")[2] if self._place else ""
+                night = located(run, self._folder.path)
+                notes += notify(self._host, self._store, night, folder, self._command("report"))
+            else:
+                notes.append("no message was sent, because the earlier nights are not known: give --store")
+        except Exception as error:  # The text of an unexpected error could hold an address.
+            why = str(error) if isinstance(error, NightrigError) else type(error).__name__
+            notes.append(f"the message may not have been sent: {why}")
+        return replace(run, notes=(*run.notes, *notes))
 
     def _is_night(self, run: RunResult) -> bool:
         """Returns whether the site counts this run as a night. It may read the store."""
@@ -181,7 +200,7 @@ class Publisher:
             place = self._place = self._place or self._claim_place(self._upload_to)
             if lock:
                 self._upload(place, (f"blobs/{blob}" for blob in lock.blobs))
-                if self._keep_wheels:
+                if self._host.keep_wheels:
                     self._upload_wheels(self._upload_to, lock)
         unmasked = re.compile(rf"{re.escape(job_key(job))}(reruns/[^/]+/)?attempts/")
         keys = self._folder.store.keys(job_key(job))

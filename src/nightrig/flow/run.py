@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from nightrig.concurrency import Stop, in_parallel, on_signals, unless_cancelled
 from nightrig.errors import Cancelled, ExitCode, InfrastructureError, NightrigError
 from nightrig.flow import planning
+from nightrig.flow.channels import open_channels
 from nightrig.flow.executor import Executor
 from nightrig.flow.gate_reruns import GateReruns
 from nightrig.flow.job_runner import JobRunner
@@ -25,6 +26,7 @@ from nightrig.judge.baselines.reading import listed_tests, skips_for
 from nightrig.judge.control import candidates
 from nightrig.judge.forecast import forecast_from
 from nightrig.judge.history import record_of
+from nightrig.judge.nights import kind_of
 from nightrig.masking import Mask
 from nightrig.prepare.variables import secret_values
 from nightrig.report.progress import Progress, StepsOnly, display
@@ -104,6 +106,17 @@ class Run:
             raise errors[0]
         if self._plan.store:
             self._check_store()
+        self._check_addresses()
+
+    def _check_addresses(self) -> None:
+        """Refuses a night whose message could not be sent, because silence means that nothing changed."""
+        kind = kind_of(self._plan, None)
+        if kind in ("night", "selection"):
+            _, errors = open_channels(self._setup.project.host())
+            if errors and kind == "night":
+                raise errors[0]
+            for error in errors:
+                self._progress.say(str(error))
 
     def _check_store(self) -> None:
         try:

@@ -4,13 +4,14 @@ A list of nights always starts with the oldest.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.triage import cause_id
 from nightrig.values.causes import JobSummary, NightChanges, NightSummary
-from nightrig.values.result import CHECK_PREFIX, Cause, FirstBad, Group, JobResult, RunResult
+from nightrig.values.result import CHECK_PREFIX, PASSING, Cause, FirstBad, Group, JobResult, RunResult
 
 _PROBLEM_LIMIT = 300
 
@@ -21,7 +22,10 @@ def causes_of(run: RunResult) -> tuple[Cause, ...]:
     for job in run.jobs:
         for group in job.groups:
             places.setdefault(_id_of(group), []).append((job, group))
-    causes = (_cause(id, each) for id, each in places.items())
+    return _in_order(_cause(id, each) for id, each in places.items())
+
+
+def _in_order(causes: Iterable[Cause]) -> tuple[Cause, ...]:
     return tuple(sorted(causes, key=lambda cause: (-cause.new, -cause.tests, cause.id)))
 
 
@@ -110,31 +114,41 @@ def _last_states(nights: Sequence[NightSummary]) -> dict[str, JobSummary]:
 
 
 def open_causes(nights: Sequence[NightSummary]) -> tuple[Cause, ...]:
-    """Returns the causes that some job of these nights still has, each as it was last seen.
+    """Returns the causes that some job of these nights still has, also in a job that gave no answer since.
 
-    `jobs` also names the jobs that have given no answer since. A cause whose jobs keep no history gets the
-    first of these nights as its first bad night.
+    A cause whose jobs keep no history gets the first of these nights as its first bad night.
     """
-    latest: dict[str, Cause] = {}
-    states: dict[str, JobSummary] = {}
+    # By its id and a job's id: the cause as it was when that job last had it.
+    sightings: dict[tuple[str, str], Cause] = {}
     for night in nights:
-        states = _last_states([replace(night, jobs=tuple(states.values())), night])
+        answered = {job.id for job in night.jobs if job.answered}
         torches = {job.id: job.torch for job in night.jobs}
+        tonight = {}
         for cause in night.causes:
-            tonight = FirstBad(night.id, night.started[:10], torches.get(cause.jobs[0], ""))
-            earlier = latest[cause.id].first_bad if cause.id in latest else None
-            latest[cause.id] = replace(cause, first_bad=cause.first_bad or earlier or tonight)
-        still_open = {id for job in states.values() for id in job.causes}
-        latest = {id: cause for id, cause in latest.items() if id in still_open}
-    causes = (
-        replace(cause, jobs=tuple(dict.fromkeys((*cause.jobs, *_jobs_with(id, states)))))
-        for id, cause in latest.items()
+            before = sightings.get((cause.id, cause.jobs[0]), cause)
+            guess = FirstBad(night.id, night.started[:10], torches.get(cause.jobs[0], ""))
+            dated = replace(cause, first_bad=cause.first_bad or before.first_bad or guess)
+            tonight |= {(cause.id, job.id): dated for job in night.jobs if cause.id in job.causes}
+        sightings = {key: cause for key, cause in sightings.items() if key[1] not in answered} | tonight
+    by_id: dict[str, dict[str, Cause]] = {}
+    for (id, job_id), cause in sightings.items():
+        by_id.setdefault(id, {})[job_id] = cause
+    states = _last_states(nights)
+    return _in_order(_joined(by_job, states) for by_job in by_id.values())
+
+
+def _joined(by_job: dict[str, Cause], states: dict[str, JobSummary]) -> Cause:
+    """Joins one cause from several runs. A run's count of tests is shared equally among its jobs."""
+    causes = sorted(by_job.values(), key=lambda each: (not each.new, each.first_bad and each.first_bad.run))
+    new = sum(states[job].causes[cause.id] for job, cause in by_job.items())
+    return replace(
+        causes[0],
+        jobs=tuple(dict.fromkeys(job for job in (*causes[0].jobs, *by_job) if job in by_job)),
+        tests=max(new, round(sum(cause.tests / len(cause.jobs) for cause in causes))),
+        new=new,
+        operators=tuple(dict.fromkeys(name for cause in causes for name in cause.operators)),
+        culprit=next((cause.culprit for cause in causes if cause.culprit), ""),
     )
-    return tuple(sorted(causes, key=lambda cause: (-cause.new, -cause.tests, cause.id)))
-
-
-def _jobs_with(cause: str, states: dict[str, JobSummary]) -> list[str]:
-    return [job.id for job in states.values() if cause in job.causes]
 
 
 def changes_between(earlier: Sequence[NightSummary], night: NightSummary) -> NightChanges:
@@ -164,3 +178,17 @@ def changes_between(earlier: Sequence[NightSummary], night: NightSummary) -> Nig
 
 def _is_new_problem(job: JobSummary, before: JobSummary | None) -> bool:
     return before is None or not before.problem or before.answered != job.answered
+
+
+def with_proved_fixes(changes: NightChanges, run: RunResult) -> NightChanges:
+    """Moves each fixed cause to `gone`, unless its example has passed in the run."""
+    wanted = {cause.example for cause in changes.fixed}
+    results = ((job.id, test) for job in (run.jobs if wanted else ()) for test in job.tests)
+    outcomes = {(job, test.id): test.outcome for job, test in results if test.id in wanted}
+
+    def is_proved(cause: Cause) -> bool:
+        found = [outcomes[job, cause.example] for job in cause.jobs if (job, cause.example) in outcomes]
+        return not PASSING.isdisjoint(found) if found else is_placeholder(cause.example)
+
+    gone = tuple(cause for cause in changes.fixed if not is_proved(cause))
+    return replace(changes, fixed=tuple(filter(is_proved, changes.fixed)), gone=gone)

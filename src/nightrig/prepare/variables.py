@@ -70,12 +70,15 @@ def _selected(patterns: tuple[str, ...]) -> dict[str, str]:
 
 
 def inherited(host: Host) -> dict[str, str]:
-    return _selected(host.forward + host.secrets)
+    """Returns the variables that a job gets. No pattern gives it an address of `notify`."""
+    selected, addresses = _selected(host.forward + host.secrets), host.notify_variables
+    return {name: value for name, value in selected.items() if name not in addresses}
 
 
 def refused(host: Host) -> list[str]:
     """Returns the entries of `forward` and `secrets` that have no effect."""
-    return [pattern for pattern in host.forward + host.secrets if _matches(pattern, NEVER)]
+    never = (*NEVER, *host.notify_variables)
+    return [pattern for pattern in host.forward + host.secrets if _matches(pattern, never)]
 
 
 def secret_values(host: Host) -> dict[str, str]:

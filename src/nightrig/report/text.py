@@ -9,6 +9,7 @@ _LEADING_COMMAND = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
 _TICKED = re.compile(r"`([^`\n]+)`")
 _WORDS = re.compile(r"\S[^\n]*")
 _ESCAPE = re.compile(r"\\(?:\\|x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
+_NO_MENTIONS = str.maketrans({"@": "(at)", "<": "\u2039", ">": "\u203a"})
 
 OUTCOMES = (
     "crashed",
@@ -49,6 +50,11 @@ def plain(text: str) -> str:
 def disarm(text: str) -> str:
     """Breaks up GitHub's workflow commands: `::name::` at the start of a line, and `##[name]` anywhere."""
     return _LEADING_COMMAND.sub(r"\1: ", text).replace("##[", "## [")
+
+
+def without_mentions(text: str) -> str:
+    """Returns text that notifies nobody in a chat or on GitHub. Every service's mention needs `@` or `<`."""
+    return text.translate(_NO_MENTIONS)
 
 
 def label(name: str, limit: int = 400) -> str:

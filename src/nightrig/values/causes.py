@@ -45,10 +45,12 @@ class NightChanges(Value, frozen=True, kw_only=True):
     """The causes that had new failures before, and now have more of them in some job."""
     fixed: tuple[Cause, ...] = ()
     """The causes that no longer occur, as they were last seen."""
+    gone: tuple[Cause, ...] = ()
+    """The causes that no longer occur, although their test has not passed."""
     troubled: tuple[JobSummary, ...] = ()
     """The jobs that have a `problem`, and did not have one of this kind when they last ran."""
     recovered: tuple[JobSummary, ...] = ()
     """The jobs that had a `problem`, and have none now."""
 
     def __bool__(self) -> bool:
-        return bool(self.new or self.spread or self.fixed or self.troubled or self.recovered)
+        return bool(self.new or self.spread or self.fixed or self.gone or self.troubled or self.recovered)

@@ -1,10 +1,14 @@
 """Defines this host's settings, `nightrig.yaml`. They are never locked."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from nightrig.values.base import Bytes, Seconds, Value, doc
+
+NOTIFY_VARIABLE = re.compile(r"^\s*\$(?P<whole>[A-Za-z_]\w*)\s*$|\$\{(?P<part>[A-Za-z_]\w*)\}")
+"""Finds the variables in an address: `$NAME` as the whole of it, or `${NAME}` anywhere."""
 
 
 class S3(Value, frozen=True):
@@ -49,6 +53,17 @@ class Host(Value, frozen=True):
     registry: Annotated[str, doc("A repository that shares built images between hosts.")] = ""
     store: Annotated[str, doc("s3://bucket/prefix, or a folder.")] = ""
     s3: S3 = S3()
+    site_url: Annotated[
+        str,
+        Meta(
+            pattern=r"^(https?://[^\s@<>]{1,300})?$",
+            description="The http(s) address at which readers open the store's root, for links in messages.",
+        ),
+    ] = ""
+    notify: Annotated[
+        tuple[str, ...],
+        doc("Apprise URLs that are told what changed in a night. $NAME, or ${NAME} in a URL, is a variable."),
+    ] = ()
     keep_wheels: Annotated[bool, doc("Keep nightly and self-built wheels in the store.")] = False
     max_nightly_days: Annotated[
         int, Meta(ge=0), doc("`torch: nightly` is an error if the newest one is older than this.")
@@ -67,3 +82,9 @@ class Host(Value, frozen=True):
     memory: Annotated[Bytes, doc("A container's memory limit; 0 is none.")] = 0
     cores: Cores = Cores()
     kubernetes: Kubernetes = Kubernetes()
+
+    @property
+    def notify_variables(self) -> set[str]:
+        """Returns the names of the variables that hold the addresses of `notify`, or parts of them."""
+        found = (each for entry in self.notify for each in NOTIFY_VARIABLE.finditer(entry))
+        return {each["whole"] or each["part"] for each in found}
