@@ -9,6 +9,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
+from nightrig import __version__
 from nightrig.report import text
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -19,6 +20,8 @@ def environment() -> jinja2.Environment:
     """Returns a new environment for the templates. It escapes every value, and has the common filters."""
     made = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),
+        # Compiling the templates takes longer than writing a usual run's reports.
+        bytecode_cache=jinja2.FileSystemBytecodeCache(pattern=f"nightrig-{__version__}-%s.cache"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
