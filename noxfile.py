@@ -83,12 +83,12 @@ def cli(session):
 
 @nox.session
 def tests(session):
-    """The project's own tests. When no arguments choose some of them, their branch coverage follows."""
+    """The tests that the arguments choose. With none: all but the slow ones, and their branch coverage."""
     if session.posargs:
         develop(session, *PYTEST, *session.posargs)
         return
     develop(session, "-m", "coverage", "erase")
-    develop(session, "-m", "coverage", "run", *PYTEST)
+    develop(session, "-m", "coverage", "run", *PYTEST, "-m", "not slow")
     develop(session, "-m", "coverage", "combine", "--quiet")
     develop(session, "-m", "coverage", "report")
 

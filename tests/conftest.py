@@ -10,6 +10,20 @@ from support import services
 from support.browser import chromium
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: a long end-to-end test that does not fit into CI's 20 minutes")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Sends the tests that share a module's fixture to one worker, so that it is set up only once."""
+    for item in items:
+        definitions = item._fixtureinfo.name2fixturedefs.values()
+        shares = any(each[-1].scope == "module" for each in definitions)
+        if shares and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
 @pytest.fixture(scope="session")
 def session_folder(tmp_path_factory):
     """One folder for all xdist workers."""

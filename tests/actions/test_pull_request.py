@@ -129,6 +129,7 @@ def test_a_fork_is_tested_only_after_approval_and_a_harmless_change_passes(pull_
     assert run["counts"] == {"passed": 6, "failed": 2}
 
 
+@pytest.mark.slow
 def test_each_worsening_fails_and_the_store_is_only_read(pull_request, tmp_path):
     before = sorted((tmp_path / "store").rglob("*"))
     changed = BACKEND.replace("def run(name):", "def run(name):" + WORSE).replace('"topk", ', "")

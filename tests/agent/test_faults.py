@@ -27,6 +27,7 @@ def test_fault(run, name):
     assert (done.out / "output.log").stat().st_size < 10_000_000
 
 
+@pytest.mark.slow
 def test_outside_corpus(attempt, shared):
     if subprocess.run([PYTHON, "-c", "import pytest; pytest.Subtests"], capture_output=True).returncode:
         pytest.skip("the corpus needs pytest 9")

@@ -67,6 +67,7 @@ def test_an_evicted_job_goes_on_from_its_saved_results(project, space):
     assert f"pod {name} on node test-node was evicted (EvictionByEvictionAPI" in " ".join(run.job["notes"])
 
 
+@pytest.mark.slow
 def test_resume_reattaches_and_repeats_no_test(project, space):
     process = waiting(project)
     process.kill()
@@ -82,6 +83,7 @@ def test_resume_reattaches_and_repeats_no_test(project, space):
     assert space.all("jobs") == []
 
 
+@pytest.mark.slow
 def test_an_orphan_stops_by_itself_and_resume_starts_another_job(project, space):
     project.settings(kubernetes={"orphan_timeout": 3})
     process = waiting(project)

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from support.project import Folder
 from support.sim import sim_environment
 
@@ -36,6 +38,7 @@ def test_healthy(): check(torch.relu)
 """
 
 
+@pytest.mark.slow
 def test_order_and_imports_are_found_and_kept_with_the_run(tmp_path, wheelhouse):
     project = Folder(tmp_path, wheelhouse)
     project.settings(secrets=["TOKEN"])

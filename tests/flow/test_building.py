@@ -80,6 +80,7 @@ def test_one_host_builds_and_another_takes_that_wheel_for_all_suites(acme, runti
     assert built_wheels(acme.path / "run") == [built["sha256"]] * 2
 
 
+@pytest.mark.slow
 def test_a_stored_wheel_is_used_only_for_its_own_key_and_hash(acme, tmp_path):
     script = acme.write("sdk.sh", "export SDK=4.2")
     write_profile(acme, activate=str(script), toolkit="echo $SDK")

@@ -5,6 +5,8 @@ import re
 import shutil
 from xml.etree import ElementTree
 
+import pytest
+
 from support.faults import FAULTS, HANG_LIMIT
 from support.project import outcomes
 
@@ -43,6 +45,7 @@ def test_our_own_faults(project, runtime, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_fault_corpus(project, runtime, tmp_path, shared):
     cases = {file.parent.name: json.loads(file.read_text()) for file in shared.glob("faults/*/expected.json")}
     for name in cases:

@@ -104,6 +104,7 @@ def test_each_worsening_fails_and_the_verdict_survives_shards_and_a_zip(main, ch
     assert main.nightrig("report", tmp_path / "gate").code == 3
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_the_rest_of_the_suite_is_not_called_flaky(main, change):
     done = main.run(*change(test_zzz="import os\nos.environ['POLLUTED'] = '1'\ndef test_last(): pass"))
     assert (done.code, done.job["worse"]) == (1, {name("test_needs_a_clean_process"): "broken"}), done

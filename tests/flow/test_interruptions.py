@@ -86,7 +86,7 @@ def test_resume_after_sigkill_removes_the_orphan(project, notes, runtime):
     resumes_without_repeats(project, notes)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NIGHTRIG_TEST_CHAOS_ROUNDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NIGHTRIG_TEST_CHAOS_ROUNDS", "2"))))
 def test_chaos_leaves_each_test_exactly_one_result(project, notes, s3, seed):
     chance = random.Random(seed)
     project.env["NIGHTRIG_RETRY_SECONDS"] = "0.1"

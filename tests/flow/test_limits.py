@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from junitparser import JUnitXml
 
 from support.project import outcomes
@@ -123,6 +124,7 @@ def test_fail_fast_stops_the_other_shards_and_tears_a_class_down(project, runtim
     assert "torn down" in (project.path / "out/jobs/cpu-none-u/output.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_budget_runs_likely_failures_first_and_a_resume_completes_the_run(project, tmp_path):
     slow = tmp_path / "slow"
     suite = f"""
@@ -201,6 +203,7 @@ def test_collect_lists_tests_runs_none_and_finds_a_typo(project, tmp_path):
     assert not ran.exists()
 
 
+@pytest.mark.slow
 def test_a_gate_under_a_budget_blames_only_the_change(project, tmp_path):
     slow = tmp_path / "slow"
     suite = f"""

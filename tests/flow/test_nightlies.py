@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import zstandard
 from junitparser import JUnitXml
 
@@ -33,6 +34,7 @@ def test_after(): pass
 """
 
 
+@pytest.mark.slow
 def test_two_nightlies_by_two_suites_in_containers_into_s3(project, base_image, s3):
     project.in_containers(base_image)
     project.env["PIP_NO_INDEX"] = ""

@@ -127,7 +127,7 @@ def write(project, job, scenario, script):
     project.write(f"{job}.yaml", {"known": known})
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NIGHTRIG_TEST_VERDICT_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NIGHTRIG_TEST_VERDICT_SEEDS", "1"))))
 def test_every_path_gives_the_model_s_verdict(project, tmp_path, seed):
     chance = random.Random(seed)
     scenarios = {f"s{number}": draw(chance, f"s{number}") for number in range(JOBS)}

@@ -129,6 +129,7 @@ def test_planted_faults(faulty):
     assert faulty.python(script, "cpu").stdout == "right\n"
 
 
+@pytest.mark.slow
 def test_faults_of_compiled_code_and_of_modules(tmp_path):
     faults = (
         "scale:erf:when=compiled,nan:tanh_backward:when=compiled,scale:convolution_backward,missing:embedding"
@@ -153,6 +154,7 @@ def test_faults_of_compiled_code_and_of_modules(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_table_names_the_operator_that_crashed(tmp_path):
     sweep = Sweep(tmp_path, "segfault:erf", ops="abs erf", dtypes="float32", checks="forward", modes="eager")
     assert sweep.process.returncode == -signal.SIGSEGV
@@ -175,6 +177,7 @@ def test_a_device_that_supports_nothing_fails(tmp_path):
     assert "sim can neither add nor multiply" in sweep.process.stdout
 
 
+@pytest.mark.slow
 def test_a_misspelt_operator_is_refused(tmp_path):
     sweep = Sweep(tmp_path, ops="add, sofmax")
     assert sweep.process.returncode == pytest.ExitCode.USAGE_ERROR

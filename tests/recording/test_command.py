@@ -44,6 +44,7 @@ def test_check_runs_the_sweep_on_a_device(sim, tmp_path):
     assert failed and all("sin" in line for line in failed)
 
 
+@pytest.mark.slow
 def test_check_names_the_sample_that_crashed_and_writes_its_script(sim, tmp_path):
     env = {**sim, "NIGHTRIG_SIM_FAULTS": "segfault:erf"}
     selection = "--ops", "erf", "--dtypes", "float32", "--modes", "eager"

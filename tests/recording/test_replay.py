@@ -66,6 +66,7 @@ def test_planted_operators_are_named_and_a_killed_replay_resumes_to_the_same_fil
     assert subprocess.run([sys.executable, script], env=env, capture_output=True).stdout.endswith(b"wrong\n")
 
 
+@pytest.mark.slow
 def test_a_dead_hung_or_poisoned_worker_costs_one_call(sim, tmp_path):
     names = ("sin", "abs", "cos", "abs", "tan", "abs", "erf", "exp", "abs")
     recording = write_recording(tmp_path / "in", *unary(*names))
@@ -86,6 +87,7 @@ def test_a_dead_hung_or_poisoned_worker_costs_one_call(sim, tmp_path):
     assert subprocess.run([sys.executable, scripts["sin"]], env=env).returncode == -signal.SIGSEGV
 
 
+@pytest.mark.slow
 def test_ids_count_within_the_visible_chips_and_an_unusable_chip_drops_no_call(sim, tmp_path):
     recording = write_recording(tmp_path / "in", *unary(*["sin"] * 6))
     leased = {**sim, "NIGHTRIG_SIM_VISIBLE_DEVICES": "4,5,broken"}
@@ -98,6 +100,7 @@ def test_ids_count_within_the_visible_chips_and_an_unusable_chip_drops_no_call(s
     assert (refused.returncode, "there is no chip 3" in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_what_the_program_kept_on_the_cpu_stays_there(sim, tmp_path):
     program = (
         "import torch; x = torch.rand(100).to('sim').requires_grad_();"

@@ -136,6 +136,7 @@ def test_a_commit_of_the_suite_is_named(project, index, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["git", "path"])
+@pytest.mark.slow
 def test_a_git_folder_is_searched_by_commit(project, index, tmp_path, kind):
     """A plain folder may be part of a checkout, and may have files and changes that are not committed."""
     repository, part = Repository(tmp_path / "checkout"), "" if kind == "git" else "tests/"
@@ -161,6 +162,7 @@ def test_a_git_folder_is_searched_by_commit(project, index, tmp_path, kind):
         assert ends(bisect(project, "--repeat", "1"))[1:] == (head, f"{head} with uncommitted changes")
 
 
+@pytest.mark.slow
 def test_each_culprit_of_a_group_names_the_tests_that_it_was_proved_for(project, index, tmp_path):
     project.settings(store=str(tmp_path / "store"))
     text = "import unittest, torch\nclass T(unittest.TestCase):\n" + "".join(
@@ -213,6 +215,7 @@ with zipfile.ZipFile("dist/plugin-1-py3-none-any.whl", "w") as wheel:
 """
 
 
+@pytest.mark.slow
 def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, index, tmp_path):
     with GitServer(tmp_path / "git") as server:
         repository = server.repository("plugin")
@@ -238,6 +241,7 @@ def test_a_backend_is_rebuilt_for_each_night_and_its_commit_is_named(project, in
         assert ends(done) == ("torch", version(1), version(2))
 
 
+@pytest.mark.slow
 def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(project, index, tmp_path):
     project.settings(store=str(tmp_path / "store"), keep_wheels=True)
     suite(project, index, case("self.assertTrue(torch.FINE)"))
@@ -253,6 +257,7 @@ def test_kept_nights_outlive_the_index_and_a_skipped_one_widens_the_answer(proje
     assert version(1) in untested and "another failure: AttributeError" in untested
 
 
+@pytest.mark.slow
 def test_a_flaky_failure_is_repeated(project, index, tmp_path):
     """Each bad night passes its first try, and every third one."""
     for number in range(3):
@@ -273,6 +278,7 @@ def test_a_flaky_failure_is_repeated(project, index, tmp_path):
     assert json.loads(next(project.path.glob("runs/*/bisect.json")).read_text()) == done.json
 
 
+@pytest.mark.slow
 def test_a_failure_that_depends_on_order_is_reproduced_and_probed_in_order(project, index, refusal):
     for number in range(3):
         index.add_nightly(day(number), code=f"LEAKS = {number >= 1}; leaked = False")

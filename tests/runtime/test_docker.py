@@ -314,6 +314,7 @@ def test_cancel_ends_an_image_build(docker):
     wait_for(lambda: not processes_with(mark))
 
 
+@pytest.mark.slow
 def test_a_fleet_builds_each_layer_once(own, engine, registry, tmp_path, monkeypatch):
     def host(name):
         """Another host, which starts with none of the fleet's images."""

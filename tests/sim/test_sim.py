@@ -78,6 +78,7 @@ def test_its_wheel_carries_the_entry_point(tmp_path, wheelhouse):
     assert "torch.backends" not in (BACKEND.parents[1] / "pyproject.toml").read_text()
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_with_backward_exits_cleanly(python):
     """On one core, autograd's thread is usually still at work when the interpreter begins to exit."""
     program = """if True:

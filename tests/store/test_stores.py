@@ -69,6 +69,7 @@ def test_keys_cannot_leave_the_store(store):
         store.get("a/../../b")
 
 
+@pytest.mark.slow
 def test_a_listing_of_several_pages(s3):
     store = open_store(f"s3://{s3.bucket}/pages", S3())
     for number in range(1003):
