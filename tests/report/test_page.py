@@ -1,16 +1,20 @@
 """`report.html`, in Chromium and opened from a file unless a test says otherwise."""
 
+import threading
 from urllib.parse import urlencode
 
 import pytest
 from msgspec.structs import replace
 
+from nightrig.flow.viewer import Shown, Viewer
 from nightrig.judge import judge_run
 from nightrig.judge.causes import causes_of
 from nightrig.report import findings, write_reports
 from nightrig.report.issue_text import issue_text, issue_title
 from nightrig.report.text import label
+from nightrig.store import open_store
 from nightrig.values.events import Crash, Result
+from nightrig.values.host import S3
 from nightrig.values.result import Change, FirstBad, Group, TestResult
 from support import judging
 from support.agent import Attempt
@@ -244,6 +248,20 @@ def test_only_a_page_in_its_store_links_to_the_index(show, tmp_path):
     assert addresses(show(run, tmp_path / "download"), "#index, .night[href]") == []
 
 
+def test_links_and_copying_work_in_the_sandbox_of_nightrig_open(browser, tmp_path):
+    write_reports(red_night(), tmp_path)
+    with Viewer(Shown(open_store(str(tmp_path), S3()), has_site=False, start="report.html"), 0) as viewer:
+        threading.Thread(target=viewer.serve_forever, args=(0.01,), daemon=True).start()
+        browser.open(viewer.url)
+        browser.click(".tile.known")
+        browser.click("#rows summary")
+        browser.reload()
+        browser.click("#rows .permalink")
+        viewer.shutdown()
+    assert (unfolded(browser), browser.texts("#rows .permalink")) == (["test_old"], ["Copied"])
+    assert not browser.seen("Runtime.exceptionThrown")
+
+
 def test_an_escaped_id_is_shown_and_found_decoded_and_stays_escaped_in_commands(show):
     escaped = r"t.py::test_load[\u6a21\u578b]"
     page = show(run_of(job_of("job", [*passing(3), TestResult(escaped, "failed", "no", status="new")])))
@@ -307,7 +325,7 @@ def test_a_real_crash_shows_its_place_and_one_short_stack(show, tmp_path):
     job = judging.judged(judging.attempt({result.id: result}, *attempt.all(Crash)))
     page = show(judge_run("run", [job]), width=360)
     place = "SIGSEGV in string_at (__init__.py)"
-    assert page.texts("#new h4, .said") == [place] * 3
+    assert page.texts("#new h4, .said") == [place] * 2
     page.click("#rows summary")
     for where in ("#new .test", "#rows"):
         assert page.texts(f"{where} h5") == ["Python stack", "Note"]
@@ -319,6 +337,14 @@ def test_a_real_crash_shows_its_place_and_one_short_stack(show, tmp_path):
     assert page.evaluate(
         "[...document.querySelectorAll('#rows pre')].every(n => n.scrollWidth <= n.clientWidth)"
     )
+
+
+def test_a_row_keeps_a_message_that_says_more_than_the_signal(show):
+    test = TestResult("t.py::t", "crashed", "rank 1 ended with SIGSEGV", status="new", crash="1")
+    crash = Crash("1", "SIGSEGV", "SIGSEGV in reduce", test.id)
+    group = Group("crash", (test.id,), crash.signature, new=1)
+    page = show(run_of(job_of("job", [test], crashes=(crash,), groups=(group,))))
+    assert page.texts("#new h4, .said") == [crash.signature, test.message, test.message]
 
 
 def test_no_traceback_is_shown_twice(show):

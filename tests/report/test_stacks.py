@@ -28,4 +28,6 @@ def test_each_thread_loses_only_the_runner_s_outer_frames():
     stack = (
         own + frames("_pytest/python.py", "nightrig/agent/runners/__main__.py") + "  main (python3)\n" + other
     )
-    assert short_stack(stack) == own + "  ... and 3 of the test runner\n" + other
+    assert short_stack(stack) == own + "  ... and 3 frames of the test runner\n" + other
+    cut = own + frames("_pytest/python.py") + "  ... and 20 more\n"
+    assert short_stack(cut) == own + "  ... and 21 frames of the test runner\n"

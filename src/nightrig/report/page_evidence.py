@@ -47,9 +47,15 @@ class JobEvidence:
         return next((self._crashes[name] for name in names if name in self._crashes), None)
 
     def place(self, test: TestResult) -> str:
-        """Returns where the test crashed or hung, such as `SIGSEGV in string_at`, if that is known."""
-        crash = self._crashes.get(test.crash) if test.outcome in ("crashed", "timeout") else None
-        return headline(crash.signature) if crash and crash.signature != crash.cause else ""
+        """Returns where the test crashed, such as `SIGSEGV in string_at`, to stand for its message.
+
+        It is empty if the message says more than the signal, as it does for a rank or an earlier error.
+        """
+        crash = self._crashes.get(test.crash)
+        if not crash or test.outcome != "crashed" or crash.signature == crash.cause:
+            return ""
+        says_more = test.message not in (crash.cause, f"the process ended with {crash.cause}")
+        return "" if says_more else headline(crash.signature)
 
     def texts(self, test: TestResult) -> list[tuple[str, str]]:
         """Returns the titles and texts of a test's message, traceback, stacks, output and earlier tries."""
@@ -58,7 +64,7 @@ class JobEvidence:
         parts = [("Not the failure that the baseline recorded", failure_line(test))] if test.was else []
         has_last_try = not (test.outcome == "flaky" and test.earlier)
         if has_last_try:
-            parts += [("Message", self._message(test)), ("Traceback", without(test.detail, stack))]
+            parts += [("Message", _message(test)), ("Traceback", without(test.detail, stack))]
         if crash:
             is_needed = not self.core(crash) and crash.note not in test.detail
             parts += [*stacks_of(crash), ("Note", crash.note if is_needed else "")]
@@ -67,17 +73,6 @@ class JobEvidence:
         if test.earlier:
             parts += _earlier_tries(test, [stack, *([test.detail, test.output] if has_last_try else [])])
         return [(title, _shown(text)) for title, text in parts if text.strip()]
-
-    def _message(self, test: TestResult) -> str:
-        """Returns the message, unless the test's row or its traceback shows it well."""
-        message, crash = test.message.strip(), self._crashes.get(test.crash)
-        if len(message) > _SHORT_MESSAGE or "\n" in message:
-            holds_traceback = "Traceback (most recent" in message
-            repeated = holds_traceback and all(line.strip() in test.detail for line in message.splitlines())
-            return "" if repeated else message
-        row_says_more = bool(test.reason or self.place(test))
-        is_plain_crash = crash is not None and message.endswith(crash.cause)
-        return message if row_says_more and not is_plain_crash and message not in test.detail else ""
 
     def _core(self, crash: Crash) -> CoreLink | None:
         """Returns the crash's core. Usually only the first crash with a signature has kept one."""
@@ -102,6 +97,16 @@ def stacks_of(crash: Crash) -> list[tuple[str, str]]:
     """Returns the title and text of each of the crash's stacks."""
     stacks = {"Python stack": crash.python_stack, "Native stack": crash.native_stack}
     return [(title, _shown(short_stack(stack))) for title, stack in stacks.items() if stack]
+
+
+def _message(test: TestResult) -> str:
+    """Returns the message, unless the test's row or its traceback shows it well."""
+    message = test.message.strip()
+    if len(message) <= _SHORT_MESSAGE and "\n" not in message:
+        return message if test.reason and message not in test.detail else ""
+    holds_traceback = "Traceback (most recent" in message
+    is_repeated = holds_traceback and all(line.strip() in test.detail for line in message.splitlines())
+    return "" if is_repeated else message
 
 
 def _earlier_tries(test: TestResult, shown: list[str]) -> list[tuple[str, str]]:

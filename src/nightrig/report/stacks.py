@@ -2,6 +2,8 @@
 
 import re
 
+from nightrig.report.text import counted
+
 _LIBRARY = r"/lib(?:64)?/python[\d.]+/(?:(?:site|dist)-packages/)?"
 _FOLDER = re.compile(
     rf'(?<=File ")(?:[^"\n]*{_LIBRARY}|[^"\n]*/lib/(?=nightrig/)|(?=/)[^"\n]*?/source/)'
@@ -9,6 +11,7 @@ _FOLDER = re.compile(
     re.MULTILINE,
 )
 _FRAMES = re.compile(r"(?:^ +\S.*\n?)+", re.MULTILINE)
+_CUT = re.compile(r" +\.\.\. and (\d{1,9}) more\n?")
 _RUNNER = re.compile(r'File "(?:[^"]*/)?(?:_pytest|pluggy|unittest|nightrig/agent)/')
 
 
@@ -35,5 +38,7 @@ def _own_frames(thread: re.Match[str]) -> str:
     if not own or own[-1] == python[-1]:
         return thread[0]
     kept = frames[: own[-1] + 1]
+    cut = _CUT.fullmatch(frames[-1])
+    count = len(frames) - len(kept) + (int(cut[1]) - 1 if cut else 0)
     indent = kept[-1].partition("File")[0]
-    return "".join([*kept, f"{indent}... and {len(frames) - len(kept)} of the test runner\n"])
+    return "".join([*kept, f"{indent}... and {counted(count, 'frame')} of the test runner\n"])

@@ -276,7 +276,10 @@ function showAddress() {
 function moveTo(target) {
   const focused = target.matches("details") ? target.firstElementChild : Object.assign(target, { tabIndex: -1 });
   focused.focus({ preventScroll: true });
-  target.scrollIntoView();
+  // A test is shown with the heading of its cause, if both fit on the screen.
+  const card = target.closest(".finding") ?? target;
+  const distance = target.getBoundingClientRect().top - card.getBoundingClientRect().top;
+  (distance < innerHeight / 2 ? card : target).scrollIntoView();
 }
 
 // Follows a link within the page. Open rows stay open, and the filters stay unless the link is to the list.
