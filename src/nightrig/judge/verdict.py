@@ -22,7 +22,7 @@ from nightrig.judge.coverage import (
 )
 from nightrig.judge.first_bad import with_first_bad
 from nightrig.judge.history import compare, summarise
-from nightrig.judge.outcomes import failed_checks, fold_tests, set_statuses
+from nightrig.judge.outcomes import failed_checks, fold_tests, leak_notes, set_statuses
 from nightrig.judge.triage import group_failures
 from nightrig.templates import suite_for
 from nightrig.values.attempt import Shard
@@ -91,6 +91,7 @@ def judge_job(
     notes = [*lock.notes] if lock else []
     notes += [note for attempt in attempts for note in attempt.begin.notes]
     notes += check_notes + known.notes + _teardown_notes(tests, known) + coverage_notes(attempts, coverage)
+    notes += leak_notes(tests)
     failures = _problems(attempts) + _flaky(tests, suite)
     has_new = any(group.new for group in groups)
     is_decided = has_new and not is_gate

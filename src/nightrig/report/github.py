@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nightrig.report import commands, findings
 from nightrig.report.text import clip, counted, decoded_id, disarm, label, plain, readable
-from nightrig.values.result import JobResult, RunResult
+from nightrig.values.result import JobResult, RunResult, TestResult
 
 _LOG_HEAD = 64 * 1024
 _LOG_TAIL = 192 * 1024
@@ -85,10 +85,15 @@ def _warnings(jobs: list[findings.JobView]) -> Iterator[tuple[str, str]]:
     for view in jobs:
         if view.flaky:
             title = f"{findings.job_name(view.job)}: {counted(len(view.flaky), 'flaky test')}"
-            yield title, "\n".join(label(decoded_id(test.id)) for test in view.flaky[:20])
+            yield title, "\n".join(map(_flaky_line, view.flaky[:20]))
         if crashes := view.stray_crashes:
             title = f"{findings.job_name(view.job)}: a crash outside the failed tests"
             yield title, "\n".join(map(findings.crash_line, crashes[:20]))
+
+
+def _flaky_line(test: TestResult) -> str:
+    name = label(decoded_id(test.id))
+    return f"{name}: {findings.first_failure(test)}" if any(each.leak for each in test.earlier) else name
 
 
 def _annotate(level: str, annotations: list[tuple[str, str]]) -> None:
