@@ -51,7 +51,7 @@ def resource_in(error: str) -> str:
     return next((name for name, pattern in _ERRORS.items() if pattern.search(error)), "")
 
 
-class Diagnosis(NamedTuple):
+class ShortageCause(NamedTuple):
     """Says whether earlier tests can have caused a lack of a resource."""
 
     text: str
@@ -91,22 +91,22 @@ class Holdings:
         if growth > 0:
             self._memory_kept.append((test, growth))
 
-    def diagnose(self, lacked: str, error: str) -> Diagnosis:
+    def diagnose(self, lacked: str, error: str) -> ShortageCause:
         """Returns what the tests before the running one hold of the resource that it lacked."""
         earlier = len(set(self._tests) - {self._tests[-1]})
         if not earlier:
-            return Diagnosis("no test ran before it in its process")
+            return ShortageCause("no test ran before it in its process")
         if lacked == MEMORY:
             held = self._held_memory() or self._held_processes()
         else:
             held = self._held_ports(error) if lacked == PORT else self._held_files()
         if held:
             more = f"; and {len(held) - _MOST_NAMED} more" if len(held) > _MOST_NAMED else ""
-            return Diagnosis("; ".join(held[:_MOST_NAMED]) + more, is_leak=True)
+            return ShortageCause("; ".join(held[:_MOST_NAMED]) + more, is_leak=True)
         if lacked == MEMORY and self._memory is None:
             text = f"{earlier} test(s) ran before it, and no counter shows how much device memory they kept"
-            return Diagnosis(text, is_leak=True)
-        return Diagnosis(f"none of the {earlier} test(s) before it was seen to keep {lacked}")
+            return ShortageCause(text, is_leak=True)
+        return ShortageCause(f"none of the {earlier} test(s) before it was seen to keep {lacked}")
 
     def allow_more_files(self) -> None:
         """Raises the runner's limit on open files, so that it can tear down its fixtures and end normally."""
