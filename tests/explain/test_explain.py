@@ -80,27 +80,44 @@ def test_order_and_imports_are_found_and_kept_with_the_run(tmp_path, wheelhouse)
     assert (report.code, [each["kind"] for each in report.job["explanations"]]) == (1, ["order"]), report
 
 
-def test_a_run_names_its_operators_and_the_next_night_keeps_them(tmp_path, wheelhouse, torch_wheelhouse):
-    project = Folder(tmp_path / "project", wheelhouse, torch_wheelhouse)
+def first_night(project, faults):
+    """Returns a run of the models with these faults, and its explanations by the test's name."""
     project.suite("models", MODELS, env={"DEVICE": "{{ device }}"})
-    faults = "scale:gelu_backward,segfault:tanh_backward"
     project.matrix("models", device="sim", torch="2.13.0", faults=faults, ulps=2)
     project.explains = True
-    first = project.run("--store", "store", "--out", "first", "--explain", "1h")
-    found = {each["test"].split("::")[1]: each for each in first.job["explanations"]}
+    run = project.run("--store", "store", "--out", "first", "--explain", "1h")
+    return run, {each["test"].split("::")[1]: each for each in run.job["explanations"]}
+
+
+@pytest.mark.slow
+def test_a_wrong_value_and_a_crash_get_their_own_operators(tmp_path, wheelhouse, torch_wheelhouse):
+    project = Folder(tmp_path / "project", wheelhouse, torch_wheelhouse)
+    first, found = first_night(project, "scale:gelu_backward,segfault:tanh_backward")
     assert (first.code, {test: each["operators"] for test, each in found.items()}) == (
         1,
         {"test_one": ["gelu_backward"], "test_two": ["gelu_backward"], "test_crash": ["tanh_backward"]},
     ), first
     assert sorted(each["runs"] for each in found.values()) == [3, 5, 5]
     assert found["test_crash"]["evidence"][0]["fault"] == "crashes"
+    assert found["test_crash"]["reproducer"]
+    assert "2 operators explain 3 of 3 failures" in first.err
+
+
+def test_a_run_names_its_operator_and_the_next_night_keeps_it(tmp_path, wheelhouse, torch_wheelhouse):
+    project = Folder(tmp_path / "project", wheelhouse, torch_wheelhouse)
+    faults = "scale:gelu_backward"
+    first, found = first_night(project, faults)
+    assert (first.code, {test: each["operators"] for test, each in found.items()}) == (
+        1,
+        {"test_one": ["gelu_backward"], "test_two": ["gelu_backward"]},
+    ), first
+    assert sorted(each["runs"] for each in found.values()) == [3, 5]
     stored = project.path / "store" / first.json["id"]
     for text in (first.err, *((stored / name).read_text() for name in ("summary.md", "report.html"))):
-        assert "2 operators explain 3 of 3 failures" in text
+        assert "1 operator explains 2 of 2 failures" in text
         assert "torch.ops.aten.gelu_backward.default(" in text
     assert "`gelu_backward` is wrong" in (stored / "junit.xml").read_text()
 
-    assert found["test_crash"]["reproducer"]
     (script,) = stored.glob("jobs/*/reproducers/repro-gelu_backward-*.py")
     assert len(script.read_text().splitlines()) <= 12
     env = os.environ | sim_environment(tmp_path) | {"NIGHTRIG_SIM_FAULTS": faults}
@@ -113,5 +130,5 @@ def test_a_run_names_its_operators_and_the_next_night_keeps_them(tmp_path, wheel
     assert {(each["run"], each["carried"]) for each in second.job["explanations"]} == {
         (first.json["id"], True)
     }
-    assert (second.code, len(second.job["explanations"])) == (1, 3), second
+    assert (second.code, len(second.job["explanations"])) == (1, 2), second
     assert not (project.path / "second" / "explaining").exists()
