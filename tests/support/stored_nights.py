@@ -1,12 +1,18 @@
 """Nights that are put into a store as `run` would leave them, without running a job."""
 
+import contextlib
+import re
+import threading
 from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from nightrig.flow.site import save_entry
+from nightrig.flow.viewer import Viewer, find_shown
 from nightrig.judge.overview import entry_of
 from nightrig.values.base import encode
+from nightrig.values.host import Host
 from nightrig.values.plan import Plan, Planned
 from nightrig.values.result import Group, TestResult
 from support.example_runs import job_of, passing, run_of
@@ -40,3 +46,20 @@ def store_night(store, days_ago, *jobs, suffix="aa11", folder="", entry=True, en
         if entry:
             save_entry(store, entry_of(id + folder, plan, run))
     return id + folder
+
+
+def linked_files(store):
+    """Returns the keys to which the store's index.html links."""
+    addresses = re.findall(r'href="([^"#:]+)[#"]', store.get("index.html").decode())
+    return set(map(unquote, addresses))
+
+
+@contextlib.contextmanager
+def serving(text):
+    """Yields the address at which `nightrig open TEXT` would show it."""
+    with Viewer(find_shown(text, Host(), "", print), 0) as viewer:
+        threading.Thread(target=viewer.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield viewer.url
+        finally:
+            viewer.shutdown()
