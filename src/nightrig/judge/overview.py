@@ -13,7 +13,7 @@ from nightrig.values.causes import NightSummary
 from nightrig.values.plan import Plan
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult, RunResult, Verdict
 from nightrig.values.site import (
-    FlakyTest,
+    Flakiness,
     JobNight,
     ListedRun,
     NotableTests,
@@ -118,7 +118,7 @@ _Try = tuple[ListedRun, NotableTests, bool]
 """One try of a job's night, with whether all of its tests ran."""
 
 
-def _flakiest(entries: Sequence[SiteEntry], jobs: Collection[str]) -> tuple[FlakyTest, ...]:
+def _flakiest(entries: Sequence[SiteEntry], jobs: Collection[str]) -> tuple[Flakiness, ...]:
     tries: dict[str, list[_Try]] = defaultdict(list)
     for entry in entries:
         for job in entry.summary.jobs if entry.summary else ():
@@ -132,14 +132,14 @@ def _flakiest(entries: Sequence[SiteEntry], jobs: Collection[str]) -> tuple[Flak
     )
 
 
-def _flaky_tests(job: str, tries: Sequence[_Try]) -> Iterator[FlakyTest]:
+def _flaky_tests(job: str, tries: Sequence[_Try]) -> Iterator[Flakiness]:
     """Yields the tests that passed when they ran again, or that failed for one night only.
 
     One such night can be a fault that was fixed at once. So it counts alone only if nothing had changed.
     """
     retried = {(test, run.id): run for run, tests, _ in tries for test in tests.flaky}
     lone: dict[tuple[str, str], ListedRun] = {}
-    unexplained = set()
+    unexplained: set[str] = set()
     for (run, tests, _), (later_run, later, answered) in pairwise(tries):
         if not answered:
             continue
@@ -155,7 +155,7 @@ def _flaky_tests(job: str, tries: Sequence[_Try]) -> Iterator[FlakyTest]:
     nights = len({run.id for run, _, _ in tries})
     for test, run in last.items():
         if retries[test] or lone_failures[test] > 1 or test in unexplained:
-            yield FlakyTest(
+            yield Flakiness(
                 test=test,
                 job=job,
                 retried=retries[test],

@@ -72,7 +72,9 @@ class JobNight(Value, frozen=True):
     job: JobSummary
 
 
-class FlakyTest(Value, frozen=True, kw_only=True):
+class Flakiness(Value, frozen=True, kw_only=True):
+    """Says how often one test of a job was flaky in the last nights."""
+
     test: str
     job: str
     retried: int
@@ -86,6 +88,8 @@ class FlakyTest(Value, frozen=True, kw_only=True):
 
 
 class SlowTest(Value, frozen=True, kw_only=True):
+    """Holds the time of one test on the last night of its job."""
+
     test: str
     job: str
     seconds: float
@@ -102,7 +106,7 @@ class Overview(Value, frozen=True, kw_only=True):
     nights: tuple[dict[str, JobNight], ...]
     """The last nights, oldest first, each with its jobs."""
     causes: tuple[Cause, ...]
-    flakiest: tuple[FlakyTest, ...]
+    flakiest: tuple[Flakiness, ...]
     slowest: tuple[SlowTest, ...]
     runs: tuple[ListedRun, ...]
     """Every run that has a report, newest first."""
