@@ -1,5 +1,6 @@
 """Messages, the alarm on silence and the relay's file, through `report`'s judge and publisher."""
 
+import functools
 import json
 import re
 from datetime import UTC, datetime, timedelta
@@ -18,6 +19,7 @@ from nightrig.judge import judge_run
 from nightrig.judge.causes import changes_between, summary_of
 from nightrig.prepare.variables import inherited
 from nightrig.report.message import message_of
+from nightrig.store import s3 as s3_store
 from nightrig.values.events import Begin, Exit, Result, event_line
 from nightrig.values.host import Host
 from nightrig.values.plan import Choice, Limits, Plan, Planned
@@ -104,7 +106,8 @@ MONTH = {
 }
 
 
-def test_thirty_nights_into_s3_give_one_message_for_each_change(tmp_path, s3, receiver):
+def test_thirty_nights_into_s3_give_one_message_for_each_change(tmp_path, s3, receiver, monkeypatch):
+    monkeypatch.setattr(s3_store, "_connect", functools.cache(s3_store._connect))  # It saves ten seconds.
     night = Nights(tmp_path, f"s3://{s3.bucket}/month")
     runs, messages = {}, {}
     for day in range(1, 31):

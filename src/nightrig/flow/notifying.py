@@ -2,12 +2,13 @@
 
 For each address, the store keeps what it was told: `notified/<run id>.<address>.<number>.json`. This file is
 created before the message is sent, so that only one of two commands sends it. If the delivery fails, the file
-is replaced by `notified/<run id>.<address>.failed.json`. The next message then includes that night's changes.
+says so, and the next message includes that night's changes. This needs no right to delete from the store.
 """
 
-import itertools
 import secrets
 from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from nightrig.errors import InfrastructureError, NightrigError
 from nightrig.flow.channels import Channel, open_channels
@@ -26,6 +27,7 @@ class _Told(Value, frozen=True, kw_only=True):
     writer: str
     """A random text, so that two commands never write the same file."""
     night: NightSummary
+    failed: bool = False
 
 
 def notify(host: Host, store: Store, run: RunResult, folder: str, again: str) -> Iterator[str]:
@@ -53,26 +55,31 @@ def _tell(
     channel: Channel, store: Store, run: RunResult, earlier: Sequence[NightSummary], folder: str, site: str
 ) -> bool:
     """Sends what this address has not been told yet. Returns False if there is no such change."""
-
-    def key(run_id: str, name: object) -> str:
-        return f"notified/{run_id}.{channel.key}.{name}.json"
-
     known, night = list(earlier), summary_of(run)
-    while known and store.exists(key(known[-1].id, "failed")):
+    while known and any(last.failed for last in _read_told(store, channel, known[-1].id)[-1:]):
         known.pop()
-    for number in itertools.count(1):  # A further try of the run is compared with what was told of it.
-        mark = key(run.id, number)
-        if (data := store.get(mark)) is None:
-            break
-        known.append(decode(data, _Told, mark).night)
+    # A further try of the run is compared with what has been told of the earlier ones.
+    before = _read_told(store, channel, run.id)
+    known += (each.night for each in before if not each.failed)
     changes = with_proved_fixes(changes_between(known, night), run)
-    if not changes or not store.create(mark, encode(_Told(writer=secrets.token_hex(8), night=night))):
+    key, told = _key(channel, run.id, len(before) + 1), _Told(writer=secrets.token_hex(8), night=night)
+    if not changes or not store.create(key, encode(told)):
         return False
     try:
         channel.send(*message_of(run, night, changes, folder, site), is_bad=run.verdict != "pass")
     except InfrastructureError:
-        store.put(key(run.id, "failed"), encode({"format": FORMAT}))
-        store.delete(mark)
+        store.put(key, encode(replace(told, failed=True)))
         raise
-    store.delete(key(run.id, "failed"))
     return True
+
+
+def _read_told(store: Store, channel: Channel, run: str) -> list[_Told]:
+    """Returns each message about this run to this address, in order."""
+    found: list[_Told] = []
+    while data := store.get(key := _key(channel, run, len(found) + 1)):
+        found.append(decode(data, _Told, key))
+    return found
+
+
+def _key(channel: Channel, run: str, number: int) -> str:
+    return f"notified/{run}.{channel.key}.{number}.json"
