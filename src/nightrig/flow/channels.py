@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Channel:
+class MessageChannel:
     """Holds one address of `notify`."""
 
     key: str
@@ -45,9 +45,9 @@ class Channel:
             raise InfrastructureError("the service could not be reached, or did not take it")
 
 
-def open_channels(host: Host) -> tuple[list[Channel], list[ConfigError]]:
+def open_channels(host: Host) -> tuple[list[MessageChannel], list[ConfigError]]:
     """Returns the addresses that can be used, and an error for each of the others. It sends nothing."""
-    channels: list[Channel] = []
+    channels: list[MessageChannel] = []
     errors: list[ConfigError] = []
     for place, entry in enumerate(host.notify, 1):
         try:
@@ -60,7 +60,7 @@ def open_channels(host: Host) -> tuple[list[Channel], list[ConfigError]]:
 
             key = f"{place}-{number}" if number > 1 else str(place)
             if (service := apprise.Apprise.instantiate(address)) is not None:
-                channels.append(Channel(key, service, host.ca_bundle))
+                channels.append(MessageChannel(key, service, host.ca_bundle))
             else:
                 fix = "see https://appriseit.com/services/ for the form of each service"
                 errors.append(ConfigError(f"address {key} of `notify` is not a valid Apprise URL: {fix}"))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from nightrig.errors import InfrastructureError, NightrigError
-from nightrig.flow.channels import Channel, open_channels
+from nightrig.flow.channels import MessageChannel, open_channels
 from nightrig.flow.site import earlier_nights
 from nightrig.judge.causes import changes_between, summary_of, with_proved_fixes
 from nightrig.report.message import message_of
@@ -52,7 +52,12 @@ def notify(host: Host, store: Store, run: RunResult, folder: str, again: str) ->
 
 
 def _tell(
-    channel: Channel, store: Store, run: RunResult, earlier: Sequence[NightSummary], folder: str, site: str
+    channel: MessageChannel,
+    store: Store,
+    run: RunResult,
+    earlier: Sequence[NightSummary],
+    folder: str,
+    site: str,
 ) -> bool:
     """Sends what this address has not been told yet. Returns False if there is no such change."""
     known, night = list(earlier), summary_of(run)
@@ -73,7 +78,7 @@ def _tell(
     return True
 
 
-def _read_told(store: Store, channel: Channel, run: str) -> list[_Told]:
+def _read_told(store: Store, channel: MessageChannel, run: str) -> list[_Told]:
     """Returns each message about this run to this address, in order."""
     found: list[_Told] = []
     while data := store.get(key := _key(channel, run, len(found) + 1)):
@@ -81,5 +86,5 @@ def _read_told(store: Store, channel: Channel, run: str) -> list[_Told]:
     return found
 
 
-def _key(channel: Channel, run: str, number: int) -> str:
+def _key(channel: MessageChannel, run: str, number: int) -> str:
     return f"notified/{run}.{channel.key}.{number}.json"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from nightrig.report import github
 from nightrig.report.findings import job_name, job_tally
-from nightrig.report.text import counted, elapsed, headline, label, plain
+from nightrig.report.text import counted, decoded_id, elapsed, headline, label, plain
 from nightrig.values.events import Begin, Check, Collected, Event, Infrastructure, Problem, Result, Start
 from nightrig.values.result import CHECK_PREFIX, FAILING, JobResult
 
@@ -78,7 +78,7 @@ class Progress:
             state = self._state(job)
             match event:
                 case Start():
-                    state.doing = event.id
+                    state.doing = decoded_id(event.id)
                 case Begin():
                     state.control = event.purpose == "control"
                 case _ if state.control:
@@ -114,7 +114,7 @@ class Progress:
             state.failing.discard(result.id)
         elif result.id not in state.failing:
             state.failing.add(result.id)
-            self._failure(state, f"{result.outcome.upper()} {label(result.id)}", result.message)
+            self._failure(state, f"{result.outcome.upper()} {label(decoded_id(result.id))}", result.message)
 
     def _failure(self, state: _JobProgress, what: str, message: str) -> None:
         state.announced += 1

@@ -111,10 +111,10 @@ def _blame_of_group(group: FailureGroup) -> _Blame:
     if culprit and "operator" not in kinds:
         reason = f"a bisection found {group.group.culprit}"
         if culprit[1] != "torch":
-            return _Blame("backend", reason, not group.group.bisect_notes)
+            return _Blame("backend", reason)
         commit = _FIRST_BAD_COMMIT.search(group.group.culprit)
         needs_no_device = group.job.axes.get("device") == "cpu" or group.control == "fails on CPU too"
-        is_sure = (needs_no_device or kinds == {"cpu_too"}) and not group.group.bisect_notes
+        is_sure = needs_no_device or kinds == {"cpu_too"}
         return _Blame("upstream", reason, is_sure, commit[1] if commit else "")
     if kinds == {"flaky"}:
         return _Blame("flake", "the tests pass in some of their reruns", is_for_all)
