@@ -54,6 +54,11 @@ class BackendContract:
         return f"import {load}" if all(map(str.isidentifier, load.split("."))) else load
 
     @property
+    def has_dispatch_mode(self) -> bool:
+        """Returns whether `load` left a dispatch mode on. It then takes the calls before any kernel does."""
+        return bool(self._modes[1])
+
+    @property
     def use_key(self) -> str:
         """Returns the key that says how to observe the device. It is empty for the allocator's counters."""
         return next((key for key in ("use_counter", "use_function") if key in self.terms), "")

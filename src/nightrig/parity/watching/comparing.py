@@ -62,7 +62,7 @@ def _judge_values(call: DeviceCall, inputs: DeviceCall, values: dict[str, Any], 
     if call.is_random:
         return _verdict(check_call(parity_call(call, inputs), device))
     on_cpu = inputs.copied_to_cpu() if call.operator.written else inputs
-    expected = _values(on_cpu, on_cpu.run())
+    expected = _values(on_cpu, on_cpu.run_on_cpu())
     if values.keys() != expected.keys():
         return CallVerdict("wrong", f"it gives {len(values)} results, and {len(expected)} on the CPU")
     # A device may return a gradient that was not asked for, or leave it out.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nightrig.agent import contract
+
 _C: Any = torch._C
 
 _COMPUTES_NOTHING = re.compile(
@@ -52,6 +54,10 @@ class Operator:
         """Set if the device has no kernel for this operator, and torch builds it from other operators."""
 
     def _composite_key(self, device_type: str) -> Any:
+        if (
+            contract.current().has_dispatch_mode
+        ):  # The dispatcher's tables do not show what the mode computes.
+            return None
         if not self.computes or self.name in _COPIES or not _C._dispatch_has_kernel(self.function.name()):
             return None
         has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, self.function.name())
@@ -104,6 +110,11 @@ class DeviceCall:
     def run(self) -> Any:
         return self.operator.function(*self.args, **self.kwargs)
 
+    def run_on_cpu(self) -> Any:
+        """Runs a call whose tensors are on the CPU, outside the backend's own modes."""
+        with contract.current().backend_modes(False):
+            return self.run()
+
     def copied_to_cpu(self) -> "DeviceCall":
         """Returns the same call on copies of its tensors. A tensor that is passed twice is copied once."""
         copies: dict[int, Tensor] = {}
@@ -132,7 +143,7 @@ class DeviceCall:
 
         def move(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return originals[id(value)] if id(value) in originals else value.to(device)
+                return originals[id(value)] if id(value) in originals else _copy_to(value, device)
             return type(value)(map(move, value)) if type(value) in (list, tuple) else value
 
         return move(result)
@@ -162,7 +173,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def to_cpu(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_cpu else tensor.cpu()
+    return tensor.clone() if tensor.is_cpu else _copy_to(tensor, torch.device("cpu"))
+
+
+def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    if not contract.current().has_dispatch_mode:
+        return tensor.to(device)
+    # Inside our mode, `to` is not split into the copy that the backend's mode expects. And that copy may
+    # share its memory with the original, as torchax's does on a CPU.
+    copy: Tensor = torch.ops.aten._to_copy.default(tensor, device=device)
+    return copy.clone()
 
 
 def with_strides(values: Tensor, strides: Sequence[int]) -> Tensor:

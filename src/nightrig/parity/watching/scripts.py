@@ -2,7 +2,7 @@
 
 It runs in the job as `python -m nightrig.parity.watching.scripts CALL_FILE FAULT OUTPUT_FILE`. A script is
 kept only if it was seen to fail on the device and to pass on the CPU. Calls may crash or hang, so the
-device is used only in child processes.
+device is used only in child processes, where the backend allows that.
 """
 
 import faulthandler
@@ -75,8 +75,21 @@ class _ChildEnd(NamedTuple):
     value: Any = None
 
 
+def _works_after_fork(device: str) -> bool:
+    """Returns False for a backend with its own mode. torchax starts JAX's threads as it loads that mode."""
+    return device == "cpu" or not contract.current().has_dispatch_mode
+
+
 def _in_child(function: Callable[[], object], device: str, seconds: int = _CHILD_SECONDS) -> _ChildEnd:
-    """Calls the function in a forked child. The time to open the device does not count towards `seconds`."""
+    """Calls the function in a forked child. The time to open the device does not count towards `seconds`.
+
+    If a child could not use the device, the function runs in this process.
+    """
+    if not _works_after_fork(device):
+        try:
+            return _ChildEnd(0, function())
+        except (Exception, SystemExit):
+            return _ChildEnd(1)
     with tempfile.TemporaryFile("w+") as answer:
         if (child := os.fork()) == 0:
             status = 1
@@ -105,6 +118,8 @@ class ScriptWriter:
 
     def verified_script(self) -> str:
         """Returns the first script that fails on the device and passes on the CPU, or an empty string."""
+        if self._fault in ("crashes", "hangs") and not _works_after_fork(self._device):
+            return ""
         for context in _CONTEXTS:
             for script in self._scripts(context):
                 on_device = _in_child(partial(_execute, script, self._device), self._device, self._seconds)

@@ -20,6 +20,7 @@ from nightrig_startup import Unpatched  # type: ignore[import-not-found]
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nightrig import agent
+from nightrig.agent import contract
 from nightrig.parity.checking import describe_error
 from nightrig.parity.recording.recorder import enter_in_all_threads, signature
 from nightrig.parity.watching.comparing import judge_results, parity_call
@@ -101,7 +102,7 @@ class Watcher:
         if site.count == 1 and site.fields["call"] in self._settings["save"]:
             self._save(call, on_cpu)
         try:
-            result = on_cpu.run()
+            result = on_cpu.run_on_cpu()
         except Exception as error:
             self._note("kept", site, message=describe_error(error))
             return self._run_on_device(mode, call, site)
@@ -162,7 +163,7 @@ class Watcher:
         """Notes the error, unless the CPU refuses the call too."""
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
             inputs = inputs or call.copied_to_cpu()
-            inputs.copied_to_cpu().run()
+            inputs.copied_to_cpu().run_on_cpu()
             self._faults += 1
             self._note("raises", site, message=describe_error(error))
             self._save(call, inputs)
@@ -244,7 +245,9 @@ class WatchingMode(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        has_subclass = any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types)
+        # A backend's own mode, such as torchax's, must get the calls on its tensor subclass.
+        if has_subclass and not contract.current().has_dispatch_mode:
             return NotImplemented  # A subclass such as DTensor goes first; its plain calls come back here.
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs or {})
