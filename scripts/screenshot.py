@@ -15,8 +15,12 @@ from support.browser import chromium
 
 source = Path(sys.argv[1], "run.json")
 run = decode(source.read_bytes(), RunResult, source)
-with tempfile.TemporaryDirectory() as folder, chromium("chromium") as page:
-    write_reports(replace(run, location=f"runs/{run.id}"), Path(folder))
+with tempfile.TemporaryDirectory() as name, chromium("chromium") as page:
+    # The picture must not show this host's paths. The page finds the sizes of cores through the link.
+    folder = Path(name, run.id)
+    folder.mkdir()
+    (folder / "jobs").symlink_to(source.resolve().with_name("jobs"))
+    write_reports(replace(run, location=f"runs/{run.id}"), folder)
     page.call("Emulation.setScrollbarsHidden", hidden=True)
-    page.open(Path(folder, "report.html"), width=1240, height=915)
+    page.open(folder / "report.html", width=1240, height=1095)
     (Path(__file__).parents[1] / "docs" / "report.png").write_bytes(page.screenshot())

@@ -13,25 +13,29 @@ from measure import Seconds, medians, row
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
+from nightrig.judge import judge_run
 from nightrig.report import write_reports
 from nightrig.values.result import Group, TestResult
 from support.browser import chromium
-from support.example_runs import job_of, run_of
+from support.example_runs import job_of
 
 TESTS = 200_000
 TRACEBACK = "    result = op(sample.input, *sample.args, **sample.kwargs)\n" * 17
 
 
 def write_run(folder: Path, every: int) -> None:
-    """One test in `every` fails, with 1 kB of text."""
+    """One test in `every` fails, with 1 kB of text and one of 500 causes."""
     tests = []
     for number in range(TESTS):
         id = f"test/test_ops.py::TestCommonNPU::test_reference_op{number}_npu_float32"
         failed = TestResult(id, "failed", f"RuntimeError: no kernel for [{number}]", 0.012, "new", TRACEBACK)
         tests.append(TestResult(id, "passed", "", 0.012) if number % every else failed)
     failing = [test.id for test in tests if test.status]
-    groups = tuple(Group("device", tuple(failing[start::500])) for start in range(500))
-    write_reports(run_of(job_of("job", tests, groups=groups)), folder)
+    groups = tuple(
+        Group("device", tuple(failing[n::500]), f"no kernel {n}", new=len(failing) // 500, id=f"cause{n}")
+        for n in range(500)
+    )
+    write_reports(judge_run("run", [job_of("job", tests, groups=groups)]), folder)
 
 
 def linearity() -> None:

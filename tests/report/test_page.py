@@ -14,6 +14,7 @@ from nightrig.report.issue_text import issue_text, issue_title
 from nightrig.report.text import label
 from nightrig.store import open_store
 from nightrig.values.events import Crash, Result
+from nightrig.values.explanation import Explanation, OperatorEvidence
 from nightrig.values.host import S3
 from nightrig.values.result import Change, FirstBad, Group, TestResult
 from support import judging
@@ -359,6 +360,13 @@ def test_no_traceback_is_shown_twice(show):
         assert page.texts(f"{where} pre") == [message, "before", *["The same as above."] * 2]
 
 
+def test_a_message_stands_above_its_traceback_only_if_that_is_long(show):
+    message, detail = "not close\nworst: 3", "t.py:1: in t\nE   not close\nE   worst: 3"
+    details = {"t.py::short": detail, "t.py::long": "    f()\n" * 30 + detail}
+    tests = [TestResult(id, "failed", message, 0, "new", text) for id, text in details.items()]
+    assert show(run_of(job_of("job", tests))).texts("#new h5") == ["Traceback", "Message", "Traceback"]
+
+
 def test_a_cause_s_issue_text_is_copied_whole(show):
     run = red_night()
     cause = next(cause for cause in run.causes if cause.id == "conv")
@@ -370,6 +378,16 @@ def test_a_cause_s_issue_text_is_copied_whole(show):
     )
     page.click("[data-cause=conv] .issue pre + .copy")
     assert page.evaluate("window.copied") == issue_text(run, cause, findings.views(run))
+
+
+def test_a_cause_holds_the_script_of_its_faulty_operator(show):
+    run = red_night()
+    *others, job = run.jobs
+    evidence = OperatorEvidence("native_layer_norm", "wrong", script="import torch")
+    found = Explanation(test=NORM, kind="operator", operators=(evidence.operator,), evidence=(evidence,))
+    page = show(replace(run, jobs=(*others, replace(job, explanations=(found,)))))
+    assert page.texts(".operator pre") == page.texts("[data-cause=norm] .operator pre") == ["import torch"]
+    assert page.texts(".operator summary b") == ["native_layer_norm is wrong"]
 
 
 def test_fixed_and_vanished_tests_tables_and_an_error_job(show):

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from nightrig.report import commands, explanations, findings, html_pages, page_data, support, text
-from nightrig.report.findings import JobView
+from nightrig.report.findings import FailureGroup, JobView
 from nightrig.report.issue_text import issue_text, issue_title
 from nightrig.report.page_evidence import JobEvidence, stacks_of
 from nightrig.values.result import FAILING, Cause, JobResult, Night, RunResult
@@ -83,6 +83,7 @@ def _template() -> jinja2.Template:
     environment.globals |= {"commands": commands, "explanations": explanations, "findings": findings}
     environment.globals |= {"bar_parts": _bar_parts, "nights": _nights, "address": _address}
     environment.globals |= {"stacks_of": stacks_of, "cause_title": page_data.cause_title}
+    environment.globals["operators_of"] = _operators_of
     environment.filters |= {"prose": _prose, "test_name": lambda id: text.label(text.decoded_id(id))}
     return environment.get_template("report.html.j2", globals={"OUTCOMES": text.OUTCOMES})
 
@@ -96,6 +97,13 @@ def _prose(sentence: str, limit: int = 2000) -> Markup:
 def _address(**values: str) -> str:
     """Returns a link within the page. `assets/report.js` lists the keys."""
     return "#" + urlencode(values)
+
+
+def _operators_of(job: JobResult, groups: Sequence[FailureGroup]) -> list[explanations.FaultyOperator]:
+    """Returns the faulty operators that explain a test of these groups."""
+    operators = explanations.faulty_operators(job)
+    tests = {test.id for group in groups for test in group.tests} if operators else set()
+    return [operator for operator in operators if tests.intersection(operator.tests)]
 
 
 def _matrix(run: RunResult, jobs: Sequence[JobView]) -> tuple[list[str], dict[str, dict[str, list[JobView]]]]:

@@ -17,6 +17,8 @@ from nightrig.values.result import JobResult, RunResult, TestResult
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _LONGEST_TEXT = 8000
 _SHORT_MESSAGE = 200
+_LINES_IN_VIEW = 16
+"""The end of a longer traceback needs scrolling, so the message is shown above it."""
 
 
 class CoreLink(msgspec.Struct, frozen=True):
@@ -104,9 +106,9 @@ def _message(test: TestResult) -> str:
     message = test.message.strip()
     if len(message) <= _SHORT_MESSAGE and "\n" not in message:
         return message if test.reason and message not in test.detail else ""
-    holds_traceback = "Traceback (most recent" in message
-    is_repeated = holds_traceback and all(line.strip() in test.detail for line in message.splitlines())
-    return "" if is_repeated else message
+    helps = test.detail.count("\n") > _LINES_IN_VIEW and "Traceback (most recent" not in message
+    lines = message[:_LONGEST_TEXT].splitlines()
+    return message if helps or any(line.strip() not in test.detail for line in lines) else ""
 
 
 def _earlier_tries(test: TestResult, shown: list[str]) -> list[tuple[str, str]]:

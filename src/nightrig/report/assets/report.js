@@ -379,5 +379,5 @@ byId("more").addEventListener("click", () => {
 });
 byId("theme").addEventListener("click", toggleTheme);
 addEventListener("popstate", showAddress);
-removeDeadLinks();
 showAddress();
+removeDeadLinks();
