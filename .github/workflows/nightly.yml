@@ -197,6 +197,7 @@ jobs:
           AWS_ENDPOINT_URL: ${{ vars.NIGHTRIG_S3_ENDPOINT }}
           RUNTIME: ${{ matrix.container && 'local' || vars.NIGHTRIG_RUNTIME || 'auto' }}
           JOBS: ${{ matrix.jobs }}
+          NIGHTRIG_NOTIFY: "" # The report job sends the message, also if this is the only leg.
         # With exec, a cancel reaches nightrig itself, which then removes its containers.
         run: |
           exec "$NOX" -s integration -- --plan plan --only="$JOBS" --out results \

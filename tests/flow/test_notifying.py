@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from datetime import UTC, datetime, timedelta
 
@@ -189,6 +190,17 @@ def test_a_night_does_not_start_with_an_address_that_cannot_work(project, addres
     assert main(["run", "--runtime=local", f"--matrix={project.path}", f"--out={out}"]) == 2
     said = capsys.readouterr().err
     assert f"address 1 of `notify` {error}" in said and TOKEN not in said and not out.exists()
+
+
+def test_a_machine_without_the_addresses_runs_a_saved_plan_and_report_sends(project, receiver):
+    project.suite("a", "def test_a(): assert 0")
+    project.matrix("a")
+    project.settings(notify=["$ONLY_FOR_REPORT"], store="store")
+    assert project.nightrig("plan", "--out=plan").code == 0
+    run = project.run("--plan=plan", "--out=night")
+    assert (run.code, receiver.take()) == (1, []) and "no message was sent" in run.err, run
+    assert project.nightrig("report", "night", env={"ONLY_FOR_REPORT": os.environ["HOOK"]}).code == 1
+    assert len(receiver.take()) == 1
 
 
 def test_variables_hold_addresses_and_reach_no_job(monkeypatch):

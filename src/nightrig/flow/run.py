@@ -109,11 +109,14 @@ class Run:
         self._check_addresses()
 
     def _check_addresses(self) -> None:
-        """Refuses a night whose message could not be sent, because silence means that nothing changed."""
+        """Refuses a night whose message could not be sent, because silence means that nothing changed.
+
+        A machine that runs a saved plan may lack the addresses, and leave the message to `report`.
+        """
         kind = kind_of(self._plan, None)
         if kind in ("night", "selection"):
             _, errors = open_channels(self._setup.project.host())
-            if errors and kind == "night":
+            if errors and kind == "night" and not self._setup.saved_plan:
                 raise errors[0]
             for error in errors:
                 self._progress.say(str(error))

@@ -123,7 +123,7 @@ def open_causes(nights: Sequence[NightSummary]) -> tuple[Cause, ...]:
     for night in nights:
         answered = {job.id for job in night.jobs if job.answered}
         torches = {job.id: job.torch for job in night.jobs}
-        tonight = {}
+        tonight: dict[tuple[str, str], Cause] = {}
         for cause in night.causes:
             before = sightings.get((cause.id, cause.jobs[0]), cause)
             guess = FirstBad(night.id, night.started[:10], torches.get(cause.jobs[0], ""))

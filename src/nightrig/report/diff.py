@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nightrig.report.findings import change_text
 from nightrig.report.markup import code, prose
-from nightrig.report.text import counted, elapsed
+from nightrig.report.text import counted, decoded_id, elapsed
 from nightrig.values.diff import JobDiff, RunDiff, SupportChange
 
 _LISTED = 100
@@ -40,7 +40,7 @@ def diff_markdown(diff: RunDiff, before: str, after: str) -> str:
 
 def _lists(job: JobDiff) -> Iterator[tuple[str, list[str]]]:
     def tests(ids: Sequence[str]) -> list[str]:
-        return list(map(code, ids))
+        return [code(decoded_id(test)) for test in ids]
 
     def by_harm(title: str, ids: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         yield f"{title}, and passed before", tests([test for test in ids if test in job.worse])
@@ -56,9 +56,12 @@ def _lists(job: JobDiff) -> Iterator[tuple[str, list[str]]]:
     yield "Added", tests(job.added)
     yield (
         "Changed failures",
-        [f"{code(t.id)}: was {code(t.before)}, now {code(t.after)}" for t in job.changed],
+        [f"{code(decoded_id(t.id))}: was {code(t.before)}, now {code(t.after)}" for t in job.changed],
     )
-    yield "Slower", [f"{code(t.id)}: {elapsed(t.before)} -> {elapsed(t.after)}" for t in job.slower]
+    yield (
+        "Slower",
+        [f"{code(decoded_id(t.id))}: {elapsed(t.before)} -> {elapsed(t.after)}" for t in job.slower],
+    )
     yield "Operators that gained support", _operators(job.support_gained)
     yield "Operators that lost support", _operators(job.support_lost)
     yield "Changed in the lock", [code(change_text(change)) for change in job.changes]
