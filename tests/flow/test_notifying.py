@@ -110,7 +110,7 @@ MONTH = {
 def test_thirty_nights_into_s3_give_one_message_for_each_change(tmp_path, s3, receiver, monkeypatch):
     monkeypatch.setattr(s3_store, "_connect", functools.cache(s3_store._connect))  # It saves ten seconds.
     night = Nights(tmp_path, f"s3://{s3.bucket}/month")
-    runs, messages = {}, {}
+    runs, messages, pages = {}, {}, {}
     for day in range(1, 31):
         cpu, npu, _ = MONTH[max(start for start in MONTH if start <= day)]
         runs[day] = night(cpu=cpu, npu=npu)
@@ -118,6 +118,9 @@ def test_thirty_nights_into_s3_give_one_message_for_each_change(tmp_path, s3, re
             night.report()
         if received := receiver.take():
             (messages[day],) = received
+        if day in (2, 3, 9, 20, 21, 27, 30):
+            pages[day] = s3.read("month/index.html").decode()
+            assert json.loads(s3.read("month/latest.json"))["id"] == runs[day].id
     titles = {day: text.partition("\n")[0] for day, text in messages.items()}
     assert titles == {day: f"nightrig {title}" for day, (_, _, title) in MONTH.items() if title}
 
@@ -131,6 +134,13 @@ def test_thirty_nights_into_s3_give_one_message_for_each_change(tmp_path, s3, re
     assert f"## Cause {first.id}" in s3.read(f"month/{runs[25].id}/issues.md").decode()
     for key in s3.keys("month/notified/") + s3.keys(f"month/{runs[3].id}/"):
         assert TOKEN.encode() not in s3.read(key)
+
+    # The site: each cell of the matrix, and the cause's age. On day 9 only a job with no answer has it.
+    cells = re.findall(r'<a class="(pass|fail|error)" href="([^"/]+)/report.html#job=([^"]+)"', pages[30])
+    assert sorted(cells) == sorted((job.verdict, run.id, job.id) for run in runs.values() for job in run.jobs)
+    age = rf'data-cause="{first.id}">\s*<span class="age">([^<]+)'
+    ages = [re.findall(age, page) for page in pages.values()]
+    assert ages == [[], ["last night"], ["6 days"], ["17 days"], [], ["2 days"], []]
 
 
 @pytest.mark.parametrize(

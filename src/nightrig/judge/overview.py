@@ -43,7 +43,7 @@ def _notable(job: JobResult) -> NotableTests:
     notable = NotableTests(
         flaky=tuple(test.id for test in tests if test.outcome == "flaky")[:_MOST_FLAKES],
         began_failing=began if len(began) <= _MOST_FLAKES else None,
-        slowest={test.id: round(test.duration, 2) for test in slowest if test.duration >= 0.01},
+        slowest={test.id: round(test.duration, 2) for test in slowest if test.duration >= 0.1},
     )
     if not (before := job.comparison):
         return notable

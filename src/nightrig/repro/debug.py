@@ -116,7 +116,10 @@ def _fetch_core(recorded: RecordedJob, crash: Crash, folder: Path) -> Path:
     name, url = f"crashes/{crash.name}/{crash.core}", recorded.run.url
     packed, core = folder / "core.zst", folder / "core"
     if not recorded.run.download(recorded.lock.job, name, packed):
-        raise ConfigError(f"{url} lacks {name}. If this copy has no cores, give the run's URL in the store")
+        raise ConfigError(
+            f"{url} lacks {name}. If this copy has no cores, give the run's URL in the store. "
+            "There, `clean --store` removes old cores"
+        )
     try:
         with packed.open("rb") as source, core.open("wb") as target:
             room = shutil.disk_usage(folder).free * _SHARE_OF_FREE_SPACE
