@@ -1,6 +1,8 @@
 """Parses the command line. Each command is a module here, which is imported only when it is used."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -63,12 +65,19 @@ def build_parser(command: str | None) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _collect_garbage_less_often()
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     args = build_parser(words[0]).parse_args(words)
     code = _run(args)
     if code == ExitCode.CANCELLED:
         os._exit(code)  # An orderly exit would wait for the threads of abandoned downloads and uploads.
     return code
+
+
+def _collect_garbage_less_often() -> None:
+    """Saves about a tenth of a short command's time. Few of nightrig's objects form cycles."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # Python would search all objects for cycles as it exits.
 
 
 def _run(args: argparse.Namespace) -> int:
