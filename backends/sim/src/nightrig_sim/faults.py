@@ -1,4 +1,4 @@
-"""Parses and applies the faults that NIGHTRIG_SIM_FAULTS or `planted` puts on operators."""
+"""Parses and applies the faults that NIGHTRIG_SIM_FAULTS or `planted` puts on operators and collectives."""
 
 import contextlib
 import ctypes
@@ -19,6 +19,7 @@ from nightrig_sim import device, operators
 
 GARBAGE = 77
 KINDS = ("scale", "element", "nan", "missing", "segfault", "hang", "poison", "mixed", "fallback", "slow")
+_CHANGE_RESULTS = ("scale", "element", "nan")
 _WHEN = ("backward", "noncontiguous", "compiled")
 
 
@@ -32,10 +33,13 @@ class Fault:
     seconds: float = 0.01
     when: str = ""
     chip: int | None = None
+    rank: int | None = None
     dtype: torch.dtype | None = None
 
     def applies(self, arguments: dict[Any, Any]) -> bool:
         if self.chip is not None and self.chip != device._chip():
+            return False
+        if self.rank is not None and self.rank != _rank():
             return False
         tensors = tensors_in(arguments.values())
         if self.dtype and self.dtype not in (arguments.get("dtype"), *(tensor.dtype for tensor in tensors)):
@@ -48,16 +52,17 @@ class Fault:
 
     def before(self, name: str, arguments: dict[Any, Any]) -> None:
         """Raises, warns, crashes or waits, before the operator runs."""
+        operator = name if name.startswith("distributed.") else f"aten::{name}"
         if self.kind == "missing":
-            raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'sim' backend.")
+            raise NotImplementedError(f"Could not run '{operator}' with arguments from the 'sim' backend.")
         if self.kind == "poison":
             state.poisoned = True
-            raise RuntimeError(f"SIM FATAL: aten::{name} raised a simulated device error")
+            raise RuntimeError(f"SIM FATAL: {operator} raised a simulated device error")
         if self.kind == "mixed" and any(tensor.is_cpu for tensor in tensors_in(arguments.values())):
             raise mixed_devices(name)
         if self.kind == "fallback":
             warnings.warn(
-                f"CAUTION: The operator 'aten::{name}' is not currently supported on the sim backend"
+                f"CAUTION: The operator '{operator}' is not currently supported on the sim backend"
                 " and will fall back to run on the CPU.",
                 stacklevel=4,
             )
@@ -129,8 +134,20 @@ def mixed_devices(name: str) -> RuntimeError:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    items = (item for value in values for item in (value if isinstance(value, list) else (value,)))
-    return [item for item in items if isinstance(item, Tensor)]
+    """Returns the tensors among the values, and in lists of any depth."""
+    found = []
+    for value in values:
+        if isinstance(value, list):
+            found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
+
+
+def _rank() -> int | None:
+    """Returns this process's rank in the default process group, or None while it has no group."""
+    dist = torch.distributed
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
 
 
 def _middle(tensor: Tensor) -> Tensor:
@@ -148,21 +165,32 @@ def _in_traced_graph() -> bool:
 def _parse(entry: str) -> Fault:
     kind, *rest = (part.strip() for part in entry.replace("aten::", "").split(":"))
     if not rest or not rest[0]:
-        raise ValueError("write KIND:ATEN_OP[:key=value...], such as scale:gelu:by=1.1")
+        raise ValueError("write KIND:OPERATOR[:key=value...], such as scale:gelu:by=1.1")
     _choose("kind", kind, KINDS)
     own = {"scale": ("by",), "slow": ("seconds",)}.get(kind, ())
     options: dict[str, Any] = {}
     for option in rest[1:]:
         key, _, value = (part.strip() for part in option.partition("="))
-        _choose("key", key, (*own, "when", "chip", "dtype"))
+        _choose("key", key, (*own, "when", "chip", "rank", "dtype"))
         if key in options:
             raise ValueError(f"{key} is given twice")
         options[key] = _OPTIONS[key](value)
-    return Fault(kind, _operators(rest[0].removeprefix("aten.")), **options)
+    names = _operators(rest[0].removeprefix("aten."))
+    if kind in _CHANGE_RESULTS and not names.isdisjoint(operators.WITHOUT_RESULT):
+        raise ValueError(
+            f"{kind} cannot change the result of {rest[0]}: name all_reduce or another collective"
+        )
+    return Fault(kind, names, **options)
 
 
 def _operators(name: str) -> frozenset[str]:
-    """Returns the overloads that a name stands for: `add` means all of them, and those of `add_` too."""
+    """Returns the overloads that a name stands for: `add` means all of them, and those of `add_` too.
+
+    A collective is written `all_reduce` or `distributed.all_reduce`. Plain `gather` and `scatter` are aten's.
+    """
+    collective = name.removeprefix("distributed.")
+    if collective != name or (name in operators.COLLECTIVES and not hasattr(torch.ops.aten, name)):
+        return frozenset({f"distributed.{_choose('collective', collective, tuple(operators.COLLECTIVES))}"})
     known = operators.computing()
     if "." in name:
         found = known & {name.removesuffix(".default")}
@@ -173,7 +201,9 @@ def _operators(name: str) -> frozenset[str]:
             found = frozenset()
     if found:
         return found
-    close = difflib.get_close_matches(name, {other.partition(".")[0] for other in known})
+    close = difflib.get_close_matches(
+        name, {other.partition(".")[0] for other in (*known, *operators.COLLECTIVES)}
+    )
     hint = f" Close names: {', '.join(close)}." if close else ""
     if hasattr(torch.ops.aten, name):
         raise ValueError(f"aten::{name} is a view or is made of other operators: name one of those.{hint}")
@@ -192,9 +222,9 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _chip(text: str) -> int:
+def _whole_number(key: str, text: str) -> int:
     if not text.isdecimal():
-        raise ValueError("chip must be a whole number, 0 or more")
+        raise ValueError(f"{key} must be a whole number, 0 or more")
     return int(text)
 
 
@@ -209,6 +239,7 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
     "by": float,
     "seconds": _seconds,
     "when": lambda text: _choose("when", text, _WHEN),
-    "chip": _chip,
+    "chip": lambda text: _whole_number("chip", text),
+    "rank": lambda text: _whole_number("rank", text),
     "dtype": _dtype,
 }

@@ -1,4 +1,4 @@
-"""Lists the aten operators that the device implements, and looks them up by name."""
+"""Lists the aten operators and the collectives that the device implements, and looks them up by name."""
 
 import functools
 import re
@@ -21,6 +21,29 @@ METADATA_ONLY = (
     "view_as_real",
 )
 """The CPU kernels of these operators never touch a tensor's memory, so they work for any device."""
+
+COLLECTIVES = {
+    "all_gather": (
+        "allgather_",
+        "_allgather_base_",
+        "allgather_coalesced_",
+        "allgather_into_tensor_coalesced_",
+    ),
+    "all_reduce": ("allreduce_", "allreduce_coalesced_"),
+    "all_to_all": ("alltoall_", "alltoall_base_"),
+    "barrier": ("barrier",),
+    "broadcast": ("broadcast_",),
+    "gather": ("gather_",),
+    "recv": ("recv_", "recv_any_source_"),
+    "reduce": ("reduce_",),
+    "reduce_scatter": ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    "scatter": ("scatter_",),
+    "send": ("send",),
+}
+"""Each collective of torch.distributed, and the c10d operators that are its forms."""
+
+WITHOUT_RESULT = ("distributed.barrier", "distributed.recv", "distributed.send")
+"""gloo does not say when these have written a result, so a fault cannot change one."""
 
 # torch's own generic kernels are right for these: they edit metadata, or return CPU tensors.
 _GENERIC = re.compile(

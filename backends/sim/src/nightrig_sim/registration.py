@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from nightrig_sim import composites, device, faults, memory, operators
+from nightrig_sim import collectives, composites, device, faults, memory, operators
 from nightrig_sim.kernel import Kernel
 
 _C: Any = torch._C
@@ -68,14 +69,15 @@ def _implement(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1") 
     _aten.impl(name, key, kernel, False)
 
 
-def _wait_for_autograd_threads() -> None:
-    """Waits until autograd's threads are idle, so that a program that ends with `backward()` can exit.
+def _wait_for_torch_threads() -> None:
+    """Waits until the threads of autograd and gloo are idle, so that a program can exit after their work.
 
-    They free their last tensors just after `backward` returns, and `sim` tensors need the GIL for that.
+    They free their last tensors just after that work returns, and `sim` tensors need the GIL for that.
     If the interpreter has begun to exit by then, the process aborts.
     """
     with contextlib.suppress(OSError):
-        threads = [f for f in Path("/proc/self/task").glob("*/stat") if "(pt_autograd" in f.read_text()]
+        states = Path("/proc/self/task").glob("*/stat")
+        threads = [state for state in states if re.search(r"\(pt_(autograd|gloo)", state.read_text())]
         for _ in range(500 if threads else 0):
             time.sleep(0.01)
             if not any(") R " in thread.read_text() for thread in threads):
@@ -84,7 +86,7 @@ def _wait_for_autograd_threads() -> None:
 
 def register() -> None:
     """Registers the device and all its kernels with torch."""
-    atexit.register(_wait_for_autograd_threads)
+    atexit.register(_wait_for_torch_threads)
     faults.plant(os.environ.get("NIGHTRIG_SIM_FAULTS", ""))
     _setup_privateuseone_for_python_backend("sim", device)
     vars(torch.accelerator).update(_ACCELERATOR)
@@ -104,6 +106,7 @@ def register() -> None:
     _all_namespaces.fallback("AutocastPrivateUse1", torch.library.fallthrough_kernel, False)
     for name in composites.LOW_PRECISION + composites.FULL_PRECISION:
         _implement(name, composites.autocast(name), "AutocastPrivateUse1")
+    collectives.register()
 
     # torch.compile must not trace into a kernel, just as it cannot trace into one that is written in C++.
     frames = _C._dynamo.eval_frame
