@@ -8,7 +8,7 @@ import signal
 import time
 from pathlib import Path
 
-from nightrig.agent import preflight
+from nightrig.agent import preflight, rank_results
 from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.fatal_handler import FATAL_SIGNALS
 from nightrig.agent.events import FAILING, Result
@@ -113,10 +113,11 @@ class _CommandRunner:
         context, name = self._context, self._name
         if ending.timed_out or ending.signal or ending.code in _CRASH_STATUSES:
             crash = context.crashes.examine(process, ending, name)
-            result = Result(name, "timeout", 0, overrun, crash.python_stack, crash.output, crash.crash)
+            result = Result(name, "timeout", 0, "", crash.python_stack, crash.output, crash.crash)
             if ending.timed_out:
-                return result
-            return result._replace(outcome="crashed", message=f"the command ended with {crash.cause}")
+                return result._replace(message=crash.after(overrun))
+            message = crash.after(f"the command ended with {crash.cause}")
+            return result._replace(outcome="crashed", message=message)
         output = context.output.cut()
         child_crash = context.crashes.child_crashes(process, name, output)
         if ending.code:
@@ -125,8 +126,9 @@ class _CommandRunner:
         elif expected.missing:
             message = f"exit 0, but {_mismatch(expected)}"
         else:
-            return Result(name, "passed", output=output, crash=child_crash)
-        return Result(name, "failed", message=message, output=output, crash=child_crash)
+            message = ""
+        result = Result(name, "failed" if message else "passed", 0, message, output=output, crash=child_crash)
+        return rank_results.in_light_of_ranks(context, process, result, output)
 
     def _report_cases(self, reports: _ReportFiles) -> tuple[list[Result], str]:
         """Reports the cases in the JUnit files. Returns each case's last try, and the files' first fault."""
@@ -137,7 +139,7 @@ class _CommandRunner:
         cases: dict[str, Result] = {}
         for path in paths:
             file = read_junit_file(path, f"{self._name}::", unique)
-            for case in file.results:
+            for case in (rank_results.unless_skipped_for_chips(self._context, each) for each in file.results):
                 self._tests.report(case)
                 cases[case.id] = case
             if file.problem and not problem:
@@ -157,7 +159,7 @@ class _CommandRunner:
         result = result._replace(
             ran=not cases or any(case.ran and case.outcome != "skipped" for case in cases)
         )
-        if result.outcome != "failed" or self._problem:
+        if result.outcome != "failed" or self._problem or not (ending.code or expected.missing):
             return result
         if ending.code and not any(case.outcome in FAILED_OR_NOT_RUN for case in cases):
             self._problem = f"exit {ending.code}, although no case in {self._command['junit']} failed"

@@ -18,6 +18,7 @@ from nightrig.agent.order import Order
 from nightrig.agent.output import Output, Search
 from nightrig.agent.process import Process, child_alarm
 from nightrig.agent.process_log import DeviceLog, ProcessLog
+from nightrig.agent.rank_log import RankLog
 
 _AGENT = Path(__file__).absolute().parent
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -79,6 +80,7 @@ class AttemptContext:
         self.env = _environment(order, self.cwd, inbox, self.artifacts, scratch)
         self.output = Output(outbox / "output.log")
         self.process_log = ProcessLog(Path(self.env["NIGHTRIG_PROCESS_LOG"]))
+        self.ranks = RankLog(Path(self.env["NIGHTRIG_RANKS"]))
         self.device = DeviceState(order, Path(self.env["NIGHTRIG_DEVICE_LOG"]))
         self.expected = Search(order.expect)
         self._met: dict[str, object] = self.met()
@@ -96,6 +98,7 @@ class AttemptContext:
             events=events,
             output=self.output,
             process_log=self.process_log,
+            ranks=self.ranks,
             services=lambda: self.services,
         )
         self._alarm = child_alarm()
@@ -224,6 +227,7 @@ def _environment(order: Order, cwd: Path, inbox: Path, artifacts: Path, scratch:
         NIGHTRIG_CONTRACT=json.dumps(terms) if terms else "",
         NIGHTRIG_PROCESS_LOG=str(scratch / "process-log"),
         NIGHTRIG_DEVICE_LOG=str(scratch / "device-use-log"),
+        NIGHTRIG_RANKS=str(scratch / "ranks"),
     )
     return env
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 
-class _NoteFile:
+class NoteFile:
     """A file that many processes append notes to. Each note is `KIND PID VALUE`, ended by a zero byte."""
 
     def __init__(self, path: Path) -> None:
@@ -20,7 +20,7 @@ class _NoteFile:
         return [os.fsdecode(note).split(" ", 2) for note in notes]
 
 
-class ProcessLog(_NoteFile):
+class ProcessLog(NoteFile):
     """Says which Python processes the suite started, where they work, and which torch they imported."""
 
     def __init__(self, path: Path) -> None:
@@ -42,7 +42,7 @@ class ProcessLog(_NoteFile):
         return moves
 
 
-class DeviceLog(_NoteFile):
+class DeviceLog(NoteFile):
     """Says when the suite's processes, other than the test runner, used the device."""
 
     def __init__(self, path: Path) -> None:

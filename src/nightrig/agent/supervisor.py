@@ -10,7 +10,7 @@ import json
 import re
 import time
 
-from nightrig.agent import leaks, preflight, process_tree
+from nightrig.agent import leaks, preflight, process_tree, rank_results
 from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.evidence import CrashInfo
 from nightrig.agent.crashes.investigator import CrashSummary
@@ -240,11 +240,12 @@ class _Runner:
             result = result._replace(output=output + clipped(message["log"], 8000), crash=crash)
             if context.crashes.ran_out_of_memory():
                 result = _with_note(result, "A process was killed during this test: out of memory.")
+        result = rank_results.in_light_of_ranks(context, self._process, result, output)
         if outcome in (*FAILING, "xfailed"):
             result = self._note_leftovers(result)
         if outcome != "skipped":
             result = self._note_shortage(result)
-        if crash or outcome in ("crashed", "timeout"):
+        if crash or result.outcome in ("crashed", "timeout"):
             context.device.doubt()
         self._aborted = message["aborts"]
         if outcome != "skipped":
@@ -361,6 +362,7 @@ class _Runner:
             outcome, message = "timeout", overrun
         else:
             outcome, message = "timeout", "stopped at the suite's own time limit"
+        message = crash.after(message)
         if self._failures:
             message += f", after: {'; '.join(failure['message'] for failure in self._failures)}"
         detail = "\n".join([*(failure["detail"] for failure in self._failures), crash.python_stack]).strip()

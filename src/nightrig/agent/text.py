@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from itertools import groupby
 
 MESSAGE_LIMIT = 4_000
 DETAIL_LIMIT = 32_000
@@ -33,3 +35,10 @@ def clipped(text: str, limit: int) -> str:
 
 def last_line(text: str) -> str:
     return clipped(text.strip().rpartition("\n")[2], MESSAGE_LIMIT)
+
+
+def named_ranks(numbers: Sequence[int]) -> str:
+    """Names ranks that are in ascending order, as `rank 1` or `ranks 0, 2-7`."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(names)}"

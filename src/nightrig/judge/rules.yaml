@@ -60,6 +60,18 @@ rules:
     category: numerics
     match: 'wrong result on \S+ in (?P<operator>.+?): '
     hint: "{operator} differs from the CPU by more than rounding explains. The message names a script that shows it."
+  - name: wrong collective
+    category: numerics
+    match: 'wrong values on (?P<ranks>ranks? [\d, -]+) after (?P<check>\w+)'
+    hint: After {check}, the values on {ranks} differ from the CPU's. If it is always the same rank, check its chip and its links.
+  - name: too few chips
+    category: environment
+    match: '(?m)^(?:Failed: )?(?:skipped for )?too few chips: '
+    hint: Give the job more chips with the axis `devices`, or leave the test out.
+  - name: fallback to gloo
+    category: device
+    match: (?m)^the ranks fell back to
+    hint: The test passed without the device's own collectives. Suites do that when the job has too few chips, so check `devices`.
   - name: slower
     category: device
     match: exceeds the allowed slowdown

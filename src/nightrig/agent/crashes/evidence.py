@@ -12,11 +12,13 @@ from typing import NamedTuple
 from nightrig.agent.crashes import stacks
 from nightrig.agent.crashes.cores import RESERVED_SPACE, Core
 from nightrig.agent.crashes.debug_tools import DebugTools
+from nightrig.agent.crashes.rank_stacks import RankComparison
 from nightrig.agent.events import Events
 from nightrig.agent.order import Order
 from nightrig.agent.text import DETAIL_LIMIT, clipped, valid
 
 _CORE_FILE = "core.zst"
+_FRAMES_BESIDE_RANKS = 10
 _MOST_DEVICE_LOGS = 20
 _DEVICE_LOG_TAIL = 1 << 20
 _CLOCK_TOLERANCE = 0.05
@@ -37,6 +39,9 @@ class CrashInfo(NamedTuple):
     core: Core | None = None
     child: bool = False
     note: str = ""
+    rank: int | None = None
+    """The rank that crashed."""
+    hung_ranks: RankComparison | None = None
 
 
 @dataclass
@@ -74,15 +79,21 @@ class CrashWriter:
         all_threads = self._tools.core_stacks(core.path) if core else info.live_stacks
         native = stacks.native_threads(all_threads, core.thread if core else info.thread)
         python = stacks.python_threads(info.dump) or stacks.python_only(native)
+        python_stack, dumps = stacks.shown(python), info.dump
+        if ranks := info.hung_ranks:
+            own = f"\nThe test's own process\n{stacks.shown(python, _FRAMES_BESIDE_RANKS)}" if dumps else ""
+            python, python_stack, dumps = ranks.threads, ranks.text + own, ranks.dumps + dumps
+        elif info.rank is not None:
+            python_stack = f"Rank {info.rank}, ended with {info.cause}\n{python_stack}"
         # The native frames of a hang differ each time that they are read.
         signature = stacks.signature(info.cause, python, [] if info.cause == "timeout" else native)
-        crash = CrashFolder(path, info, signature, stacks.shown(python), stacks.shown(native), info.note)
+        crash = CrashFolder(path, info, signature, python_stack, stacks.shown(native), info.note)
         if core:
             crash.note = self._keep_core(crash, core)
             delete_core(core)
         _write(path / "python-stack.txt", crash.python_stack)
         _write(path / "native-stack.txt", crash.native_stack)
-        _write(path / "all-threads.txt", f"{info.dump}\n{all_threads}".strip())
+        _write(path / "all-threads.txt", f"{dumps}\n{all_threads}".strip())
         if self._device_logs:
             _copy_new_logs(self._device_logs, path / "device-logs", info.since)
         return crash

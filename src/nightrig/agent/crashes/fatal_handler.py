@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import re
 import signal
@@ -42,8 +43,13 @@ def install() -> None:
     action = _SigAction(handler=ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p), flags=_SA_ONSTACK)
     action.mask[0] = (1 << _LAST_SIGNAL) - 1 - sum(map(_bit, FATAL_SIGNALS))
     _set_action(action)
-    # A forked child must really die, because its parent waits for that and the supervisor does not watch it.
-    os.register_at_fork(after_in_child=lambda: _set_action(_SigAction()))
+    os.register_at_fork(after_in_child=_uninstall)
+
+
+def _uninstall() -> None:
+    """Lets a forked child really die, since its parent waits for that and no supervisor watches it."""
+    faulthandler.disable()  # A rank enables it again, which works only if it knows that its handler is gone.
+    _set_action(_SigAction())
 
 
 def paused_thread(pid: int) -> tuple[int, int] | None:

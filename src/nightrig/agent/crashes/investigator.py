@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightrig.agent import process_tree, runners
+from nightrig.agent.crashes import rank_stacks
 from nightrig.agent.crashes.cores import Core, CoreFinder
 from nightrig.agent.crashes.debug_tools import DebugTools
 from nightrig.agent.crashes.evidence import CrashFolder, CrashInfo, CrashWriter, delete_core
@@ -22,6 +23,7 @@ from nightrig.agent.order import Order
 from nightrig.agent.output import Output
 from nightrig.agent.process import Process, ProcessExit, signal_name
 from nightrig.agent.process_log import ProcessLog
+from nightrig.agent.rank_log import RankLog
 from nightrig.agent.text import decoded
 
 _MOST_INSPECTED_PROCESSES = 4
@@ -39,6 +41,12 @@ class CrashSummary(NamedTuple):
     """The name of the crash's folder."""
     python_stack: str
     output: str
+    ranks: str = ""
+    """One line that names the rank that crashed or hung, if the test has ranks."""
+
+    def after(self, message: str) -> str:
+        """Returns the message, followed by the line on the ranks."""
+        return f"{message}; {self.ranks}" if self.ranks else message
 
 
 class CrashInvestigator:
@@ -56,9 +64,14 @@ class CrashInvestigator:
         events: Events,
         output: Output,
         process_log: ProcessLog,
+        ranks: RankLog,
         services: Callable[[], Collection[int]],
     ) -> None:
-        self._output, self._services = output, services
+        self._output, self._ranks, self._services = output, ranks, services
+        self._saved_ranks: set[int] = set()
+        """The processes of the crashed ranks that have their folder."""
+        self.rank_crash: CrashSummary | None = None
+        """The crash of the running test's first rank that crashed, once it is recorded."""
         self._search_roots = [source, Path(env.get("TMPDIR") or tempfile.gettempdir())]
         self._tools = DebugTools(os.environ.get("NIGHTRIG_TOOLS"))
         self._cores = CoreFinder(order.cores, cwd, process_log)
@@ -92,6 +105,8 @@ class CrashInvestigator:
     def begin_test(self) -> None:
         """Notes that a test or step begins, so that earlier out-of-memory kills are not blamed on it."""
         self._earlier_oom_kills = self._oom_counter.read()
+        self._ranks.begin_test()
+        self.rank_crash = None
 
     def ran_out_of_memory(self) -> bool:
         """Returns whether the kernel has killed a process for lack of memory since the test began."""
@@ -117,7 +132,8 @@ class CrashInvestigator:
         if number == signal.SIGKILL and self.ran_out_of_memory():
             cause = "out of memory"
         cause = cause or (signal_name(number) if number else ending.cause)
-        live_stacks, dump = self._read_stacks(process, ending)
+        hung = rank_stacks.compare(self._ranks.with_stacks()) if ending.timed_out else None
+        live_stacks, dump = self._read_stacks(process, ending, hung.pid if hung else None)
         process_tree.kill(self._services())
         output = self._output.cut()
         core, note = None, ""
@@ -127,14 +143,32 @@ class CrashInvestigator:
                 note = self._cores.obstacle or _NO_CORE
             if "Fatal Python error" in output:
                 dump = dump or output
-        thread = ending.paused_thread or process.pid
+        thread = hung.pid if hung else ending.paused_thread or process.pid
         info = CrashInfo(cause, test, output, process.started, dump, live_stacks, thread, core, note=note)
+        info, headline = info._replace(hung_ranks=hung), hung.headline if hung else ""
+        # A command's status is that of a rank if the shell has started the ranks itself.
+        if rank := next((rank for rank in self._ranks.crashed() if rank.signal == number), None):
+            self._saved_ranks.add(rank.pid)
+            info, headline = (
+                info._replace(dump=rank.dump or dump, rank=rank.number),
+                f"it was rank {rank.number}",
+            )
         crash = self._writer.save(info)
         self._writer.report(crash)
         others = [other for other in self._cores.everywhere_visited(process) if other != core]
         self._record_children(others, process, test, output)
         self._output.say(crash.python_stack.rstrip())
-        return CrashSummary(cause, crash.path.name, crash.python_stack, output)
+        return CrashSummary(cause, crash.path.name, crash.python_stack, output, headline)
+
+    def examine_hung_ranks(self, process: Process, test: str, output: str) -> CrashSummary | None:
+        """Records where the ranks were when the suite's own time limit ended a test, if any was busy."""
+        hung = rank_stacks.compare(self._ranks.with_stacks())
+        if not hung:
+            return None
+        crash = self._writer.save(CrashInfo("timeout", test, output, process.started, hung_ranks=hung))
+        self._writer.report(crash)
+        self._output.say(crash.python_stack.rstrip())
+        return CrashSummary("timeout", crash.path.name, crash.python_stack, output, hung.headline)
 
     def _own_core(self, process: Process, number: int) -> Core | None:
         """Returns the core of a runner, or of the command whose signal a shell reported."""
@@ -168,11 +202,29 @@ class CrashInvestigator:
 
     def _save_child(self, core: Core, process: Process) -> None:
         info = CrashInfo(signal_name(core.signal), "", "", process.started, core=core, child=True)
+        if rank := self._ranks.find(core.pid):
+            self._saved_ranks.add(rank.pid)
+            info = info._replace(dump=rank.dump, rank=rank.number)
         self._saved_children.append(self._writer.save(info))
+
+    def _save_ranks_without_core(self, process: Process) -> list[int]:
+        """Saves each crashed rank that has no folder yet. Returns all crashed ranks, the earliest first."""
+        crashed = self._ranks.crashed()
+        for rank in [rank for rank in crashed if rank.pid not in self._saved_ranks]:
+            self._saved_ranks.add(rank.pid)
+            cause, note = signal_name(rank.signal), self._cores.obstacle or _NO_CORE
+            if rank.signal == signal.SIGKILL:
+                cause, note = "out of memory" if self.ran_out_of_memory() else cause, ""
+            info = CrashInfo(
+                cause, "", "", process.started, rank.dump, child=True, note=note, rank=rank.number
+            )
+            self._saved_children.append(self._writer.save(info))
+        return [rank.number for rank in crashed]
 
     def _record_children(self, cores: list[Core], process: Process, test: str, output: str) -> str:
         for core in cores:
             self._save_child(core, process)
+        crashed_ranks = self._save_ranks_without_core(process)
         crashes, self._saved_children = self._saved_children, []
         for cause, count in self._deleted_cores.items():
             note = f"{count} more core(s) of child processes were deleted unread, to keep to `cores.budget`."
@@ -182,9 +234,15 @@ class CrashInvestigator:
         for crash in crashes:
             crash.info = crash.info._replace(test=test, output=output)
             self._writer.report(crash)
+        of_ranks = (crash for rank in crashed_ranks for crash in crashes if crash.info.rank == rank)
+        if first := next(of_ranks, None):
+            cause, stack = first.info.cause, first.python_stack
+            headline = f"rank {first.info.rank} ended with {cause}"
+            self.rank_crash = CrashSummary(cause, first.path.name, stack, output, headline)
+            self._output.say(stack.rstrip())
         return crashes[0].path.name if crashes else ""
 
-    def _read_stacks(self, process: Process, ending: ProcessExit) -> tuple[str, str]:
+    def _read_stacks(self, process: Process, ending: ProcessExit, odd_rank: int | None) -> tuple[str, str]:
         """Returns the native stacks of a process that still exists, and what faulthandler wrote."""
         if ending.paused_thread:
             return self._tools.live_stacks(process.pid), self._take_dump()
@@ -193,6 +251,7 @@ class CrashInvestigator:
         # It is often a child that hangs. Below a shell, the innermost process says the most.
         others = [pid for pid in process_tree.descendants(self._services()) if pid != process.pid]
         pids = [process.pid, *others] if process.is_runner else [*reversed(others), process.pid]
+        pids.sort(key=lambda pid: pid != odd_rank)
         native = "".join(map(self._tools.live_stacks, pids[:_MOST_INSPECTED_PROCESSES]))
         return native, self._request_dump(process) if process.is_runner else ""
 

@@ -58,6 +58,12 @@ def python_threads(text: str) -> list[Thread]:
     return threads
 
 
+def newest_threads(text: str) -> list[Thread]:
+    """Parses several faulthandler dumps of one process, and keeps the last stack of each thread."""
+    threads = python_threads(text.replace("Current thread", "Thread"))
+    return list({thread.id: thread for thread in threads}.values())
+
+
 def native_threads(text: str, first: int) -> list[Thread]:
     """Parses the native and Python frames of pystack or py-spy. The thread with the id `first` is first."""
     threads: list[Thread] = []
@@ -108,14 +114,14 @@ def python_only(threads: list[Thread]) -> list[Thread]:
     return [thread for thread in kept if thread.frames]
 
 
-def shown(threads: list[Thread]) -> str:
+def shown(threads: list[Thread], longest: int = _LONGEST_STACK) -> str:
     """Formats the first thread in full and the others briefly. Idle or identical threads are counted."""
     if not threads:
         return ""
     first = threads[0].frames
-    lines = ["Most recent call first:", *map(str, first[:_LONGEST_STACK])]
-    if len(first) > _LONGEST_STACK:
-        lines.append(f"  ... and {len(first) - _LONGEST_STACK} more")
+    lines = ["Most recent call first:", *map(str, first[:longest])]
+    if len(first) > longest:
+        lines.append(f"  ... and {len(first) - longest} more")
     busy = [thread for thread in threads[1:] if not _is_idle(thread)]
     alike = Counter(tuple(thread.frames[:_OTHER_FRAMES]) for thread in busy).most_common(_OTHER_THREADS)
     for frames, count in alike:
@@ -134,7 +140,18 @@ def _is_idle(thread: Thread) -> bool:
     """Returns whether the thread only waits. A test's own thread is always shown, even if it waits."""
     if any("nightrig/agent/runners" in frame.place for frame in thread.frames):
         return False
+    return only_waits(thread)
+
+
+def only_waits(thread: Thread) -> bool:
+    """Returns whether the thread waits for a lock, a queue or a pipe, or only watches the device."""
+    if thread.frames and "nightrig_startup" in thread.frames[-1].place:
+        return True
     return all(_IDLE.search(top.function if top.native else top.place) for top in thread.frames[:1])
+
+
+def place(frame: Frame) -> str:
+    return f"{frame.function} ({os.path.basename(frame.place)})"
 
 
 def signature(cause: str, python: list[Thread], native: list[Thread]) -> str:
@@ -146,6 +163,5 @@ def signature(cause: str, python: list[Thread], native: list[Thread]) -> str:
     names = [re.sub(r"\(.*", "", frame.function.replace("(anonymous namespace)::", ""))[:80] for frame in own]
     places = [name for name in names if name != "???"][:_SIGNATURE_FRAMES]
     if (not places or names[0] == "???") and python and python[0].frames:
-        frame = python[0].frames[0]
-        places.append(f"{frame.function} ({os.path.basename(frame.place)})")
+        places.append(place(python[0].frames[0]))
     return f"{cause} in {' < '.join(places)}" if places else cause

@@ -1,8 +1,8 @@
 """Runs in every Python process of a suite, and writes notes that `agent/process_log.py` reads.
 
 The notes say in which folder the process works, because its core would be written there; which torch it
-imported; and when it used the device. Every interpreter that the suite starts loads this file, so it
-imports very little.
+imported; and when it used the device. `nightrig_ranks` adds the notes on ranks. Every interpreter that the
+suite starts loads this file, so it imports very little.
 """
 
 from __future__ import annotations
@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from typing import Any
 
     from nightrig.agent.contract import UseDetector
+    from nightrig.agent.startup.nightrig_ranks import RankNotes
 
 _PROCESS_LOG = os.environ.get("NIGHTRIG_PROCESS_LOG", "")
 _DEVICE_LOG = os.environ.get("NIGHTRIG_DEVICE_LOG", "")
+_RANKS = os.environ.get("NIGHTRIG_RANKS", "")
 _DEVICE = os.environ.get("NIGHTRIG_DEVICE", "cpu")
 _BACKEND = os.environ.get("NIGHTRIG_BACKEND", "")
 _AFTER_TORCH = os.environ.get("NIGHTRIG_AFTER_TORCH", "")
@@ -114,7 +116,8 @@ class DeviceUse:
         """Stops the polling and the notes of this process. Those of its children go on."""
         self._silent_pid = Unpatched.getpid()
 
-    def _writes_notes(self) -> bool:
+    def writes_notes(self) -> bool:
+        """Returns False in a runner, which reports to its supervisor."""
         return self._silent_pid != Unpatched.getpid()
 
     def sample(self) -> float:
@@ -125,7 +128,7 @@ class DeviceUse:
             reading = self.detector.read()
             if any(new > old for new, old in zip(reading, before)):
                 self.used_after = max(self.used_after, read_at)
-                if self._writes_notes():
+                if self.writes_notes():
                     _note(_DEVICE_LOG, "used", read_at)
             self._reading, self._read_at = reading, now
         return now
@@ -137,22 +140,36 @@ class DeviceUse:
         self.sample()
 
     def _sampling_if_noted(self) -> contextlib.AbstractContextManager[None]:
-        return self._sampling() if self._writes_notes() else contextlib.nullcontext()
+        return self._sampling() if self.writes_notes() else contextlib.nullcontext()
 
     def _start_polling(self) -> None:
         """Starts a thread for a process that may crash or be killed. `threading` does not list it."""
-        if self._writes_notes():
+        if self.writes_notes():
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self._poll, ())
 
     def _poll(self) -> None:
         Unpatched.sleep(_POLL_SECONDS)
-        while self._writes_notes():
+        while self.writes_notes():
             self.sample()
             Unpatched.sleep(_POLL_SECONDS)
 
 
 device_use = DeviceUse()
+
+
+@functools.cache
+def _rank_notes() -> RankNotes:
+    """Loads the code for ranks, which only a process with torch or from torchrun needs."""
+    from importlib.machinery import SourceFileLoader
+    from types import ModuleType
+
+    # The suite may have changed `sys.path` by now.
+    module = ModuleType("nightrig_ranks")
+    path = os.path.join(os.path.dirname(__file__), "nightrig_ranks.py")
+    SourceFileLoader(module.__name__, path).exec_module(module)
+    notes: RankNotes = module.RankNotes(_note, _RANKS, _DEVICE, lambda: not device_use.writes_notes())
+    return notes
 
 
 def _after_import(module: ModuleType) -> None:
@@ -204,8 +221,11 @@ class _ImportWatcher:
                 yield
                 if name in sys.modules:
                     _after_import(sys.modules[name])
-                if self._depth == 1 and _DEVICE != "cpu" and "torch" in sys.modules:
-                    _load_backend()
+                if self._depth == 1 and "torch" in sys.modules:
+                    if _DEVICE != "cpu":
+                        _load_backend()
+                    if _RANKS:
+                        _rank_notes().watch_torch()
             finally:
                 self._depth -= 1
 
@@ -219,6 +239,8 @@ def install() -> None:
     if _DEVICE != "cpu":
         contract.current()  # It reads its variable before the suite can change it.
     _note_folder()
+    if _RANKS and "TORCHELASTIC_RUN_ID" in os.environ:
+        _rank_notes().note_torchrun_rank()
     _wrap(os, "chdir", _changing_folder)
     os.supports_fd.add(os.chdir)
     sys.meta_path.insert(0, _ImportWatcher())
