@@ -183,3 +183,36 @@ def test_torchrun_and_a_collectives_own_time_limit(tmp_path):
     result = attempt.run().result("train")
     assert result.outcome == "timeout", attempt.log
     assert "rank 1 of 2 differs: rank 1 in load_batch (train.py)" in result.message
+
+
+WITH_UPSTREAMS_HELPERS = """
+import torch, torch.distributed as dist
+from torch.testing._internal import common_distributed as common
+
+class Upstream(common.DistributedTestBase):
+    world_size = 2
+
+    @common.requires_accelerator_dist_backend()
+    @common.skip_if_lt_x_gpu(2)
+    def test_ddp(self):
+        group = self.create_pg("sim")
+        assert (dist.get_backend(), torch.sim.current_device()) == ("hccl", self.rank)
+        layer = torch.nn.Linear(1, 1).to(self.rank)
+        model = torch.nn.parallel.DistributedDataParallel(layer, [self.rank], process_group=group)
+        model(torch.full((1, 1), 2.0 * self.rank)).sum().backward()
+        assert layer.weight.grad.item() == 1
+"""
+
+
+@pytest.mark.slow
+def test_the_plugin_lets_spawned_ranks_count_the_devices_chips(tmp_path):
+    env = {"PYTEST_PLUGINS": "nightrig.parity.distributed.pytorch_plugin", "GLOO_SOCKET_IFNAME": "lo"}
+    attempt = Attempt(
+        tmp_path,
+        {"test_ranks.py": WITH_UPSTREAMS_HELPERS},
+        env=sim_environment(tmp_path) | env,
+        device="sim",
+        uses_collectives=True,
+    )
+    result = attempt.run().result("test_ranks.py::Upstream::test_ddp")
+    assert (result.outcome, result.used_device) == ("passed", True), attempt.log
