@@ -41,6 +41,11 @@ _decode = json.JSONDecoder().decode
 SourceLine = tuple[str, int]
 
 
+def _only_passes_the_call_on(frame: FrameType) -> bool:
+    """Returns True for a frame of torch, of the watcher, or of a function mode such as torchax's."""
+    return frame.f_code.co_filename.startswith(_OWN_FRAMES) or frame.f_code.co_name == "__torch_function__"
+
+
 class _CallSite:
     """Counts the calls that have the same operator, source line, shapes, dtypes and strides."""
 
@@ -202,7 +207,7 @@ class Watcher:
             known, line = self._forward_lines.get(number % _FORWARD_LINES, (None, ("", 0)))
             return line if known == number else ("", 0), node.name()
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code.co_filename.startswith(_OWN_FRAMES):
+        while frame is not None and _only_passes_the_call_on(frame):
             frame = frame.f_back
         line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         # Autograd makes an operator's node just before the operator runs.
