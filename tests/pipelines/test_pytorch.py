@@ -29,6 +29,19 @@ for device in common_device_type.get_desired_device_type_test_bases():
     for number in range(50):
         globals()[f"test_{number}_{device}"] = lambda device=device: torch.ones(1, device=device) and None
 """
+LABELLED_TESTS = """
+import enum, torch
+
+Label = enum.Enum("Label", "GENERIC ACCELERATOR CUDA NPU")
+
+class Base:
+    def test_it_npu(self): torch.ones(1, device="npu")
+
+for label in Label:
+    globals()[f"Test{label.name}"] = type(label.name, (Base,), {"hw_classification": label})
+
+class TestNoLabel(Base): pass
+"""
 SOURCE = {
     "pytest.ini": "[pytest]\naddopts = --capture=sys -p no:warnings",
     "torch/__init__.py": "raise ImportError('this torch is not built')",
@@ -83,12 +96,12 @@ def run_at(rig, old_pytest):
     return run
 
 
-def test_the_device_tests_of_the_wheels_own_commit_run(run_at):
-    run = run_at(SOURCE)
+def test_the_device_tests_of_the_wheels_own_commit_run_unless_labelled_for_other_hardware(run_at):
+    run = run_at(SOURCE | {"test/test_complex.py": TESTS + LABELLED_TESTS})
     assert run.code == 0, run
     assert set(outcomes(run.job)) == {
         f"test/test_{file}.py::test_{number}_npu" for file in ("complex", "view_ops") for number in range(50)
-    }
+    } | {f"test/test_complex.py::Test{name}::test_it_npu" for name in ("ACCELERATOR", "NPU", "NoLabel")}
 
 
 def test_plain_tests_do_not_stand_in_for_device_classes_that_vanished(run_at):
@@ -99,7 +112,7 @@ def test_plain_tests_do_not_stand_in_for_device_classes_that_vanished(run_at):
 
 def test_a_private_use_backends_test_ids_do_not_depend_on_what_was_imported_before(rig, tmp_path):
     suite = Project(rig.path).suite("pytorch")
-    subprocess.run(["bash", "-ec", *suite.setup], cwd=tmp_path, check=True)
+    subprocess.run(["bash", "-ec", suite.setup[0]], cwd=tmp_path, check=True)
     sim = sim_environment(tmp_path)
     sim["PYTHONPATH"] += os.pathsep + suite.env["PYTHONPATH"]
     env = os.environ | suite.env | sim | {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
