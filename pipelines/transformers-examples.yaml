@@ -9,6 +9,7 @@ env:
   TRANSFORMERS_TEST_BACKEND: null  # a module to import, so it must not be empty
   RUN_SLOW: "1"
   HF_UPDATE_DOWNLOAD_COUNTS: "0"  # otherwise each data file and metric is reported to a second host
+  NO_ALBUMENTATIONS_UPDATE: "1"  # otherwise its import asks PyPI for a newer release
 pytest: [examples/pytorch/test_pytorch_examples.py]
 expect: "device: {{ device }}"  # Trainer picks its own device, and the scripts log it
 timeout: {test: 30m, job: 4h}
