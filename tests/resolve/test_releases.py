@@ -302,7 +302,7 @@ def test_an_index_s_torch_in_place_of_a_wheelhouse_s_gets_a_note(bench, index):
     index.add_release("2.12.0", code="OTHER = True")
     index.add(wheel("torchvision", "0.27.0+cpu", ["torch==2.12.0"]), to="whl/cpu")
     (note,) = bench.lock("2.12.0", install=("torchvision",)).notes
-    assert note.startswith("torch 2.12.0+cpu comes from an index")
+    assert note.startswith("torch 2.12.0+cpu comes from an index") and "one of the siblings" in note
 
 
 @pytest.mark.parametrize(

@@ -151,14 +151,16 @@ class Solver:
     def _replacement_note(self, link: FileLink) -> str:
         """Returns a note if the file comes from an index although a wheelhouse has that package."""
         own = [file for file in self.memo.wheelhouse_files() if file.name == link.name]
+        reason = "That file does not suit this job"
         if comes_with_torch(link.name):
+            reason += ", or the wheelhouses lack torch or one of the siblings that the job needs"
             # A wheelhouse commonly holds one torch, while the matrix names several.
             own = [file for file in own if Version(file.version).public == Version(link.version).public]
         if not own or self._in_wheelhouse(link):
             return ""
         return (
             f"{link.name} {link.version} comes from an index, although a wheelhouse has "
-            f"{', '.join(file.filename for file in own[:3])}, which does not suit this job. "
+            f"{', '.join(file.filename for file in own[:3])}. {reason}. "
             "Check that the index's package is the one that you mean."
         )
 
