@@ -22,18 +22,6 @@ setup:
 
     generic.get_desired_device_type_test_bases = afresh
     PYTHON
-  # Since torch 2.14, upstream labels a test class with the hardware that it is for. This plugin selects what
-  # `--hw-classification ACCELERATOR` does, and the classes for this very device. It also keeps the classes that have
-  # no label yet. The option itself would drop those, and older commits do not know it.
-  - |
-    cat > .plugins/hardware_labels.py <<'PYTHON'
-    def is_for_this_device(item):
-        label = getattr(getattr(item, "cls", None), "hw_classification", None)
-        return label is None or label.name in ("ACCELERATOR", "{{ device }}".upper())
-
-    def pytest_collection_modifyitems(items):
-        items[:] = filter(is_for_this_device, items)
-    PYTHON
 env:
   PYTORCH_TESTING_DEVICE_ONLY_FOR: "{{ device }}"
   PYTHONPATH: .plugins
@@ -58,7 +46,7 @@ pytest:
   - test/test_type_promotion.py
   - test/test_unary_ufuncs.py
   - test/test_view_ops.py
-  - -phardware_labels
+  - -pnightrig.agent.plugins.hardware_labels  # as --hw-classification ACCELERATOR, for the classes with a label
   - -k=_{{ device }}  # the files' other tests pass with no device at all
 timeout: {test: 15m, job: 20h}
 min_tests: 10000

@@ -4,6 +4,8 @@ system: [ffmpeg, libgl, libsndfile]  # datasets decodes audio with torchcodec an
 # The test file imports every script, so any selection needs every package.
 install: [., -r examples/pytorch/_tests_requirements.txt, torchcodec]
 override: [torch, accelerate]  # that file has capped torch at times, and takes accelerate from its main branch
+# The summarization script downloads only punkt, but NLTK 3.9 and later read punkt_tab.
+setup: python -c "import nltk; nltk.download('punkt_tab')"
 env:
   TRANSFORMERS_TEST_DEVICE: "{{ device }}"
   TRANSFORMERS_TEST_BACKEND: null  # a module to import, so it must not be empty
@@ -17,6 +19,6 @@ min_tests: 15  # upstream's conftest.py makes a run of no tests exit 0
 shards: auto
 by_device:
   accelerator:
-    env: {ACCELERATE_TORCH_DEVICE: "{{ device }}:0"}
+    env: {PYTEST_PLUGINS: nightrig.agent.plugins.trainer_device}  # fails an example that ran on the CPU
   npu:
     env: {TRANSFORMERS_TEST_BACKEND: torch_npu}

@@ -112,7 +112,7 @@ def test_plain_tests_do_not_stand_in_for_device_classes_that_vanished(run_at):
 
 def test_a_private_use_backends_test_ids_do_not_depend_on_what_was_imported_before(rig, tmp_path):
     suite = Project(rig.path).suite("pytorch")
-    subprocess.run(["bash", "-ec", suite.setup[0]], cwd=tmp_path, check=True)
+    subprocess.run(["bash", "-ec", *suite.setup], cwd=tmp_path, check=True)
     sim = sim_environment(tmp_path)
     sim["PYTHONPATH"] += os.pathsep + suite.env["PYTHONPATH"]
     env = os.environ | suite.env | sim | {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
