@@ -1,6 +1,6 @@
 import pytest
 
-from nightrig.report.stacks import short_paths, short_stack
+from nightrig.report.stacks import by_process, short_paths, short_stack, without
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,17 @@ def test_each_thread_loses_only_the_runner_s_outer_frames():
     assert short_stack(stack) == own + "  ... and 3 frames of the test runner\n" + other
     cut = own + frames("_pytest/python.py") + "  ... and 20 more\n"
     assert short_stack(cut) == own + "  ... and 21 frames of the test runner\n"
+
+
+def test_the_stacks_of_ranks_are_split_at_their_headings():
+    stack = "Rank 1 (odd), in f (a.py)\n  f\n\nRanks 0, 2, in g (b.py)\n  g\n\nThe test's own process\n  t\n"
+    assert [(heading, text.strip()) for heading, text in by_process(stack)] == [
+        ("Rank 1 (odd), in f (a.py)", "f"),
+        ("Ranks 0, 2, in g (b.py)", "g"),
+        ("The test's own process", "t"),
+    ]
+    assert by_process("Most recent call first:\n  f") == [("", "Most recent call first:\n  f")]
+
+
+def test_one_line_is_removed_only_if_it_is_the_whole_text():
+    assert (without("killed\n", "killed"), without("it was killed", "killed")) == ("\n", "it was killed")

@@ -9,7 +9,7 @@ import msgspec
 
 from nightrig.report import commands
 from nightrig.report.findings import failure_line
-from nightrig.report.stacks import short_paths, short_stack, without
+from nightrig.report.stacks import by_process, short_paths, short_stack, without
 from nightrig.report.text import ends, headline, label, readable
 from nightrig.values.events import Crash
 from nightrig.values.result import JobResult, RunResult, TestResult
@@ -97,8 +97,12 @@ class JobEvidence:
 
 def stacks_of(crash: Crash) -> list[tuple[str, str]]:
     """Returns the title and text of each of the crash's stacks."""
-    stacks = {"Python stack": crash.python_stack, "Native stack": crash.native_stack}
-    return [(title, _shown(short_stack(stack))) for title, stack in stacks.items() if stack]
+    stacks = [
+        (f"Python stack: {label(heading)}" if heading else "Python stack", stack)
+        for heading, stack in by_process(crash.python_stack)
+    ]
+    stacks.append(("Native stack", crash.native_stack))
+    return [(title, _shown(short_stack(stack))) for title, stack in stacks if stack]
 
 
 def _message(test: TestResult) -> str:

@@ -11,6 +11,7 @@ _FOLDER = re.compile(
     re.MULTILINE,
 )
 _FRAMES = re.compile(r"(?:^ +\S.*\n?)+", re.MULTILINE)
+_PROCESS = re.compile(r"^(Ranks? \d.*|The test's own process)$", re.MULTILINE)
 _CUT = re.compile(r" +\.\.\. and (\d{1,9}) more\n?")
 _RUNNER = re.compile(r'File "(?:[^"]*/)?(?:_pytest|pluggy|unittest|nightrig/agent)/')
 
@@ -25,10 +26,16 @@ def short_stack(stack: str) -> str:
     return short_paths(_FRAMES.sub(_own_frames, stack))
 
 
+def by_process(stack: str) -> list[tuple[str, str]]:
+    """Splits the Python stack of a test with ranks at its headings. Any other stack has an empty heading."""
+    parts = ["", *_PROCESS.split(stack)]
+    return [(heading, text) for heading, text in zip(parts[::2], parts[1::2], strict=True) if text.strip()]
+
+
 def without(text: str, shown: str) -> str:
     """Returns the text without a traceback or stack that is shown elsewhere."""
     shown = shown.strip()
-    return text.replace(shown, "") if "\n" in shown else text
+    return text.replace(shown, "") if "\n" in shown or shown == text.strip() else text
 
 
 def _own_frames(thread: re.Match[str]) -> str:
