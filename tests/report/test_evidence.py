@@ -52,6 +52,13 @@ def test_a_changed_failure_is_shown_beside_the_recorded_one(shown):
         assert "was failed: NotImplementedError, now failed: got NaN" in text
 
 
+def test_the_page_shows_a_traceback_once_if_the_message_quotes_it_below_a_headline(shown):
+    quoted = "Traceback (most recent call last):\nOSError: peer closed"
+    test = TestResult("t.py::t", "failed", f"rank 2 failed\n{quoted}", status="new", detail=quoted)
+    markup = shown(job_of("job", [test]))["report.html"].partition("<script")[0]
+    assert (markup.count("peer closed"), "rank 2 failed" in markup) == (1, True)
+
+
 def test_a_child_s_crash_in_a_passing_test_is_in_every_report(shown):
     crash = Crash(
         "1-1", "SIGSEGV", "abc", test="t.py::test_loader", child=True, native_stack="#0 collate_batch"

@@ -112,6 +112,8 @@ def _message(test: TestResult) -> str:
         return message if test.reason and message not in test.detail else ""
     helps = test.detail.count("\n") > _LINES_IN_VIEW and "Traceback (most recent" not in message
     lines = message[:_LONGEST_TEXT].splitlines()
+    if not test.reason and len(lines[0]) <= _SHORT_MESSAGE:
+        del lines[0]  # The row shows it.
     return message if helps or any(line.strip() not in test.detail for line in lines) else ""
 
 
