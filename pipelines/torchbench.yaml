@@ -9,6 +9,7 @@ env:
   ACCELERATOR: null
   PYTHONDONTWRITEBYTECODE: null  # a worker has 10 s to import torch, too few to compile it
   TIMEOUT: "3600"  # past `timeout.test`, which also takes the stacks
+# Not pytest: upstream's conftest.py refuses a machine that is not tuned for benchmarks.
 # ACCELERATOR adds tests to the CPU's, so the pattern is what selects the device.
 unittest: [test.py, -k, "*_{{ device }}"]
 timeout: {test: 20m, job: 16h}

@@ -15,6 +15,12 @@ RERUNS = 5
 """The most reruns in a series. A test that fails half the time is blamed in about 1 of 2,000 gates."""
 SERIES_SECONDS = 300
 """A series starts no further rerun after this time."""
+_SERIES_WORDS = {
+    RerunSeries.CHANGE_ALONE: "with the change",
+    RerunSeries.REFERENCE_ALONE: "without the change",
+    RerunSeries.CHANGE_IN_ORDER: "with the change and after the earlier tests",
+    RerunSeries.REFERENCE_IN_ORDER: "without the change and after the earlier tests",
+}
 
 
 class GateReruns:
@@ -81,8 +87,7 @@ class GateReruns:
             runner = self._prepared_runner(series)
             if runner is None:
                 return
-            side = series.value.replace("-", ", ", 1).replace("-", " ")
-            self._executor.step(job, f"rerunning {len(watched)} that got worse ({side})")
+            self._executor.step(job, f"rerunning {len(watched)} that got worse, {_SERIES_WORDS[series]}")
             started = time.monotonic()
             runner.start_try()
             runner.run_tests(tests, retries=False, changes=AttemptChanges(collect_all=is_in_order))

@@ -1,5 +1,5 @@
 # nightrig's gate: tests a pull request with the last night's locks, and is red only for what got worse.
-# Require the check "gate". nightrig's docs/gating.md has the set-up, and two settings that forks need.
+# Require the check "gate". nightrig's docs/actions.md has the set-up, and two settings that forks need.
 name: pull request
 
 # With this event, GitHub gives a fork's run no secrets and no OIDC token, so it cannot write to the store.
