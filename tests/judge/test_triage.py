@@ -116,6 +116,23 @@ def test_causes(message, category, cause, hint):
     assert hint in group.hint
 
 
+@pytest.mark.parametrize(
+    ("library", "advice"),
+    [
+        ("libhccl.so", "CANN images"),  # torch-npu 2.13.0 asks for this one first.
+        ("libacl_tdt_channel.so", "CANN images"),
+        ("libascend_hal.so", "Ascend driver"),
+        ("libcudnn.so.9", "`base_image`"),
+    ],
+)
+def test_a_backend_without_its_toolkit_fails_with_the_library_and_the_way_out(library, advice):
+    error = f"ImportError: {library}: cannot open shared object file: No such file or directory"
+    job = judged(attempt({}, Check("backend-import", f"torch_npu does not load: {error}")), lock_of("npu"))
+    (group,) = job.groups
+    assert (job.verdict, group.cause) == ("fail", "missing toolkit library")
+    assert group.hint.startswith(library) and advice in group.hint
+
+
 def test_the_cause_may_be_in_the_traceback_or_the_output_but_not_in_source_lines():
     chained = (
         "E   ImportError: libhccl.so: cannot open shared object file\n\nE   RuntimeError: Failed to load"

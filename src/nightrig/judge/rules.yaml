@@ -92,7 +92,15 @@ rules:
     hint: "libsndfile is missing: add `libsndfile` to the suite's `system:` list."
   - name: missing toolkit library
     category: environment
-    match: (?P<library>lib(?:hccl|ascend|acl_|ge_|graph\.|opapi|cuda|cublas|cudnn|nccl|amdhip|rocblas|sycl|ze_)[\w.+-]*)\W+cannot open
+    match: (?P<library>lib(?:ascend_hal|drvdsmi_host|dcmi)[\w.+-]*)\W+cannot open
+    hint: "{library} is part of the host's Ascend driver. Check that the driver is installed, and that `host.mounts` in the profile names its lib64 folder."
+  - name: missing toolkit library
+    category: environment
+    match: (?P<library>lib(?:hccl|ascend|acl_|ge_|graph\.|opapi)[\w.+-]*)\W+cannot open
+    hint: "{library} is part of CANN, Ascend's toolkit, which this job does not find. Use one of Ascend's CANN images as the base image, or install CANN on the host for `--runtime local`. The profile's `activate` must name its set_env.sh."
+  - name: missing toolkit library
+    category: environment
+    match: (?P<library>lib(?:cuda|cublas|cudnn|nccl|amdhip|rocblas|sycl|ze_)[\w.+-]*)\W+cannot open
     hint: "{library} comes with the device's toolkit or driver: check the profile's `base_image`, `activate` and mounts."
   - name: missing library
     category: environment
