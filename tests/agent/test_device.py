@@ -167,6 +167,24 @@ def test_nothing_runs_after_a_crash_that_took_the_chip(toy, fault, order):
 
 
 @pytest.mark.parametrize("takes_the_chip", [False, True])
+def test_device_tests_get_the_check_inside_their_import_of_torch(toy, takes_the_chip):
+    body = f"""
+    import torch
+    sys.modules["torch.testing._internal.common_device_type"] = torch
+    open(os.environ["FAULT_TMP"] + "/imports", "a").write("suite ")
+    def test_fault():
+        if {takes_the_chip}: first_time("dead")
+        os._exit(1)
+    def test_closed(): assert not torch.opened_by
+    """
+    done = toy(body)
+    last = ["torch"] * 2 if takes_the_chip else ["suite"]  # Fresh processes confirm a failed check.
+    assert (done.tmp / "imports").read_text().split() == ["torch", "suite", "torch", *last]
+    assert bool(done.all(Infrastructure)) == takes_the_chip
+    assert list(done.outcomes.values()) == ["passed", "crashed", *["passed"] * (0 if takes_the_chip else 2)]
+
+
+@pytest.mark.parametrize("takes_the_chip", [False, True])
 def test_the_crash_of_a_forked_test_is_followed_by_a_check(toy, takes_the_chip):
     body = f"def test_fault():\n if {takes_the_chip}: first_time('dead')\n os._exit(1)"
     option = "def pytest_addoption(parser): parser.addoption('--forked', action='store_true')"

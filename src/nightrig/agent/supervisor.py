@@ -11,6 +11,7 @@ import re
 import time
 
 from nightrig.agent import leaks, preflight, process_tree, rank_results
+from nightrig.agent.batches import Batches
 from nightrig.agent.context import AttemptContext
 from nightrig.agent.crashes.evidence import CrashInfo
 from nightrig.agent.crashes.investigator import CrashSummary
@@ -29,12 +30,13 @@ _SUITES_OWN_TIMEOUT = re.compile(r"^\++ Timeout \++$|^Timeout \(\d+:\d\d:\d\d[.\
 
 def run_suite(context: AttemptContext, task: str, arguments: list[str]) -> None:
     """Starts runners until every test has its last result, or until another runner would not help."""
-    tests = PendingTests(context)
+    tests, batches = PendingTests(context), Batches()
     unloadable: dict[str, Result] = {}
     for _ in tests.rounds():
         reason = ""
         while not reason and (not tests.opened or tests.may_start()):
-            reason = tests.reason_to_stop() or _Runner(context, tests, unloadable).run(task, arguments)
+            runner = _Runner(context, tests, batches, unloadable)
+            reason = tests.reason_to_stop() or runner.run(task, arguments)
         if not tests.opened:
             for result in unloadable.values():
                 tests.report(result)
@@ -53,8 +55,12 @@ def _with_note(result: Result, note: str) -> Result:
 class _Runner:
     """Supervises one runner process, from its start to its end."""
 
-    def __init__(self, context: AttemptContext, tests: PendingTests, unloadable: dict[str, Result]) -> None:
-        self._context, self._tests = context, tests
+    def __init__(
+        self, context: AttemptContext, tests: PendingTests, batches: Batches, unloadable: dict[str, Result]
+    ) -> None:
+        self._context, self._tests, self._batches = context, tests, batches
+        self._batch = batches.take(tests.waiting) if tests.opened else None
+        """The only tests that this process collects and runs, or None for all that wait."""
         self._unloadable = unloadable
         """The files and classes that gave no tests, in this process or an earlier one."""
         self._phase = "starting"
@@ -62,6 +68,10 @@ class _Runner:
         self._deadline = context.limit(context.order.timeout["startup"])
         self._subject = ""
         """The file that is being collected, or the test that is running."""
+        self._importing = ""
+        """The file that was being collected when the runner imported torch."""
+        self._has_device_tests = False
+        """Whether the suite uses PyTorch's device tests, which ask torch whether the device is there."""
         self._since = 0.0
         self._start_tick = 0
         self._has_leftovers = False
@@ -86,13 +96,16 @@ class _Runner:
         context, tests = self._context, self._tests
         context.events.write("process")
         selection = context.order.selection
-        wanted = tests.waiting if tests.opened else None if selection["collect_all"] else selection["only"]
+        asked_for = None if selection["collect_all"] else selection["only"]
+        wanted = self._own_tests() if tests.opened else asked_for
         with context.runner(
             task,
             *arguments,
             files=None if wanted is None else sorted(set(map(_file, wanted))),
+            batch=self._batch and list(self._batch),
             excluded=self._excluded(),
             parameters=tests.parameters,
+            checks_on_import=tests.opened and not context.device.proved,
             continues=tests.opened,
             is_shared=tests.is_shared,
             wants_marks=bool(context.order.selection["keywords"]),
@@ -108,18 +121,35 @@ class _Runner:
             context.output.searches.remove(self._fatal)
         if self._leak_victim:
             tests.put_back(self._leak_victim)
+        self._batches.early_ends += bool(self._own_tests())
         self._write_problem_and_check_device()
         return "" if self._made_progress else tests.reason_to_stop() or "the runner ended before any test"
 
     def _write_problem_and_check_device(self) -> None:
-        """Checks the device before the next runner starts, since a suite may choose the CPU as it loads."""
+        """Checks the device before the next runner starts, since a suite may choose the CPU as it loads.
+
+        PyTorch's device tests choose only after `import torch`. So their next runner does the check at the
+        end of that import, which saves a process.
+        """
         context, tests = self._context, self._tests
         if not tests.opened:
             preflight.require_device(context)
         if self._problem:
             context.events.write("problem", **self._problem)
+        if self._has_device_tests and tests.waiting and not tests.reason_to_stop():
+            return
         if not context.device.proved and (self._poisoned or tests.more_to_run()):
             preflight.require_device(context)
+
+    def _own_tests(self) -> list[str]:
+        """Returns the waiting tests that this process is to run."""
+        return [test for test in self._tests.waiting if self._batch is None or test in self._batch]
+
+    def _give_up_batch(self) -> None:
+        """Ends this runner before its first test. Only a whole collection shows that a test is gone."""
+        self._context.output.say("--- not all tests were found in a short collection; collecting whole files")
+        self._batches.are_usable = False
+        self._must_end = self._made_progress = True
 
     def _excluded(self) -> list[str]:
         """Returns the files that failed to load. Those of an earlier attempt stand as tests in `done`."""
@@ -145,6 +175,12 @@ class _Runner:
         self._answer("check")
         return True
 
+    def _on_imported(self, message: Message) -> None:
+        self._importing = self._importing or self._subject
+        if not self._ask_for_check():
+            self._enter("starting", self._context.order.timeout["startup"], self._importing)
+            self._answer("go")
+
     def _on_checked(self, message: Message) -> None:
         if message["problem"]:
             self._check_failed(message["problem"])
@@ -162,6 +198,8 @@ class _Runner:
 
     def _on_unloadable(self, message: Message) -> None:
         name = message["id"]
+        if self._batch:
+            return  # The error may come from the tests that were left out.
         self._made_progress |= name not in self._unloadable
         self._unloadable[name] = Result(
             name, message["outcome"], message=message["message"], detail=message["detail"], ran=False
@@ -170,23 +208,27 @@ class _Runner:
     def _on_collected(self, message: Message) -> None:
         if self._ask_for_check():
             return
-        tests = self._tests
+        tests, self._has_device_tests = self._tests, message["has_device_tests"]
         if not tests.opened:
             unloadable = dict.fromkeys([*self._excluded(), *self._unloadable])
             names = dict.fromkeys([*unloadable, *message["tests"]])
             selection = self._context.order.selection
             tests.open(list(names), selection, message["parameters"], message["marks"], unloadable)
         collected, files = set(message["tests"]), set(message["files"])
-        for test in filter(tests.claim_own, [test for test in tests.waiting if test not in collected]):
+        missing = [test for test in self._own_tests() if test not in collected]
+        if self._batch and any(_file(test) not in self._unloadable for test in missing):
+            self._give_up_batch()
+            return
+        for test in filter(tests.claim_own, missing):
             if test in self._unloadable:
                 tests.report(self._unloadable[test])
             elif test in files:
                 tests.report(Result(test, "passed", message="the file was collected without an error"))
             else:
                 self._report_missing(test)
-        self._made_progress = not tests.may_start()
+        self._made_progress = not tests.may_start() or not self._own_tests()
         self._become_idle()
-        self._answer(list(tests.waiting))
+        self._answer(self._own_tests())
 
     def _report_missing(self, test: str) -> None:
         tests, cause = self._tests, self._unloadable.get(_file(test))
@@ -221,6 +263,7 @@ class _Runner:
         self._holdings.before(message["id"], self._start_tick, message["memory"])
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
         self._tests.start(message["id"])
+        self._batches.started += 1
         self._failures = []
 
     def _on_following(self, message: Message) -> None:
@@ -346,6 +389,8 @@ class _Runner:
     def _exited(self, status: int) -> None:
         """Judges an ordinary exit. Runners keep failed tests out of their status, so it has another cause."""
         starting = self._phase == "starting"
+        if starting and self._batch:
+            self._give_up_batch()  # pytest refuses a node id among the arguments that was left out.
         if starting and self._made_progress:
             return  # A node id among the arguments is in an unloadable file. The next runner leaves it out.
         if starting or not (status in (0, _NO_TESTS_STATUS) or self._aborted):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import gc
 import io
 import json
 import os
@@ -10,20 +12,21 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
-from threading import Lock
+from threading import Lock, current_thread, main_thread
 from typing import Any
 
-from nightrig_startup import Unpatched  # type: ignore[import-not-found]
+from nightrig_startup import Unpatched, when_backend_loads  # type: ignore[import-not-found]
 
 from nightrig.agent.device_probe import probe_device
 from nightrig.agent.events import FAILING
-from nightrig.agent.runners import CHANNEL_VARIABLE, DUMP_SIGNAL, RunnerSettings, device
+from nightrig.agent.runners import CHANNEL_VARIABLE, DEVICE_TESTS, DUMP_SIGNAL, RunnerSettings, device
 from nightrig.agent.runners.identity import CollectedTests
 from nightrig.agent.runners.outcomes import Outcome, error_summary
 
 _PROBED_OUTCOMES = ("failed", "error", "crashed", "timeout", "xfailed")
 _MOST_EARLY_FAILURES = 20
 _EARLY_FRAMES = 10
+_NEW_OBJECTS_PER_SWEEP = 200_000
 
 # Tests may patch the functions of `json`.
 _encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
@@ -154,6 +157,15 @@ class _SupervisedChannel(Channel):
             fatal_handler.install()
         self.enable_faulthandler()
         faulthandler.register(DUMP_SIGNAL, self._dumps)
+        self._while_collecting = contextlib.ExitStack()
+        self._while_collecting.enter_context(_rare_garbage_collection())
+        if settings.get("checks_on_import"):
+            when_backend_loads.append(self._offer_check)
+            self._while_collecting.callback(when_backend_loads.clear)
+        if batch := settings.get("batch"):
+            from nightrig.agent.runners.narrowing import narrow
+
+            narrow(batch, until=self._while_collecting)
 
     def enable_faulthandler(self) -> None:
         faulthandler.enable(self._dumps)
@@ -179,9 +191,16 @@ class _SupervisedChannel(Channel):
     def _wait_for_supervisor(self) -> None:
         self._ask("waiting")
 
+    def _offer_check(self) -> None:
+        if Unpatched.getpid() == self._pid and current_thread() is main_thread():
+            self._ask("imported")
+
     def collected(self, found: CollectedTests[Any], files: Sequence[str]) -> list[str]:
+        self._while_collecting.close()
         fields = {"tests": list(found.tests), "parameters": found.parameters, "marks": found.marks}
-        return list(self._ask("collected", files=files, **fields))
+        return list(
+            self._ask("collected", files=files, has_device_tests=DEVICE_TESTS in sys.modules, **fields)
+        )
 
     def following(self) -> str:
         if self.is_shared and not self._following_is_claimed and Unpatched.getpid() == self._pid:
@@ -192,6 +211,16 @@ class _SupervisedChannel(Channel):
 
     def start(self, test: str) -> bool:
         return super().start(test) and self._ask("start", id=test, memory=device.memory_in_use()) != "stop"
+
+
+@contextlib.contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Makes the garbage collector run less often. Imports and collection make many objects that all stay."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_NEW_OBJECTS_PER_SWEEP)
+    yield
+    if gc.get_threshold()[0] == _NEW_OBJECTS_PER_SWEEP:  # A threshold that the suite has set stays.
+        gc.set_threshold(*usual)
 
 
 def connect(settings: RunnerSettings) -> Channel:

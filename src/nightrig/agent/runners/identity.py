@@ -72,6 +72,11 @@ def without_addresses(test: str, file: Path) -> str:
     return _ADDRESS.sub(lambda address: address[0] if address[0] in written else "", test)
 
 
+def without_number(name: str) -> str:
+    """Returns the part of a test's name before its first number: `test_add` for `test_add_0_small`."""
+    return _NUMBERED.split(name, maxsplit=1)[0]
+
+
 def generated_from(name: str, owner: object) -> tuple[str, list[object]]:
     """Returns the name without its number, and the parameters, of a generated test such as `test_add_0`.
 

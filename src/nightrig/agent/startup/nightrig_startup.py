@@ -156,6 +156,8 @@ class DeviceUse:
 
 
 device_use = DeviceUse()
+when_backend_loads: list[Callable[[], object]] = []
+"""What a runner wants done before the suite's `import torch` returns."""
 
 
 @functools.cache
@@ -190,6 +192,8 @@ def _load_backend() -> None:
             return  # This interpreter belongs to another environment, which the suite has made.
         contract.current().load()
     device_use.watch()
+    for action in when_backend_loads:
+        action()
     if _AFTER_TORCH:
         try:
             __import__(_AFTER_TORCH)
