@@ -85,7 +85,7 @@ def main(minio: Minio) -> None:
         ):
             (opening,) = medians(lambda url=url: page.open(url))
             assert (len(page.texts("#reports a")), len(page.texts("[role=cell] a"))) == (365, 600)
-            row(f"open the index of 365 nights {way} (peer: the target)", opening, 1, 1)
+            row(f"open the index of 365 nights {way} (peer: the target)", float(opening), 1, 1)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def main() -> None:
                 "NIGHTRIG_PARITY_MODES": "eager",
                 "NIGHTRIG_PARITY_SAMPLES": str(SAMPLES),
                 "OMP_NUM_THREADS": "1",
+                "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # A job does not have our own test plugins.
             }
         )
 
