@@ -176,6 +176,21 @@ LIMIT = "stopped at the limit of 12 s (timeout.{})"
         (failed(LIMIT.format("startup"), "timeout"), "timeout", "`timeout.startup`"),
         (failed("Failed: Timeout (>3.0s) from pytest-timeout.", "timeout"), "timeout", "suite's own"),
         ("HfHubHTTPError: 401 Client Error: Unauthorized", "download refused", "HF_TOKEN"),
+        (
+            failed(
+                "OSError: We couldn't connect to 'https://huggingface.co' to load the files",
+                detail="httpx.HTTPStatusError: Client error '403 Forbidden' for url "
+                "'https://huggingface.co/sshleifer/tiny-gpt2/resolve/main/config.json'",
+            ),
+            "download refused",
+            "did not give `sshleifer/tiny-gpt2`",
+        ),
+        (
+            "FileNotFoundError: Couldn't find a module script at /source/accuracy/accuracy.py. "
+            "Module 'accuracy' doesn't exist on the Hugging Face Hub either.",
+            "network",
+            "`accuracy` could not be downloaded",
+        ),
         (CLOSE.format(0.02, "inf"), "accuracy", "tolerance"),
         (NUMPY + "inf location mismatch:", "NaN", "half precision"),
         (parity("gelu", f"output: {wrong(4)}"), "wrong result", "gelu differs"),

@@ -126,6 +126,11 @@ rules:
     category: environment
     match: "cannot import name '(?P<name>[^']+)' from '(?P<module>[^']+)'"
     hint: "`{module}` has no `{name}` in the locked version. Pin it in `install:`, or move the suite's `ref`."
+  # transformers reports a refusal as "couldn't connect". Only the error before it names the model.
+  - name: download refused
+    category: environment
+    match: "(?:\\b40[134] Client Error|Client error '40[134] ).*?://[^/\\s]+/(?P<name>\\S+?)/resolve/"
+    hint: The server answered, but did not give `{name}`. Check that name and any mirror, and pass a token such as HF_TOKEN by `secrets` in nightrig.yaml.
   - name: download refused
     category: environment
     match: ['\b40[134] Client Error', 'HTTP Error 40[134]\b', "Client error '40[134] ", GatedRepoError|RepositoryNotFoundError]
@@ -142,6 +147,10 @@ rules:
     category: environment
     match: ['ConnectionError|ConnectionRefusedError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|URLError|HTTPError|LocalEntryNotFoundError|OfflineModeIsEnabled', "Max retries exceeded|failure in name resolution|Name or service not known|Network is unreachable|couldn't connect to"]
     hint: A download failed. Check `network`, `ca_bundle` and the forwarded proxy and HF_* variables in nightrig.yaml.
+  - name: network
+    category: environment
+    match: "(?:Module|Dataset) '(?P<name>[^']+)' doesn't exist on the (?:Hugging Face )?Hub"
+    hint: "`{name}` could not be downloaded from Hugging Face. A mirror may hold only models. Check `network` and the forwarded proxy and HF_* variables in nightrig.yaml."
   - name: missing program
     category: environment
     match: '(?P<program>[\w.+-]{1,80}): command not found'
