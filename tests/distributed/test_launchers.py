@@ -200,7 +200,7 @@ class Upstream(common.DistributedTestBase):
         layer = torch.nn.Linear(1, 1).to(self.rank)
         model = torch.nn.parallel.DistributedDataParallel(layer, [self.rank], process_group=group)
         model(torch.full((1, 1), 2.0 * self.rank)).sum().backward()
-        assert layer.weight.grad.item() == 1
+        assert (layer.weight.grad.device.type, layer.weight.grad.item()) == ("sim", 1)
 """
 
 
@@ -215,4 +215,4 @@ def test_the_plugin_lets_spawned_ranks_count_the_devices_chips(tmp_path):
         uses_collectives=True,
     )
     result = attempt.run().result("test_ranks.py::Upstream::test_ddp")
-    assert (result.outcome, result.used_device) == ("passed", True), attempt.log
+    assert result.outcome == "passed", attempt.log

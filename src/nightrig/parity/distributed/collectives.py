@@ -87,15 +87,15 @@ def all_gather(device: str) -> Compared:
 def reduce_scatter(device: str) -> Compared:
     inputs = _inputs(dist.get_world_size() * _LENGTH)
     share = torch.zeros(_LENGTH, device=device)
-    dist.reduce_scatter(share, list(_own(inputs, device).split(_LENGTH)))
-    return share, inputs.sum(0).split(_LENGTH)[dist.get_rank()]
+    dist.reduce_scatter(share, list(torch.split(_own(inputs, device), _LENGTH)))
+    return share, torch.split(inputs.sum(0), _LENGTH)[dist.get_rank()]
 
 
 def all_to_all(device: str) -> Compared:
     inputs = _inputs(dist.get_world_size() * _LENGTH)
     received = torch.zeros(inputs.shape[1], device=device)
     dist.all_to_all_single(received, _own(inputs, device))
-    return received, inputs.split(_LENGTH, dim=1)[dist.get_rank()]
+    return received, torch.split(inputs, _LENGTH, dim=1)[dist.get_rank()]
 
 
 def send_and_recv(device: str) -> Compared:
