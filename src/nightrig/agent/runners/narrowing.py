@@ -66,8 +66,7 @@ def _narrow_device_tests(module: Any, wanted: WantedNames, until: contextlib.Exi
     except (AttributeError, KeyError):
         return  # This torch generates its tests in another way, which only takes longer.
 
-    @functools.wraps(instantiate)
-    def instantiate_wanted(kind: Any, name: str, test: Any, **options: Any) -> Any:
+    def instantiate_wanted(kind: Any, /, name: str, test: Any, **options: Any) -> Any:
         if not hasattr(test, "parametrize_fn"):
             return instantiate(kind, name, test, **options)
         every_variant = test.parametrize_fn
@@ -77,6 +76,7 @@ def _narrow_device_tests(module: Any, wanted: WantedNames, until: contextlib.Exi
         finally:
             test.parametrize_fn = every_variant
 
+    functools.update_wrapper(instantiate_wanted, instantiate)  # torch reads its signature.
     _replace(base, "instantiate_test", classmethod(instantiate_wanted), until)
 
 
