@@ -1,12 +1,14 @@
 """The operator sweep: selects its tests, runs the samples of each, and keeps the support tables."""
 
 import os
+import sys
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, islice
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -119,7 +121,9 @@ def calls_of(cell: SweepCell) -> list[Call]:
 def run_cell(cell: SweepCell, device: str) -> list[CheckedCall]:
     """Checks the test's samples up to the first failure, and returns the results."""
     calls = calls_of(cell)
-    torch.manual_seed(settings.seed(str(cell)))
+    # torch formats the call stack for each accelerator that it seeds, which is slow under pytest.
+    with mock.patch.object(sys, "tracebacklimit", 0, create=True):
+        torch.manual_seed(settings.seed(str(cell)))
     results = []
     test = [cell.operator.name, dtype_name(cell.dtype), cell.check, cell.mode, cell.corner]
     with crashes.crash_note(cell.label) as note:
