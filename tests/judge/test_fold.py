@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from nightrig.judge import exit_code, judge_job, judge_run
 from nightrig.judge.attempts import preceding, progress_of
+from nightrig.judge.shards import done_by_others
 from nightrig.judge.triage import load_rules
 from nightrig.values.attempt import Shard
 from nightrig.values.events import (
@@ -259,6 +260,12 @@ def test_progress_for_a_resume():
         (Shard(1, 2),): (("a",), False),
         (Shard(2, 2),): (("d",), True),
     }
+
+
+def test_only_the_shards_of_the_same_split_do_a_shards_tests():
+    events = attempt({"a": "passed"}, shards=[(1, 2)]) + attempt({"b": "passed"}, name="a2", shards=[(2, 2)])
+    assert done_by_others(events, (Shard(2, 2),)) == ("a",)
+    assert done_by_others(events, (Shard(2, 8),)) == ()
 
 
 def test_preceding_is_the_process_of_the_first_failure():

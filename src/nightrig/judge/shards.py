@@ -84,7 +84,9 @@ def done_by_others(events: Sequence[Event], path: ShardPath) -> tuple[str, ...]:
     A file that could not be collected is not among them, because it never moves to another shard.
     """
     shards = progress_of(events)
-    others = (shards[other] for other in shards if other and other != path and other[:-1] == path[:-1])
+    count = path[-1].count
+    siblings = [(*path[:-1], Shard(index, count)) for index in range(1, count + 1)]
+    others = (shards[other] for other in siblings if other in shards and other != path)
     return tuple(test for other in others for test in other.done if not is_placeholder(test))
 
 
