@@ -4,11 +4,15 @@ import importlib.metadata
 import os
 import random
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from nightrig.agent import events as agent_events
 from nightrig.agent import leaks
+from nightrig.agent.order import Order
+from nightrig.agent.pending_tests import PendingTests
 from nightrig.judge import judge_run
 from nightrig.judge.triage import classify, load_rules
 from nightrig.report import github, junit, markdown, page
@@ -149,6 +153,15 @@ def test_fail_fast_waits_for_the_try_in_a_fresh_process_and_a_session_check_stil
     assert list(done.outcomes.values()) == ["passed", "flaky", "passed"]
     assert "no counter shows how much device memory they kept" in done.log
     assert "exited with status 1" in done.one(Problem).message
+
+
+def test_the_try_in_a_fresh_process_may_outlast_the_jobs_share_of_a_budget(attempt):
+    pace = Pace(stop_at=time.time() + 600, share_until=time.time() - 1)
+    order = Order(attempt({}, selection=Selection(pace=pace)).inbox / "order.json")
+    tests = PendingTests(SimpleNamespace(order=order, limit=lambda seconds: time.monotonic() + seconds))
+    tests._pacer.note(agent_events.Result("victim", "failed"))
+    tests.put_back("victim")
+    assert tests.may_start() and tests.deadline("other") < time.monotonic() < tests.deadline("victim")
 
 
 ON_SIM = """

@@ -2,6 +2,8 @@ import gzip
 import hashlib
 import json
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 from nightrig.agent.claims import Claims
 from nightrig.agent.matching import Disabled, Patterns, owners
+from nightrig.agent.order import Order
+from nightrig.agent.pending_tests import PendingTests
 from nightrig.agent.runners.identity import Distinct
 from nightrig.agent.selection import split
 from nightrig.values.attempt import Selection, Shard, Skips
@@ -139,3 +143,15 @@ def test_a_shard_takes_only_the_unclaimed_tests_of_shards_that_have_started(run,
     selection = Selection(shards=(Shard(1, 4),))
     done = run({"test_x.py": CASES}, selection=selection, inherited={"NIGHTRIG_CLAIMS": str(folder)})
     assert (list(done.tries), done.one(Taken).id) == (IDS[:2], IDS[1])
+
+
+@pytest.mark.parametrize(("hours_left", "following"), [(2, IDS[1]), (0.1, "")])
+def test_a_shard_takes_no_test_near_its_own_time_limit(attempt, tmp_path, monkeypatch, hours_left, following):
+    monkeypatch.setenv("NIGHTRIG_CLAIMS", str(tmp_path))
+    Claims(str(tmp_path), 2, hashlib.sha256("\0".join(IDS[:2]).encode()).hexdigest())
+    order = Order(attempt({}, selection=Selection(shards=(Shard(1, 2),))).inbox / "order.json")
+    events = SimpleNamespace(write=lambda *_, **__: None)
+    deadline = time.monotonic() + 3600 * hours_left
+    tests = PendingTests(SimpleNamespace(order=order, events=events, deadline=deadline))
+    tests.open(IDS[:2], order.selection)
+    assert tests.claim_next(running=IDS[0]) == following

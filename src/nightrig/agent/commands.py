@@ -75,7 +75,7 @@ class _CommandRunner:
         context.output.searches.append(expected)
         started = time.monotonic()
         with context.shell(self._command["run"]) as process:
-            ending = process.wait(tests.deadline())
+            ending = process.wait(tests.deadline(self._name))
             duration = time.monotonic() - started
             overrun = tests.overrun(self._name, duration) if ending.timed_out else ""
             is_left_out = ending.timed_out and not overrun

@@ -91,14 +91,14 @@ class PendingTests:
             test = self.claim_next()
         if not self.waiting:
             return False
-        if reason := self._pacer.reason_to_stop(test, is_retry=bool(self._round) or test == self._put_back):
+        if reason := self._pacer.reason_to_stop(test, is_retry=self._is_retry(test)):
             self._leave_out(reason)
         return not reason
 
     def claim_next(self, running: str = "") -> str:
         """Returns the test that runs next, or an empty string. No other shard can take that test any more."""
         while test := next((each for each in self.waiting if each != running), ""):
-            if test in self._of_others:
+            if test in self._of_others and self._has_time_to_spare():
                 self._take(test)
             if self.claim_own(test):
                 break
@@ -110,6 +110,11 @@ class PendingTests:
         if not is_ours:
             del self.waiting[test]
         return is_ours
+
+    def _has_time_to_spare(self) -> bool:
+        """Returns False near the end of `timeout.job`. A shard that started later has more time left."""
+        timeout = self._context.order.timeout
+        return self._context.deadline - time.monotonic() > min(timeout["test"], timeout["job"] / 4)
 
     def _take(self, test: str) -> None:
         """Makes another shard's test one of this shard's, unless it is claimed or must stay there."""
@@ -124,17 +129,20 @@ class PendingTests:
         for test in self._claims.taken_among(self.waiting) if self._claims else ():
             del self.waiting[test]
 
-    def deadline(self) -> float:
-        """Returns the time at which a test that starts now must end."""
+    def _is_retry(self, test: str) -> bool:
+        return bool(self._round) or test == self._put_back
+
+    def deadline(self, test: str) -> float:
+        """Returns the time at which the test must end, if it starts now."""
         own = self._context.limit(self._context.order.timeout["test"])
-        return min(own, self._pacer.deadline(is_retry=bool(self._round)))
+        return min(own, self._pacer.deadline(is_retry=self._is_retry(test)))
 
     def overrun(self, test: str, seconds: float, *, has_failed: bool = False) -> str:
         """Returns the message for a test that passed its deadline.
 
         If it merely ran into the end of the budget, it is left out with all that wait, and this is empty.
         """
-        if time.monotonic() < self._pacer.deadline(is_retry=bool(self._round)):
+        if time.monotonic() < self._pacer.deadline(is_retry=self._is_retry(test)):
             return self._context.overrun("test")
         if message := "stopped by --budget" if has_failed else self._pacer.hang_message(test, seconds):
             return message

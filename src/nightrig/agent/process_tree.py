@@ -94,11 +94,15 @@ def kill(spared: Collection[int] = ()) -> None:
     """Kills the agent's `descendants`."""
     deadline = time.monotonic() + _KILL_TIMEOUT
     while (alive := descendants(spared)) and time.monotonic() < deadline:
-        for pid in alive:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        kill_each(alive)
         time.sleep(0.005)
         reap()
+
+
+def kill_each(pids: Collection[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
 
 
 _KILLS = re.compile(rb"^oom_kill (\d+)", re.MULTILINE)

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +66,12 @@ class RankLog:
             (self._folder / str(pid)).unlink(missing_ok=True)
         self._groups = {pid: groups for pid, groups in self._groups.items() if pid in self._numbers}
         self._signals, self._skip_reason = {}, ""
+
+    def forget(self, pids: Iterable[int]) -> None:
+        """Forgets the ranks that the agent is about to kill, so that their end is no crash."""
+        self._read()
+        for pid in pids:
+            self._numbers.pop(pid, None)
 
     def find(self, pid: int) -> Rank | None:
         self._read()

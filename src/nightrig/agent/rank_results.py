@@ -42,7 +42,7 @@ def in_light_of_ranks(context: AttemptContext, process: Process, result: Result,
 
 
 def unless_skipped_for_chips(context: AttemptContext, result: Result) -> Result:
-    """Checks only the reason of a skip. This is for a case in a JUnit file, whose ranks are not known."""
+    """Checks only the reason of a skip. This is for a file or a JUnit case, whose ranks are not known."""
     is_checked = context.order.uses_collectives and result.outcome == "skipped"
     if is_checked and (message := skipped_for_chips(result.message)):
         return result._replace(outcome="failed", message=message, detail=_OPT_OUT)

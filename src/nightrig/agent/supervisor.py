@@ -23,6 +23,8 @@ from nightrig.agent.text import clipped, last_line
 
 _PROBE_SECONDS = 60
 _EXIT_SECONDS = 300
+_LEFTOVER_SECONDS = 30
+"""How long a runner may tear down its fixtures before the processes that a failed test left are killed."""
 _NO_TESTS_STATUS = 5
 _SUITES_OWN_TIMEOUT = re.compile(r"^\++ Timeout \++$|^Timeout \(\d+:\d\d:\d\d[.\d]*\)!$", re.MULTILINE)
 """What pytest-timeout and faulthandler print before they end the process with status 1."""
@@ -74,8 +76,12 @@ class _Runner:
         """Whether the suite uses PyTorch's device tests, which ask torch whether the device is there."""
         self._since = 0.0
         self._start_tick = 0
-        self._has_leftovers = False
-        """Whether a failed test has left processes running. They may hold a port or a chip."""
+        self._leftovers_since = 0
+        """The start of a failed test that has left processes running, or 0. They may hold a port or a chip.
+
+        The runner then ends normally before the next test. They are killed after its teardowns, since one of
+        them may be the server of a shared fixture.
+        """
         self._is_used_up = False
         """Whether a test has lacked a resource. The runner then ends normally before the next test."""
         self._leak_victim = ""
@@ -114,10 +120,13 @@ class _Runner:
             context.output.searches.append(self._fatal)
             while not self._must_end:
                 step = self._process.next(self._deadline)
-                if isinstance(step, ProcessExit):
+                if not isinstance(step, ProcessExit):
+                    getattr(self, f"_on_{step['kind']}")(step)
+                elif step.timed_out and self._leftovers_since and self._phase == "idle":
+                    self._kill_leftovers()  # A teardown may be waiting for them.
+                else:
                     self._ended(step)
                     break
-                getattr(self, f"_on_{step['kind']}")(step)
             context.output.searches.remove(self._fatal)
         if self._leak_victim:
             tests.put_back(self._leak_victim)
@@ -161,7 +170,8 @@ class _Runner:
         self._deadline = self._context.limit(seconds)
 
     def _become_idle(self) -> None:
-        self._enter("idle", min(self._context.order.timeout["test"], _EXIT_SECONDS))
+        seconds = _LEFTOVER_SECONDS if self._leftovers_since else _EXIT_SECONDS
+        self._enter("idle", min(self._context.order.timeout["test"], seconds))
 
     def _answer(self, value: object) -> None:
         self._process.answer(json.dumps(value).encode())
@@ -201,9 +211,8 @@ class _Runner:
         if self._batch:
             return  # The error may come from the tests that were left out.
         self._made_progress |= name not in self._unloadable
-        self._unloadable[name] = Result(
-            name, message["outcome"], message=message["message"], detail=message["detail"], ran=False
-        )
+        result = Result(name, message["outcome"], 0, message["message"], message["detail"], ran=False)
+        self._unloadable[name] = rank_results.unless_skipped_for_chips(self._context, result)
 
     def _on_collected(self, message: Message) -> None:
         if self._ask_for_check():
@@ -245,20 +254,17 @@ class _Runner:
     def _on_start(self, message: Message) -> None:
         # A test that no longer waits is being run again by a plugin, which cannot be interrupted.
         is_new = message["id"] in self._tests.waiting
-        if is_new and self._has_leftovers:
-            # The runner ends with them, since one of them may be a server that a shared fixture still uses.
-            self._must_end = True
+        needs_fresh_process = is_new and (self._is_used_up or self._leftovers_since)
+        if not needs_fresh_process and self._ask_for_check():
             return
-        if not (is_new and self._is_used_up) and self._ask_for_check():
-            return
-        if is_new and (self._is_used_up or not self._tests.may_start(message["id"])):
+        if needs_fresh_process or (is_new and not self._tests.may_start(message["id"])):
             self._made_progress = True
             self._become_idle()
             self._answer("stop")
             return
         self._context.mark()
         self._enter("testing", self._context.order.timeout["test"], message["id"])
-        self._deadline = self._tests.deadline()
+        self._deadline = self._tests.deadline(message["id"])
         self._start_tick = process_tree.ticks()
         self._holdings.before(message["id"], self._start_tick, message["memory"])
         self._answer("go")  # The runner need not wait for the rest: its output is read only after this.
@@ -284,7 +290,7 @@ class _Runner:
             if context.crashes.ran_out_of_memory():
                 result = _with_note(result, "A process was killed during this test: out of memory.")
         result = rank_results.in_light_of_ranks(context, self._process, result, output)
-        if outcome in (*FAILING, "xfailed"):
+        if result.outcome in (*FAILING, "xfailed"):
             result = self._note_leftovers(result)
         if outcome != "skipped":
             result = self._note_shortage(result)
@@ -309,10 +315,17 @@ class _Runner:
         left = process_tree.left_running(self._start_tick, self._process.pid, self._context.services)
         if not left:
             return result
-        self._has_leftovers = True
+        self._leftovers_since = self._leftovers_since or self._start_tick
         note = f"This test left {len(left)} process(es) running. They are ended before the next test."
         self._context.output.say(f"--- {note}")
         return _with_note(result, note)
+
+    def _kill_leftovers(self) -> None:
+        left = process_tree.left_running(self._leftovers_since, self._process.pid, self._context.services)
+        self._context.ranks.forget(left)
+        process_tree.kill_each(left)
+        self._leftovers_since = 0
+        self._become_idle()
 
     def _note_shortage(self, result: Result) -> Result:
         """Has the runner replaced if the test lacked a resource, and returns its result with the cause."""
@@ -357,6 +370,8 @@ class _Runner:
         self._status = message["status"]
         if self._phase != "testing":
             self._subject = ""
+        if self._leftovers_since and self._phase == "idle":
+            self._kill_leftovers()  # Python would wait for the children of `multiprocessing` as it exits.
 
     def _ended(self, ending: ProcessExit) -> None:
         if self._phase == "checking":
