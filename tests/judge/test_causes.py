@@ -20,6 +20,7 @@ from nightrig.repro.bisect_new import _groups_to_bisect
 from nightrig.store.folder import FolderStore
 from nightrig.store.records import write_history
 from nightrig.values.events import Begin, Exit, Result
+from nightrig.values.explanation import Explanation, OperatorEvidence
 from nightrig.values.plan import Plan, Planned
 from nightrig.values.result import Change, FirstBad
 from support.judging import attempt, judged, lock_of
@@ -196,6 +197,31 @@ def test_reports_show_the_change_of_each_failure_s_own_first_bad_night(night, tm
     for text in reports(night(results(t="ValueError: a", u="KeyError: b"))):
         tonight, older = text.split("2026-03-02")
         assert "first seen tonight" in tonight and "dev3 -> " in tonight and "dev3 -> " not in older
+
+
+def test_reports_give_the_scripts_of_new_failures_and_do_not_ask_to_explain_them(tmp_path, capsys):
+    def reports(*explained):
+        found = tuple(
+            Explanation(
+                test=name,
+                kind="operator",
+                operators=(name,),
+                evidence=(OperatorEvidence(name, "wrong", script=f"call_{name}()"),),
+            )
+            for name in explained
+        )
+        job = judged(results(norm=NOT_CLOSE, gelu=NOT_CLOSE), baseline="known: {tests: norm}")
+        run = judge_run("run", [replace(job, explanations=found)])
+        print_summary(run, tmp_path)
+        return capsys.readouterr().out, markdown.summary(run, findings.views(run))
+
+    for text in reports("norm"):
+        assert "nightrig explain" in text and "call_norm" not in text and "operator explains" not in text
+    for text in reports("norm", "gelu"):
+        assert "outside its tolerance" in text and "nightrig explain" not in text
+        assert (
+            "1 operator explains 1 of 1 failure" in text and "call_gelu" in text and "call_norm" not in text
+        )
 
 
 def test_people_read_decoded_ids_and_commands_keep_the_escapes(night, tmp_path, capsys):

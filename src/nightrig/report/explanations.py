@@ -26,10 +26,16 @@ class FaultyOperator:
         return [("fails", named_tests(self.tests)), *evidence_details(self.evidence)]
 
 
-def faulty_operators(job: JobResult) -> list[FaultyOperator]:
+def _without_known(job: JobResult) -> list[Explanation]:
+    """Returns the job's explanations, except those of known failures, which would hide the new ones."""
+    known = {test.id for test in job.tests if test.status == "known"} if job.explanations else set()
+    return [each for each in job.explanations if each.test not in known]
+
+
+def faulty_operators(job: JobResult, *, with_known: bool = False) -> list[FaultyOperator]:
     """Returns the job's faulty operators, those with the most tests first. A call with a script is shown."""
     found: dict[str, list[tuple[OperatorEvidence, str]]] = {}
-    for explanation in job.explanations:
+    for explanation in job.explanations if with_known else _without_known(job):
         for each in explanation.evidence:
             if each.fault in BUGS:
                 found.setdefault(each.operator, []).append((each, explanation.test))
@@ -42,14 +48,13 @@ def faulty_operators(job: JobResult) -> list[FaultyOperator]:
 
 def operators_sentence(job: JobResult) -> str:
     """Returns a sentence such as `2 operators explain 41 of 43 failures`, or nothing if none does."""
-    explained = sum(each.kind == "operator" for each in job.explanations)
+    explained = {each.test: each.operators for each in _without_known(job) if each.kind == "operator"}
     if not explained:
         return ""
-    names = {name for each in job.explanations for name in each.operators}
-    known = {each.test for each in job.explanations if each.kind == "operator"}
-    total = sum(test.status == "new" or test.id in known for test in job.tests)
+    names = {name for operators in explained.values() for name in operators}
+    total = sum(test.status == "new" or test.id in explained for test in job.tests)
     verb = "explains" if len(names) == 1 else "explain"
-    return f"{counted(len(names), 'operator')} {verb} {explained:,} of {counted(total, 'failure')}"
+    return f"{counted(len(names), 'operator')} {verb} {len(explained):,} of {counted(total, 'failure')}"
 
 
 def summary_of(explanation: Explanation) -> str:

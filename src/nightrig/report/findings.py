@@ -1,9 +1,10 @@
 """Selects and orders what a reader needs from a run, once for every kind of report."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from nightrig.report.explanations import group_summaries
+from nightrig.report.explanations import group_summaries, of_tests
 from nightrig.report.text import counted, decoded_id, headline, label, tally
 from nightrig.values.events import Crash
 from nightrig.values.result import (
@@ -18,6 +19,7 @@ from nightrig.values.result import (
 )
 
 _NAMED_CHANGES = 5
+_ADVICE_TO_EXPLAIN = re.compile(r" ?`nightrig explain` looks for [^.]*\.")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ class FailureGroup:
         names = _crash_names(self.tests)
         own = [crash for crash in self.job.crashes if crash.name in names]
         return max(own, key=lambda crash: bool(crash.core), default=None)
+
+    @property
+    def hint(self) -> str:
+        """The rule's advice. It does not suggest `nightrig explain` once all of the tests are explained."""
+        explained = sum(each.kind != "unexplained" for each in of_tests(self.job, self.tests))
+        return (
+            _ADVICE_TO_EXPLAIN.sub("", self.group.hint) if explained == len(self.tests) else self.group.hint
+        )
 
     @property
     def control(self) -> str:
@@ -88,7 +98,7 @@ class FailureGroup:
         """Yields the name and text of each thing that is known about the cause."""
         culprit = self._if_new(self.group.culprit)
         history = dict(self.history_remarks() if with_history else ())
-        known = {"hint": self.group.hint, "control": self.control, **history, "culprit": culprit}
+        known = {"hint": self.hint, "control": self.control, **history, "culprit": culprit}
         caveats = (("bisect", self._if_new(note)) for note in self.group.bisect_notes)
         explained = (("explained", summary) for summary in group_summaries(self.job, self.tests))
         return ((name, text) for name, text in (*explained, *known.items(), *caveats) if text)

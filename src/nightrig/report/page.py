@@ -101,7 +101,7 @@ def _address(**values: str) -> str:
 
 def _operators_of(job: JobResult, groups: Sequence[FailureGroup]) -> list[explanations.FaultyOperator]:
     """Returns the faulty operators that explain a test of these groups."""
-    operators = explanations.faulty_operators(job)
+    operators = explanations.faulty_operators(job, with_known=True)
     tests = {test.id for group in groups for test in group.tests} if operators else set()
     return [operator for operator in operators if tests.intersection(operator.tests)]
 
