@@ -145,6 +145,7 @@ def test_a_budget_runs_likely_failures_first_and_a_resume_completes_the_run(proj
     assert (coverage["stopped_by"], coverage["total"]) == ("budget", 62)
     assert coverage["covered"] == len(run.job["tests"]) == 62 - len(coverage["left_out"]) < 15
     assert len(list(project.path.glob("store/history/*/*"))) == 1
+    assert "this run is not a night" in (project.path / "store" / run.json["id"] / "summary.md").read_text()
 
     # A result that is lost is not mistaken for a test that was left out.
     shutil.copytree(project.path / "out", project.path / "damaged")

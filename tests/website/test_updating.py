@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -97,6 +98,22 @@ def test_only_whole_runs_of_the_matrix_are_nights_and_all_are_listed(folder):
     assert [run.kind for run in reversed(overview.runs)] == kinds
     assert (latest(folder)["id"], overview.verdict, overview.causes) == (night, "pass", ())
     assert len(linked_files(folder) - {"latest.json"}) == len(kinds)
+
+
+def test_the_site_warns_of_a_stopped_run_until_its_jobs_have_had_a_night(folder):
+    def warned():
+        update_site(folder)
+        return re.findall(r'notice stopped">.*?>(.*?)</a>, which failed', folder.get("index.html").decode())
+
+    cut = job("npu-nightly-ops", "broken", partial=True)
+    first = store_night(folder, 5, cut, limits=Limits(budget=60))
+    assert warned() == [first]
+    store_night(folder, 4, job("npu-nightly-ops"))
+    second = store_night(folder, 3, cut, limits=Limits(budget=60))
+    store_night(folder, 2, job("cpu-nightly-ops"))
+    assert warned() == [second]
+    store_night(folder, 1, job("npu-nightly-ops"))
+    assert warned() == []
 
 
 def test_a_store_with_only_a_gate_has_no_latest(folder):

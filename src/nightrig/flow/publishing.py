@@ -26,7 +26,7 @@ from nightrig.flow.stored_run import StoredRun, job_key
 from nightrig.judge import exit_code, judge_run
 from nightrig.judge.explanations import with_explanations
 from nightrig.judge.history import record_of
-from nightrig.judge.nights import listed_run
+from nightrig.judge.nights import kind_of, listed_run
 from nightrig.judge.overview import entry_of
 from nightrig.report import REPORT_FILES, write_job_junit, write_reports
 from nightrig.report.commands import located
@@ -38,6 +38,11 @@ from nightrig.values.plan import Limits, Plan
 from nightrig.values.result import JobResult, RunResult
 
 HISTORY_NIGHTS = 14
+
+_NO_NIGHT = (
+    "--budget left tests out, so this run is not a night: the site only lists it, and no message is sent. "
+    "To limit a night's time, set `timeout.job` in each suite instead"
+)
 
 
 class Publisher:
@@ -174,6 +179,9 @@ class Publisher:
             location=location,
             notes=notes,
         )
+        is_cut = self._plan.limits.budget and not (self._plan.limits.fail_fast or run.cancelled)
+        if is_cut and (self._upload_to or self._host.notify) and kind_of(self._plan, run) == "stopped":
+            run = replace(run, notes=(*run.notes, _NO_NIGHT))
         if error:
             run = replace(run, store_failed=True, verdict="error" if run.verdict == "pass" else run.verdict)
         write_reports(run, self._folder.path)

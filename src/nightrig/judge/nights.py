@@ -22,7 +22,9 @@ def kind_of(plan: Plan, run: RunResult | None) -> RunKind:
     if plan.part or plan.other_jobs or plan.rerun_disabled or plan.limits.keywords:
         return "partial"
     has_limits = plan.limits != Limits()
-    if run and (run.cancelled or any(job.partial or (has_limits and job.interrupted) for job in run.jobs)):
+    if run and (run.cancelled or (has_limits and any(job.partial or job.interrupted for job in run.jobs))):
+        return "stopped"
+    if run and any(job.partial for job in run.jobs):
         return "partial"
     if not any("device" in job.axes for job in plan.jobs):
         return "imported"

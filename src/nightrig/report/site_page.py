@@ -64,6 +64,7 @@ def _index(overview: Overview) -> bytes:
         jobs=[*overview.current, *sorted(earlier_jobs)],
         days=[date.fromisoformat(next(iter(night.values())).run.started[:10]) for night in overview.nights],
         jobs_by_run=jobs_by_run,
+        stopped=_stopped_runs(overview),
         names=names,
         months=months,
         age=functools.partial(_age, overview),
@@ -87,6 +88,18 @@ def _address(run: ListedRun, **place: str) -> str:
     """Returns the address of the run's report, from the store's root. `place` leads to a part of it."""
     page = "/".join(quote(name, safe="") for name in (run.folder, run.page))
     return f"{page}#{urlencode(place)}" if place else page
+
+
+def _stopped_runs(overview: Overview) -> list[ListedRun]:
+    """Returns the stopped runs that are newer than the night which the site shows for one of their jobs."""
+
+    def is_newer(run: ListedRun) -> bool:
+        shown = [overview.current[job].run for job in run.jobs if job in overview.current]
+        if shown:
+            return any(night.order < run.order for night in shown)
+        return overview.newest is None or overview.newest.order < run.order
+
+    return [run for run in overview.runs if run.kind == "stopped" and is_newer(run)]
 
 
 def _state(night: JobNight) -> str:

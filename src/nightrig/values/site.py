@@ -10,8 +10,11 @@ from nightrig.values.result import Cause, Verdict
 OLD_NIGHT = timedelta(hours=36)
 """When a job's last night began this long ago, the next one is overdue."""
 
-RunKind = Literal["night", "selection", "partial", "gate", "experiment", "imported", "unreadable"]
-"""A selection chose its jobs with `--only`, `--suite` or `--torch`. An imported run has only JUnit files."""
+RunKind = Literal["night", "selection", "stopped", "partial", "gate", "experiment", "imported", "unreadable"]
+"""A selection chose its jobs with `--only`, `--suite` or `--torch`. An imported run has only JUnit files.
+
+A stopped run would have been a night or a selection, but a cancel, `--budget` or `--fail-fast` ended it.
+"""
 
 
 def folder_order(folder: str) -> tuple[str, int, str]:
