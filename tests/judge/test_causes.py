@@ -11,7 +11,7 @@ from nightrig.flow.planning import save_history
 from nightrig.flow.run_folder import RunFolder
 from nightrig.judge import judge_job, judge_run
 from nightrig.judge.baselines.reading import parse_baseline
-from nightrig.judge.causes import changes_between, open_causes, summary_of
+from nightrig.judge.causes import changes_between, open_causes, summary_of, with_proved_fixes
 from nightrig.judge.history import record_of
 from nightrig.judge.triage import cause_id, load_rules
 from nightrig.report import findings, markdown
@@ -269,6 +269,27 @@ def test_what_counts_as_a_change(nights, changed):
     changes = changes_between(earlier, last)
     assert [name for name in changes.__struct_fields__ if getattr(changes, name)] == changed
     assert bool(changes) == bool(changed)
+
+
+BAD_FILE = results(**{"t.py": "ImportError: a", "u": "passed"})
+
+
+@pytest.mark.parametrize(
+    ("earlier", "tonight", "fixed", "gone"),
+    [
+        ([{"a": BAD}, {"b": BAD}], {"a": GOOD}, ["a"], []),
+        ([{"a": BAD, "b": BAD}], {"a": GOOD, "b": GOOD}, ["a", "b"], []),
+        ([{"a": BAD, "b": BAD}], {"a": results(t="skipped", u="passed"), "b": GOOD}, [], ["a", "b"]),
+        ([{"a": BAD_FILE}], {"a": results(**{"t.py::t": "passed", "t.py::u": "skipped"})}, ["a"], []),
+        ([{"a": BAD_FILE}], {"a": results(u="passed")}, [], ["a"]),
+    ],
+    ids=["another run still has it", "both jobs", "skipped in one job", "a file loads", "a file is removed"],
+)
+def test_a_fix_needs_a_pass_and_names_its_jobs(earlier, tonight, fixed, gone):
+    run = judge_run(run_id(9), [judged(events, lock_of(name)) for name, events in tonight.items()])
+    changes = with_proved_fixes(changes_between(summaries(*earlier), summary_of(run)), run)
+    devices = [[job[0] for cause in each for job in cause.jobs] for each in (changes.fixed, changes.gone)]
+    assert devices == [fixed, gone]
 
 
 def test_a_cause_stays_open_while_its_job_gives_no_answer():

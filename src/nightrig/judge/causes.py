@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.triage import cause_id
 from nightrig.values.causes import JobSummary, NightChanges, NightSummary
 from nightrig.values.result import CHECK_PREFIX, PASSING, Cause, FirstBad, Group, JobResult, RunResult
@@ -164,7 +163,13 @@ def changes_between(earlier: Sequence[NightSummary], night: NightSummary) -> Nig
     }
     ended = {id for job in last.values() for id in job.causes}
     ended -= {id for job in night.jobs for id in after[job.id].causes}
-    last_seen = {cause.id: cause for each in earlier for cause in each.causes if cause.id in ended}
+    # The jobs of other runs in the store may still have the cause.
+    last_seen = {
+        cause.id: replace(cause, jobs=jobs)
+        for each in earlier
+        for cause in each.causes
+        if cause.id in ended and (jobs := tuple(job for job in cause.jobs if job in last))
+    }
     return NightChanges(
         new=tuple(cause for cause in night.causes if cause.id in grown and cause.id not in had_new),
         spread=tuple(cause for cause in night.causes if cause.id in grown and cause.id in had_new),
@@ -181,14 +186,20 @@ def _is_new_problem(job: JobSummary, before: JobSummary | None) -> bool:
 
 
 def with_proved_fixes(changes: NightChanges, run: RunResult) -> NightChanges:
-    """Moves each fixed cause to `gone`, unless its example has passed in the run."""
+    """Moves each fixed cause to `gone`, unless its example has passed in each of its jobs that has it.
+
+    For a file that could not be collected, it is enough that one of its tests has passed.
+    """
     wanted = {cause.example for cause in changes.fixed}
-    results = ((job.id, test) for job in (run.jobs if wanted else ()) for test in job.tests)
-    outcomes = {(job, test.id): test.outcome for job, test in results if test.id in wanted}
+    passed: dict[tuple[str, str], bool] = {}
+    for job in run.jobs if wanted else ():
+        for test in job.tests:
+            for name in wanted.intersection((test.id, test.id.partition("::")[0])):
+                passed[job.id, name] = passed.get((job.id, name)) or test.outcome in PASSING
 
     def is_proved(cause: Cause) -> bool:
-        found = [outcomes[job, cause.example] for job in cause.jobs if (job, cause.example) in outcomes]
-        return not PASSING.isdisjoint(found) if found else is_placeholder(cause.example)
+        found = [passed[job, cause.example] for job in cause.jobs if (job, cause.example) in passed]
+        return all(found) if found else cause.example.startswith(CHECK_PREFIX)
 
     gone = tuple(cause for cause in changes.fixed if not is_proved(cause))
     return replace(changes, fixed=tuple(filter(is_proved, changes.fixed)), gone=gone)

@@ -35,8 +35,8 @@ def message_of(
         ("job", " with no answer", [_job_entry("NO ANSWER", job) for job in unanswered]),
         ("failed job", "", [_job_entry("JOB FAILED", job) for job in failing]),
         ("cause", " in more tests", [_cause_entry("MORE TESTS", each, run, page) for each in changes.spread]),
-        ("fixed cause", "", [_entry(_heading("FIXED", cause)) for cause in changes.fixed]),
-        ("cause", " gone", [_entry(_heading("GONE", cause), _NOT_PROVED) for cause in changes.gone]),
+        ("fixed cause", "", [_ended_entry("FIXED", cause) for cause in changes.fixed]),
+        ("cause", " gone", [_ended_entry("GONE", cause, _NOT_PROVED) for cause in changes.gone]),
         ("job", " recovered", [_job_entry("RECOVERED", job) for job in changes.recovered]),
     ]
     counts = ", ".join(counted(len(each), noun) + ending for noun, ending, each in kinds if each)
@@ -86,6 +86,10 @@ def _cause_entry(word: str, cause: Cause, run: RunResult, page: str) -> str:
         f"culprit: {cause.culprit}" if cause.culprit else history,
     )
     return f"{entry}\n  {page}#cause={cause.id}" if page else entry
+
+
+def _ended_entry(word: str, cause: Cause, remark: str = "") -> str:
+    return _entry(_heading(word, cause), f"in {short_list(cause.jobs, _NAMED)}", remark)
 
 
 def _job_entry(word: str, job: JobSummary) -> str:

@@ -44,7 +44,7 @@ class NightChanges(Value, frozen=True, kw_only=True):
     spread: tuple[Cause, ...] = ()
     """The causes that had new failures before, and now have more of them in some job."""
     fixed: tuple[Cause, ...] = ()
-    """The causes that no longer occur, as they were last seen."""
+    """The causes that no longer occur in tonight's jobs, as they were last seen in those."""
     gone: tuple[Cause, ...] = ()
     """The causes that no longer occur, although their test has not passed."""
     troubled: tuple[JobSummary, ...] = ()
