@@ -3,15 +3,18 @@
 import json
 import shutil
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from nightrig.cli import main
 from nightrig.errors import ConfigError
 from nightrig.parity.recording.formats import read_recording
 from nightrig.values.base import FORMAT, decode
 from nightrig.values.lock import Lock
 from nightrig.values.result import RunResult
 from support.project import Folder, outcomes
+from support.stored_nights import serving
 
 HERE = Path(__file__).parent
 VERSIONS = [str(version) for version in range(1, FORMAT + 1)]
@@ -41,6 +44,27 @@ def test_configuration_history_and_baselines_open(stored):
         in project.nightrig("history", "--store", "store", "--test", "test_sample.py::test_fails").out
     )
     assert project.nightrig("baseline", "check", run).code == 0
+
+
+def test_the_later_commands_take_a_run_and_keep_its_verdict(stored, monkeypatch, capsys):
+    def nightrig(*words):
+        return main([*words, "--store", "store"]), capsys.readouterr().out
+
+    monkeypatch.chdir(stored)
+    (run,) = stored.glob("store/2*")
+    code, nights = nightrig("history", "--json")
+    assert (code, [night["verdict"] for night in json.loads(nights)["jobs"][0]["nights"]]) == (0, ["fail"])
+    assert nightrig("history", "--stale", "36500d")[0] == 0
+    assert nightrig("name", "latest", "first")[0] == nightrig("clean", "--older-than", "1s")[0] == 0
+    with serving("store") as url:
+        assert (
+            json.loads(build_opener(ProxyHandler({})).open(url + "latest.json").read())["overall"] == "fail"
+        )
+    assert nightrig("report", "first", "--out", "again")[0] == 1
+    assert nightrig("diff", "latest", "again")[0] == 0
+    assert nightrig("baseline", "update", run.name)[0] == 0
+    known = (stored / "known.yaml").read_text()
+    assert all(text in known for text in ("test_fails", "test_exits", "test_known", "no kernel yet"))
 
 
 def test_a_recording_opens(stored):
