@@ -171,6 +171,7 @@ def test_a_budget_is_not_green_on_nothing_or_on_a_hang(project, tmp_path):
     assert (hangs["verdict"], outcomes(hangs)["b"]) == ("fail", "timeout")
     assert late["verdict"] == "error"
     assert late["reasons"] == ["the budget ended before any test of this job was executed"]
+    assert 'class="notice stopped"' in (project.path / "store" / "index.html").read_text()
 
 
 def test_partial_shards_merge_into_a_partial_run(project):

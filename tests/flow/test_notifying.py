@@ -156,6 +156,13 @@ def test_a_run_that_is_no_night_sends_nothing_and_hides_nothing(night, receiver,
     assert len(receiver.take()) == 1
 
 
+def test_a_budget_that_was_not_reached_hides_no_job_without_an_answer(night, receiver):
+    run = night({"limits": Limits(budget=3600)}, cpu=A, npu=LOST)
+    (message,) = receiver.take()
+    assert message.startswith("nightrig FAIL: 1 new cause, 1 job with no answer\n")
+    assert not any("not a night" in note for note in run.notes)
+
+
 def test_an_old_night_that_is_reported_again_sends_nothing(night, receiver, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("HOOK", "")

@@ -40,7 +40,7 @@ from nightrig.values.result import JobResult, RunResult
 HISTORY_NIGHTS = 14
 
 _NO_NIGHT = (
-    "--budget left tests out, so this run is not a night: the site only lists it, and no message is sent. "
+    "--budget stopped a job, so this run is not a night: the site only lists it, and no message is sent. "
     "To limit a night's time, set `timeout.job` in each suite instead"
 )
 

@@ -22,6 +22,7 @@ from nightrig.flow.publishing import Publisher
 from nightrig.flow.run_folder import RunFolder
 from nightrig.flow.run_setup import RunRequest, RunSetup, open_request
 from nightrig.flow.stores import history_store, remember_store
+from nightrig.judge.attempts import BUDGET_ENDED
 from nightrig.judge.baselines.reading import listed_tests, skips_for
 from nightrig.judge.control import candidates
 from nightrig.judge.forecast import forecast_from
@@ -42,7 +43,7 @@ CONTROLS_PER_GROUP = 3
 EXPLAIN_SECONDS = 600
 """The default time for explaining the failures of one accelerator job."""
 
-_NOT_READY = "the budget ended before this job could report"
+_NOT_READY = f"{BUDGET_ENDED} before this job could report"
 
 
 def run(request: RunRequest) -> tuple[RunResult, Path, ExitCode]:

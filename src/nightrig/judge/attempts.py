@@ -29,6 +29,9 @@ from nightrig.values.events import (
 )
 from nightrig.values.result import FAILING
 
+BUDGET_ENDED = "the budget ended"
+"""Starts the reason of each job that has no answer because of `--budget`."""
+
 E = TypeVar("E", bound=Event)
 
 
@@ -86,7 +89,7 @@ class AttemptLog:
             return []
         if self.exit.stopped == "budget" and self.running:
             # The agent ends a slow test by itself, and earlier. It may have been examining a crash.
-            return [f"the budget ended before {self.running} had a result, and it may have crashed"]
+            return [f"{BUDGET_ENDED} before {self.running} had a result, and it may have crashed"]
         if self.exit.stopped:
             return []
         if self.exit.cancelled:

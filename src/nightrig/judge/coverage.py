@@ -5,13 +5,13 @@ A test counts as left out only on the evidence of an event. Any other test witho
 
 from collections.abc import Callable, Sequence
 
-from nightrig.judge.attempts import AttemptLog
+from nightrig.judge.attempts import BUDGET_ENDED, AttemptLog
 from nightrig.judge.outcomes import count_executed
 from nightrig.judge.shards import ShardPath, overlap
 from nightrig.values.events import Collected, Stopped
 from nightrig.values.result import Coverage, JobResult, TestResult
 
-_STOPPED_BY = {"budget": "the budget ended", "fail-fast": "--fail-fast stopped the run"}
+_STOPPED_BY = {"budget": BUDGET_ENDED, "fail-fast": "--fail-fast stopped the run"}
 
 
 def without_replaced_stops(attempts: Sequence[AttemptLog]) -> list[AttemptLog]:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 
+from nightrig.judge.attempts import BUDGET_ENDED
 from nightrig.values.plan import Limits, Plan
-from nightrig.values.result import RunResult
+from nightrig.values.result import JobResult, RunResult
 from nightrig.values.site import ListedRun, RunKind
 
 SHOWN_NIGHTS = 30
@@ -21,14 +22,20 @@ def kind_of(plan: Plan, run: RunResult | None) -> RunKind:
         return "gate" if plan.choice.against else "experiment"
     if plan.part or plan.other_jobs or plan.rerun_disabled or plan.limits.keywords:
         return "partial"
-    has_limits = plan.limits != Limits()
-    if run and (run.cancelled or (has_limits and any(job.partial or job.interrupted for job in run.jobs))):
+    if run and (run.cancelled or any(_was_stopped(job, plan.limits) for job in run.jobs)):
         return "stopped"
     if run and any(job.partial for job in run.jobs):
         return "partial"
     if not any("device" in job.axes for job in plan.jobs):
         return "imported"
     return "selection" if plan.choice.only or plan.choice.suites or plan.choice.torches else "night"
+
+
+def _was_stopped(job: JobResult, limits: Limits) -> bool:
+    """Returns whether a limit ended the job. With a budget, a job that has another error was not stopped."""
+    if limits.fail_fast:
+        return job.partial or job.interrupted
+    return bool(limits.budget) and (job.partial or any(BUDGET_ENDED in reason for reason in job.reasons))
 
 
 def listed_run(folder: str, plan: Plan, run: RunResult | None) -> ListedRun:
