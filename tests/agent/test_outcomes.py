@@ -1,10 +1,12 @@
 """What a result says beside its outcome, and what a failed test must not explain."""
 
+import subprocess
+
 import pytest
 
 from nightrig.values.attempt import Selection
 from nightrig.values.events import Problem
-from support.agent import Attempt
+from support.agent import PYTHON, Attempt
 from support.faults import FILE, between, hook
 
 FAILS = between("def test_fault(): assert False")
@@ -116,6 +118,11 @@ class T(unittest.TestCase):
 @pytest.mark.parametrize("runner", ["unittest", "pytest"])
 def test_skipped_subtests_are_no_pass_and_a_long_list_of_failed_ones_is_counted(run, runner):
     done = run({FILE: SUBTESTS}, **{runner: (FILE,)})
+    version = subprocess.check_output([PYTHON, "-c", "import pytest; print(pytest.version_tuple[0])"])
+    if runner == "pytest" and int(version) < 9:
+        # Before version 9, pytest ends a test at its first subtest that is skipped or fails.
+        assert sorted(done.outcomes.values()) == ["failed", "skipped", "skipped"]
+        return
     assert done.result(f"{FILE}::T::test_all_skipped").outcome == "skipped"
     assert done.result(f"{FILE}::T::test_one_skipped").outcome == "passed"
     assert done.result(f"{FILE}::T::test_many").message.endswith("\n20 failures in all")
