@@ -16,7 +16,6 @@ from nightrig.judge.history import record_of
 from nightrig.judge.triage import cause_id, load_rules
 from nightrig.report import findings, markdown
 from nightrig.report.terminal import print_summary
-from nightrig.repro.bisect_new import _groups_to_bisect
 from nightrig.store.folder import FolderStore
 from nightrig.store.records import write_history
 from nightrig.values.events import Begin, Exit, Result
@@ -134,43 +133,6 @@ def test_new_failures_are_not_dated_by_known_ones_with_the_same_message(night):
         (view,) = findings.views(run)
         assert view.new[0].first_bad == run.causes[0].first_bad == first_bad(2)
         assert view.known[0].first_bad.run == run_id(1)
-
-
-@pytest.mark.parametrize(
-    "message", [NOT_CLOSE, "AssertionError: Not equal to tolerance rtol=1", "assert torch.allclose(a, b)"]
-)
-def test_a_wrong_value_in_another_test_is_another_cause(night, message):
-    nights = [
-        night(results(norm=message, gelu="passed")),
-        night(results(norm=message, gelu=message)),
-        night(results(norm="passed", gelu=message)),
-    ]
-    (old,), both, (new,) = (run.causes for run in nights)
-    assert {cause.id for cause in both} == {old.id, new.id} and old.id != new.id
-    assert new.first_bad == first_bad(2) and new.title.endswith(" in gelu")
-    first, second, third = map(summary_of, nights)
-    assert [cause.id for cause in changes_between([first], second).new] == [new.id]
-    assert [cause.id for cause in changes_between([first, second], third).fixed] == [old.id]
-
-
-@pytest.mark.parametrize(
-    ("on_cuda", "on_npu", "function"),
-    [
-        ("t.py::test_gelu[cuda-2]", "t.py::test_gelu[npu-a::b]", "t.py::test_gelu"),
-        ("t.py::OpsCUDA::test_a_cuda_int8", "t.py::OpsPRIVATEUSE1::test_a_npu_float32", "t.py::Ops::test_a"),
-        ("t.py::Bench::test_vit_cuda", "t.py::Bench::test_vit_npu", "t.py::Bench::test_vit"),
-    ],
-)
-def test_a_wrong_value_in_one_test_function_is_one_cause_on_every_device(on_cuda, on_npu, function):
-    tests = {"cuda": on_cuda, "npu": on_npu}
-    jobs = [judged(results(**{test: NOT_CLOSE}), lock_of(device)) for device, test in tests.items()]
-    (cause,) = judge_run("run", jobs).causes
-    assert cause.title == f"{NOT_CLOSE} in {function}"
-
-
-def test_one_bisection_is_tried_for_the_wrong_values_of_all_test_functions(tmp_path):
-    job = judged(results(a=NOT_CLOSE, b=NOT_CLOSE, c="KeyError: c"))
-    assert [tests for _, tests in _groups_to_bisect([job], RunFolder(tmp_path))] == [["a", "b"], ["c"]]
 
 
 def test_a_culprit_stays_with_its_cause_and_is_not_claimed_for_later_tests(night):

@@ -23,7 +23,7 @@ def failed(message, outcome="failed", **fields):
 
 def groups(*failures, crashes=()):
     fields = (failed(each) if isinstance(each, str) else each for each in failures)
-    tests = [TestResult(f"t[{number}]", status="new", **each) for number, each in enumerate(fields)]
+    tests = [TestResult(str(number), status="new", **each) for number, each in enumerate(fields)]
     return group_failures(tests, crashes, load_rules(None))
 
 
@@ -86,8 +86,7 @@ def test_a_wrapped_error_joins_the_group_of_the_same_error_unwrapped(wrap):
     found = groups(*errors, *map(wrap, errors))
     causes = ["unsupported operator", "device out of memory", "NaN", "accuracy", ""]
     assert {group.tests: group.cause for group in found} == {
-        (f"t[{number}]", f"t[{number + len(errors)}]"): cause
-        for number, cause in enumerate(causes[: len(errors)])
+        (str(number), str(number + len(errors))): cause for number, cause in enumerate(causes[: len(errors)])
     }
 
 
@@ -207,5 +206,5 @@ LIMIT = "stopped at the limit of 12 s (timeout.{})"
     ],
 )
 def test_a_hint_fits_its_failure(failure, cause, hint):
-    (group,) = groups(failure, crashes=[Crash("bus", "SIGBUS", "SIGBUS in collate", "t[0]")])
+    (group,) = groups(failure, crashes=[Crash("bus", "SIGBUS", "SIGBUS in collate", "0")])
     assert group.cause == cause and hint in group.hint

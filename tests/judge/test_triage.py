@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightrig.errors import ConfigError
-from nightrig.judge.control import candidates
-from nightrig.judge.device_names import cpu_id
+from nightrig.judge.control import candidates, cpu_id
 from nightrig.judge.signatures import normalise
 from nightrig.judge.triage import group_failures, load_rules, signature
 from nightrig.values.events import Check, Crash, Result

@@ -16,7 +16,7 @@ from nightrig.errors import Cancelled, InfrastructureError
 from nightrig.flow.executor import Executor
 from nightrig.flow.job_folder import JobFolder
 from nightrig.flow.job_runner import AttemptChanges
-from nightrig.judge.device_names import cpu_id
+from nightrig.judge.control import cpu_id
 from nightrig.paths import remove_tree
 from nightrig.repro.recorded import RecordedJob
 from nightrig.repro.tries import TryMatch, TryRunner, failures, match_failures

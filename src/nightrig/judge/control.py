@@ -1,5 +1,6 @@
 """Chooses new failures to rerun on the CPU (the CPU control), and says what their results show."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Literal
@@ -7,9 +8,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from nightrig.judge.attempts import AttemptLog
-from nightrig.judge.device_names import cpu_id
 from nightrig.judge.outcomes import fold_tests
-from nightrig.judge.triage import cause_signature, classify
+from nightrig.judge.triage import classify, signature
 from nightrig.values.events import Check, Crash
 from nightrig.values.lock import Lock
 from nightrig.values.result import CHECK_PREFIX, FAILING, PASSING, Group, JobResult, TestResult
@@ -27,6 +27,19 @@ def candidates(job: JobResult, lock: Lock, per_group: int) -> tuple[str, ...]:
     picks = [[test for test in group.tests if test in rerunnable][:per_group] for group in job.groups]
     turns = filter(None, chain.from_iterable(zip_longest(*picks)))
     return tuple(dict.fromkeys(cpu_id(test, lock.device.type) for test in turns))
+
+
+def cpu_id(test_id: str, device_type: str) -> str:
+    """Returns the test's id on the CPU, such as `TestOpsCPU::test_add_cpu` for `TestOpsNPU::test_add_npu`."""
+    device = re.escape(device_type)
+    name, bracket, parameters = test_id.partition("[")
+    if "::" not in name:
+        return test_id
+    name, generic = re.subn(rf"(?:PRIVATEUSE1|{device.upper()})(?=::[^:]*$)", "CPU", name)
+    # In PyTorch's device-generic tests, a dtype may follow the device. Only the last mention is the device.
+    ending = "(?:_[^:]*)?$" if generic else "$"
+    name = re.sub(rf"(::[^:]*)_{device}(?={ending})", r"\1_cpu", name)
+    return name + bracket + re.sub(rf"(?<![^\W_]){device}(?::\d+)?(?![^\W_])", "cpu", parameters)
 
 
 def with_control(
@@ -57,6 +70,4 @@ def _claim(group: Group, rerun: TestResult, crashes: Mapping[str, Crash], rules:
     if rerun.outcome in ("flaky", "xfailed"):
         return ""
     same_cause = group.cause and classify(rerun, crashes, rules)[0].name == group.cause
-    return (
-        "fails on CPU too" if same_cause or cause_signature(rerun, crashes, "cpu") == group.signature else ""
-    )
+    return "fails on CPU too" if same_cause or signature(rerun, crashes.values()) == group.signature else ""

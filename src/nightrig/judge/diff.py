@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nightrig.judge.changes import differences, in_detail
+from nightrig.judge.control import cpu_id
 from nightrig.judge.coverage import left_out_of
-from nightrig.judge.device_names import cpu_id
 from nightrig.judge.outcomes import is_placeholder
 from nightrig.judge.signatures import own_error, without_variation
 from nightrig.judge.triage import signature

@@ -54,7 +54,6 @@ class Suspects:
     def __init__(self, reference: Reference, job: JobSide) -> None:
         self.reference = reference
         self.job = job.result
-        self.device_type = job.lock.device.type if job.lock else "cpu"
         self.diff = diff_job(reference.job, job)
         worse = self.diff.worse
         self.before = {test.id: test for test in reference.job.result.tests if test.id in worse}
@@ -133,7 +132,7 @@ def judge_gate(suspects: Suspects, rules: Rules) -> JobResult:
     )
     tests = _with_statuses(job, diff, worse, excuses, reference.run)
     controls = {group.signature: group.control for group in job.groups}
-    groups = group_failures(tests, job.crashes, rules, suspects.device_type)
+    groups = group_failures(tests, job.crashes, rules)
     notes = [f"this is a gate: it is red only for what is worse than in the run {reference.run}"]
     on_reference = RerunSeries.REFERENCE_ALONE, RerunSeries.REFERENCE_IN_ORDER
     compared = (test for test in worse if test in suspects.before and test in suspects.now)

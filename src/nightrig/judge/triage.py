@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from nightrig.config.yamlfile import Document
-from nightrig.judge.device_names import function_of
 from nightrig.judge.signatures import (
     POISONED_DEVICE,
     error_lines,
@@ -27,11 +26,6 @@ from nightrig.values.rules import Rule, Rules
 _MESSAGE_LIMIT = 2000
 _UNKNOWN = Rule("", "unknown", hint="No rule knows this failure. A rule in triage.yaml can name it.")
 _NUMBER = re.compile(r"\b\d+\b")
-_ANY_WRONG_VALUE = re.compile(
-    r"(?:Tensor-likes|Scalars|Arrays|Items) are not |Not equal to tolerance|Jacobian mismatch"
-    r"|assert.*\b(?:allclose|isclose|equal|array_equal)\("
-)
-"""Matches the signatures that torch and NumPy give to every wrong value, whichever bug has caused it."""
 
 
 def load_rules(root: Path | None) -> Rules:
@@ -63,19 +57,6 @@ def signature(test: TestResult, crashes: Iterable[Crash]) -> str:
     return _signature(test, {crash.name: crash for crash in crashes if crash.name == test.crash})
 
 
-def cause_signature(test: TestResult, crashes: Mapping[str, Crash], device_type: str) -> str:
-    """Returns the signature of the test's group. One that unrelated bugs share also names the test function.
-
-    Otherwise a new bug would join an old cause, and get its first bad night, operator and issue text.
-    """
-    return _with_function(_signature(test, crashes), test, device_type)
-
-
-def _with_function(signature: str, test: TestResult, device_type: str) -> str:
-    is_shared = _ANY_WRONG_VALUE.search(signature)
-    return f"{signature} in {function_of(test.id, device_type)}" if is_shared else signature
-
-
 def cause_id(signature: str) -> str:
     """Returns the id of the cause that has this signature. Links hold it, so it must never change."""
     return hashlib.sha256(signature.encode(errors="replace")).hexdigest()[:10]
@@ -96,9 +77,7 @@ def _signature(test: TestResult, crashes: Mapping[str, Crash]) -> str:
     return error_signature(test) or test.outcome
 
 
-def group_failures(
-    tests: Iterable[TestResult], crashes: Sequence[Crash], rules: Rules, device_type: str = "cpu"
-) -> tuple[Group, ...]:
+def group_failures(tests: Iterable[TestResult], crashes: Sequence[Crash], rules: Rules) -> tuple[Group, ...]:
     """Groups the failures that have one signature and one cause.
 
     Groups with new failures come first, and then the larger ones.
@@ -114,7 +93,7 @@ def group_failures(
             wording = (key, outcome, *(_NUMBER.sub("0", text) for text in texts))
             if wording not in causes:
                 causes[wording] = _first_match(outcome, texts, rules)
-            alike.setdefault((_with_function(key, test, device_type), *causes[wording]), []).append(test)
+            alike.setdefault((key, *causes[wording]), []).append(test)
     groups = []
     for (key, rule, hint), members in alike.items():
         members.sort(key=lambda test: test.status != "new")

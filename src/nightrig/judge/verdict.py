@@ -86,7 +86,7 @@ def judge_job(
     interrupted_tests = {test for attempt in unfinished for test in attempt.collected()}
     set_statuses(results, known, history, interrupted_tests, {crash.name: crash for crash in crashes})
     tests = (*failed_checks(checks), *results)
-    groups = group_failures(tests, crashes, rules, lock.device.type if lock else "cpu")
+    groups = group_failures(tests, crashes, rules)
 
     notes = [*lock.notes] if lock else []
     notes += [note for attempt in attempts for note in attempt.begin.notes]

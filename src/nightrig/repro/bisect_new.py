@@ -14,7 +14,6 @@ from nightrig.errors import Cancelled, NightrigError
 from nightrig.flow.culprits import BisectedTest, Culprits
 from nightrig.flow.executor import Executor
 from nightrig.flow.run_folder import RunFolder
-from nightrig.judge.triage import signature
 from nightrig.report.commands import quote
 from nightrig.report.progress import StepsOnly
 from nightrig.repro.bisect import Bisector, BisectRequest, folder_name
@@ -22,7 +21,7 @@ from nightrig.repro.probes import FlakyTest
 from nightrig.repro.recorded import RecordedJob, RunSources
 from nightrig.runtime import open_runtime
 from nightrig.values.plan import Plan
-from nightrig.values.result import JobResult, TestResult
+from nightrig.values.result import JobResult
 
 MAX_OTHER_TESTS = 100
 """How many of a group's other tests are tried on one culprit."""
@@ -84,7 +83,6 @@ def bisect_new(
 def _groups_to_bisect(jobs: Sequence[JobResult], folder: RunFolder) -> list[tuple[JobResult, list[str]]]:
     """Returns each group's tests that have no culprit yet, the quickest first.
 
-    Groups that differ only in their test function are joined, because one bisection often answers for all.
     Groups that began tonight come first, and then the larger ones.
     """
     cases = []
@@ -93,13 +91,9 @@ def _groups_to_bisect(jobs: Sequence[JobResult], folder: RunFolder) -> list[tupl
             continue
         known = folder.culprits(job.id)
         tests = {test.id: test for test in job.tests if test.status == "new" and test.outcome != "not_run"}
-        alike: dict[tuple[str, str, str], list[TestResult]] = {}
         for group in job.groups:
             members = [tests[test] for test in group.tests if test in tests and not known.has_culprit(test)]
-            if members:
-                key = signature(members[0], job.crashes), group.cause, group.hint
-                alike.setdefault(key, []).extend(members)
-        for members in alike.values():
             members.sort(key=lambda test: (bool(test.since), test.duration))
-            cases.append(((bool(members[0].since), -len(members)), job, [test.id for test in members]))
+            if members:
+                cases.append(((bool(members[0].since), -group.new), job, [test.id for test in members]))
     return [case[1:] for case in sorted(cases, key=lambda case: case[0])]

@@ -20,7 +20,7 @@ from nightrig.flow.run_folder import RUNS, RunFolder, new_run
 from nightrig.judge import exit_code, judge_run
 from nightrig.judge.attempts import preceding, progress_of
 from nightrig.judge.baselines.reading import skips_for
-from nightrig.judge.device_names import cpu_id
+from nightrig.judge.control import cpu_id
 from nightrig.judge.history import summarise
 from nightrig.report import write_job_junit, write_reports
 from nightrig.report.progress import Progress, display
