@@ -113,7 +113,11 @@ def test_a_dependency_is_named_by_an_unattended_run_and_report_keeps_it(project,
 
     late = night(project, 1, "--bisect", "0.01")
     assert "the time is up; to go on: nightrig bisect" in late.err
-    assert [group["culprit"] for group in late.job["groups"]] == [""]
+    # Tonight's search found nothing, but the cause keeps the culprit of the night before.
+    assert [group["culprit"] for group in late.job["groups"]] == [culprit]
+    assert not any(
+        "first bad" in file.read_text() for file in project.path.glob("night/jobs/*/culprits.json")
+    )
 
 
 def test_a_commit_of_the_suite_is_named(project, index, tmp_path):

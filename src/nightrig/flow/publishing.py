@@ -117,9 +117,11 @@ class Publisher:
     def _add_to_site(self, run: RunResult) -> RunResult:
         """Stores the run's entry and updates the site. A failure becomes a note, and changes no verdict.
 
-        A project with no store has no site, but keeps the entries beside its history.
+        A project with no store has no site, but keeps the entries beside its history. An experiment that is
+        not uploaded, such as a gate, writes nothing to the store.
         """
-        if not self._store or self._plan.part:
+        is_private = self._plan.choice.is_experiment and not self._place
+        if not self._store or self._plan.part or is_private:
             return run
         folder = self._place.url.rpartition("/")[2] if self._place else run.id
         try:
