@@ -88,3 +88,26 @@ def test_a_program_that_ends_with_backward_exits_cleanly(python):
         torch.rand(100).sim().requires_grad_().tanh().sum().backward()
     """
     assert [python("-c", program).returncode for _ in range(3)] == [0, 0, 0]
+
+
+MANY_COLLECTIVES = """
+import signal, torch, torch.distributed as dist, torch.multiprocessing as mp, os
+
+def rank(number):
+    signal.alarm(120)
+    dist.init_process_group("hccl", init_method=f"file://{os.getcwd()}/group", rank=number, world_size=2)
+    for step in range(2000):
+        own = torch.full((2,), float(step + number), device="sim")
+        gathered = [torch.empty_like(own) for _ in range(2)]
+        dist.all_gather(gathered, own)
+        dist.broadcast(own, 0)
+    assert [each[0].item() for each in (*gathered, own)] == [step, step + 1, step]
+    dist.destroy_process_group()
+
+mp.start_processes(rank, nprocs=2, start_method="fork")
+"""
+
+
+def test_collectives_in_quick_succession_do_not_deadlock(python):
+    done = python("-c", MANY_COLLECTIVES, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr

@@ -5,7 +5,10 @@ barriers can be waited for later.
 """
 
 import functools
+import threading
+import time
 import warnings
+from collections import deque
 from typing import Any
 
 import torch
@@ -21,6 +24,10 @@ BACKEND = "hccl"
 _C: Any = torch._C
 _KEY = _C.DispatchKeySet(_C.DispatchKey.PrivateUse1)
 _c10d = _C._dispatch_library("IMPL", "c10d", "")
+
+_KEPT_SECONDS = 2
+_kept_works: deque[tuple[float, Any]] = deque()
+_keeping = threading.Lock()
 
 
 def register() -> None:
@@ -59,7 +66,9 @@ def _run(name: str, original: Any, /, *args: Any) -> Any:
         return returned
 
     has_outputs = isinstance(returned, tuple)
-    wait(returned[1] if has_outputs else returned)
+    gloo_work = returned[1] if has_outputs else returned
+    wait(gloo_work)
+    _keep(gloo_work)
     for fault in active:
         fault.after([output for output in faults.tensors_in(on_cpu[:1]) if output.numel()])
     # gloo's own work would give the CPU tensors as its result.
@@ -72,6 +81,19 @@ def _run(name: str, original: Any, /, *args: Any) -> Any:
 def wait(boxed_work: Any) -> None:
     """Waits for the other ranks. By this name, nightrig tells a waiting rank from one that hangs."""
     _C._distributed_c10d.Work.unbox(boxed_work).wait()
+
+
+def _keep(work: Any) -> None:
+    """Keeps a finished work for a while, so that gloo's thread is not the one that frees its tensors.
+
+    That thread would wait for the GIL while it holds the lock of gloo's queue. The next collective would
+    wait for that lock while it holds the GIL, and the rank would hang.
+    """
+    with _keeping:
+        now = time.monotonic()
+        while _kept_works and now - _kept_works[0][0] > _KEPT_SECONDS:
+            _kept_works.popleft()
+        _kept_works.append((now, work))
 
 
 def _to_host(value: Any) -> Any:
