@@ -79,10 +79,22 @@ def left_running(since: int, runner: int, spared: Collection[int]) -> list[int]:
     return found
 
 
+def _status_fields(pid: int) -> list[bytes]:
+    """Returns the fields of /proc/PID/stat that follow the command's name. The first is the state."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return _status_fields(pid)[0] != b"Z"
+    except (OSError, IndexError):
+        return False
+
+
 def start_tick(pid: int) -> int:
     """Returns when the process started, or -1 if it has ended or is the helper of a library."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = _status_fields(pid)
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
     except OSError:
         return -1

@@ -61,7 +61,7 @@ class RankLog:
     def begin_test(self) -> None:
         """Forgets the ranks that have ended."""
         self._read()
-        for pid in [pid for pid in self._numbers if not _is_running(pid)]:
+        for pid in [pid for pid in self._numbers if not process_tree.is_running(pid)]:
             del self._numbers[pid]
             (self._folder / str(pid)).unlink(missing_ok=True)
         self._groups = {pid: groups for pid, groups in self._groups.items() if pid in self._numbers}
@@ -88,7 +88,7 @@ class RankLog:
         self._read()
         pids = list({number: pid for pid, number in self._numbers.items()}.values())
         ours = set(process_tree.descendants()) if pids else set()
-        before = {pid: self._status(pid)[0] for pid in pids if pid in ours and _is_running(pid)}
+        before = {pid: self._status(pid)[0] for pid in pids if pid in ours and process_tree.is_running(pid)}
         for pid in before:
             with contextlib.suppress(OSError):
                 os.kill(pid, STACK_SIGNAL)
@@ -147,10 +147,3 @@ class RankLog:
         except OSError:
             return 0, 0
         return status.st_size, status.st_mtime_ns
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
-    except (OSError, IndexError):
-        return False

@@ -235,9 +235,11 @@ class _Runner:
                 tests.report(Result(test, "passed", message="the file was collected without an error"))
             else:
                 self._report_missing(test)
-        self._made_progress = not tests.may_start() or not self._own_tests()
+        may_start = tests.may_start()  # This can take tests out of those that wait, so it comes first.
+        own = self._own_tests()
+        self._made_progress = not (may_start and own)
         self._become_idle()
-        self._answer(self._own_tests())
+        self._answer(own)
 
     def _report_missing(self, test: str) -> None:
         tests, cause = self._tests, self._unloadable.get(_file(test))

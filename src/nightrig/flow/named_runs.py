@@ -60,6 +60,11 @@ def locate(text: str, host: Host, store_option: str, say: Say, wanted: Choice = 
     return store.at(folder).url if folder else text
 
 
+def run_folders(store: Store) -> list[str]:
+    """Returns the store's folders that are named like a run."""
+    return list(filter(RUN_ID.fullmatch, store.folders()))
+
+
 def locate_for_job(text: str, host: Host, store_option: str, say: Say, job: str) -> str:
     """Locates a run for a command about one job. `latest` is then that job's last night, if it has one."""
     if job:
@@ -115,7 +120,7 @@ def _nights(store: Store, wanted: Choice) -> Iterator[tuple[StoredRun, Plan]]:
     Runs that chose other jobs than the matrix's, as `--suite` does, come after all the others.
     """
     trials = []
-    for folder in sorted(filter(RUN_ID.fullmatch, store.folders()), key=folder_order, reverse=True):
+    for folder in sorted(run_folders(store), key=folder_order, reverse=True):
         run = StoredRun(store.at(folder))
         try:
             plan = run.plan()

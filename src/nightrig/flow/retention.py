@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from nightrig.cache.builds import BuildRecord
 from nightrig.concurrency import in_parallel
 from nightrig.errors import ConfigError, short_list
-from nightrig.flow.named_runs import RUN_ID, latest_night, names
+from nightrig.flow.named_runs import RUN_ID, latest_night, names, run_folders
 from nightrig.flow.site import REQUESTS_AT_ONCE, entry_key, entry_versions, read_overview, update_site
 from nightrig.flow.stored_run import StoredRun
 from nightrig.judge.nights import SHOWN_NIGHTS
@@ -60,7 +60,7 @@ class _Run:
 
 def apply_retention(store: Store, run_age: float, core_age: float, say: Say, *, dry_run: bool) -> None:
     """Removes the cores and the runs that are older than these seconds, and what only those runs need."""
-    folders = list(filter(RUN_ID.fullmatch, store.folders()))
+    folders = run_folders(store)
     if not folders:
         raise ConfigError(f"{store.url} holds no run, so nothing was removed: check the store's address")
     runs = in_parallel(lambda folder: _read_run(store, folder), folders, REQUESTS_AT_ONCE)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nightrig.concurrency import in_parallel
 from nightrig.errors import ConfigError, InfrastructureError
-from nightrig.flow.named_runs import RUN_ID, names
+from nightrig.flow.named_runs import names, run_folders
 from nightrig.flow.stored_run import StoredRun
 from nightrig.judge.nights import listed_run, nights_among, shown_runs
 from nightrig.judge.overview import entry_of, overview_of
@@ -58,7 +58,7 @@ def update_site(store: Store) -> Overview:
             raise ConfigError(f"{store.url}/{name} is not nightrig's: move it, or give the store a prefix")
     versions = entry_versions(store)
     for _ in range(_MOST_PASSES):
-        reader = _EntryReader(store, versions, _run_folders(store))
+        reader = _EntryReader(store, versions, run_folders(store))
         overview = reader.overview()
         in_parallel(lambda entry: save_entry(store, entry), reader.made.values(), REQUESTS_AT_ONCE)
         store.put(_LIST, msgspec.json.encode(reader.run_list()))
@@ -72,13 +72,13 @@ def update_site(store: Store) -> Overview:
 
 def read_overview(store: Store) -> Overview:
     """Returns what the site would show now. It writes nothing, so it also works where there is no site."""
-    return _EntryReader(store, entry_versions(store), _run_folders(store)).overview()
+    return _EntryReader(store, entry_versions(store), run_folders(store)).overview()
 
 
 def earlier_nights(store: Store, before: str) -> list[NightSummary]:
     """Returns the last nights before the run with this id, oldest first, each as its last try left it."""
     versions = entry_versions(store)
-    folders = [folder for folder in {*versions, *_run_folders(store)} if folder < before]
+    folders = [folder for folder in {*versions, *run_folders(store)} if folder < before]
     reader = _EntryReader(store, versions, folders)
     entries = {entry.run.folder: entry for entry in reader.shown_entries()}
     shown = shown_runs(reader.runs.values())
@@ -90,12 +90,8 @@ def counts_as_night(store: Store, run: ListedRun) -> bool:
     if run.kind != "selection":
         return run.kind == "night"
     versions = entry_versions(store)
-    others = _EntryReader(store, versions, {*versions, *_run_folders(store)}).runs.values()
+    others = _EntryReader(store, versions, {*versions, *run_folders(store)}).runs.values()
     return run.id in {night.id for night in nights_among([*others, run])}
-
-
-def _run_folders(store: Store) -> list[str]:
-    return list(filter(RUN_ID.fullmatch, store.folders()))
 
 
 class _EntryReader:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from nightrig.errors import ConfigError, NightrigError
-from nightrig.flow.named_runs import LATEST, RUN_ID, open_run, store_of_runs
+from nightrig.flow.named_runs import LATEST, RUN_ID, open_run, run_folders, store_of_runs
 from nightrig.flow.site import read_overview
 from nightrig.flow.stored_run import StoredRun
 from nightrig.report.site_page import INDEX, MARKS, site_files
@@ -59,17 +59,13 @@ def find_shown(text: str, host: Host, store_option: str, say: Say) -> Shown:
         if newest := read_overview(store).newest:
             say(f"{LATEST} is the run {newest.folder}")
             return _report(StoredRun(store.at(newest.folder)), host)
-    elif word not in (_REPORT, "run.json", "plan.json") and _holds_runs(open_store(text, host.s3)):
+    elif word not in (_REPORT, "run.json", "plan.json") and run_folders(open_store(text, host.s3)):
         return _site(open_store(text, host.s3))
     return _report(open_run(parent or "." if word == _REPORT else text, host, store_option, say), host)
 
 
-def _holds_runs(store: Store) -> bool:
-    return any(map(RUN_ID.fullmatch, store.folders()))
-
-
 def _site(store: Store) -> Shown:
-    if not _holds_runs(store):
+    if not run_folders(store):
         raise ConfigError(f"{store.url} holds no run: give the store with --store, or give a run's folder")
     return Shown(store, has_site=True)
 

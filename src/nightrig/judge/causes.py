@@ -118,19 +118,19 @@ def open_causes(nights: Sequence[NightSummary]) -> tuple[Cause, ...]:
     A cause whose jobs keep no history gets the first of these nights as its first bad night.
     """
     # By its id and a job's id: the cause as it was when that job last had it.
-    sightings: dict[tuple[str, str], Cause] = {}
+    last_seen: dict[tuple[str, str], Cause] = {}
     for night in nights:
         answered = {job.id for job in night.jobs if job.answered}
         torches = {job.id: job.torch for job in night.jobs}
         tonight: dict[tuple[str, str], Cause] = {}
         for cause in night.causes:
-            before = sightings.get((cause.id, cause.jobs[0]), cause)
+            before = last_seen.get((cause.id, cause.jobs[0]), cause)
             guess = FirstBad(night.id, night.started[:10], torches.get(cause.jobs[0], ""))
             dated = replace(cause, first_bad=cause.first_bad or before.first_bad or guess)
             tonight |= {(cause.id, job.id): dated for job in night.jobs if cause.id in job.causes}
-        sightings = {key: cause for key, cause in sightings.items() if key[1] not in answered} | tonight
+        last_seen = {key: cause for key, cause in last_seen.items() if key[1] not in answered} | tonight
     by_id: dict[str, dict[str, Cause]] = {}
-    for (id, job_id), cause in sightings.items():
+    for (id, job_id), cause in last_seen.items():
         by_id.setdefault(id, {})[job_id] = cause
     states = _last_states(nights)
     return _in_order(_joined(by_job, states) for by_job in by_id.values())

@@ -54,10 +54,8 @@ class Operator:
         """Set if the device has no kernel for this operator, and torch builds it from other operators."""
 
     def _composite_key(self, device_type: str) -> Any:
-        if (
-            contract.current().has_dispatch_mode
-        ):  # The dispatcher's tables do not show what the mode computes.
-            return None
+        if contract.current().has_dispatch_mode:
+            return None  # The dispatcher's tables do not show what the mode computes.
         if not self.computes or self.name in _COPIES or not _C._dispatch_has_kernel(self.function.name()):
             return None
         has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, self.function.name())
